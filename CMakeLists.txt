@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.20)
+project(partywall LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+find_package(Threads REQUIRED)
+
+set(NATIVE ${CMAKE_CURRENT_SOURCE_DIR}/src/partywall/engine/native)
+add_library(arithmetic STATIC
+  ${NATIVE}/kernels/choose.cpp
+  ${NATIVE}/kernels/portable.cpp
+  ${NATIVE}/matrix.cpp
+  ${NATIVE}/model.cpp
+  ${NATIVE}/pages.cpp
+  ${NATIVE}/sampling.cpp
+  ${NATIVE}/step.cpp
+  ${NATIVE}/workers.cpp)
+target_include_directories(arithmetic PUBLIC ${NATIVE})
+target_link_libraries(arithmetic PUBLIC Threads::Threads)
+# A compiler that fuses or reorders float operations would change the bits.
+target_compile_options(arithmetic PRIVATE -Wall -Wextra -fno-fast-math -ffp-contract=off)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(arithmetic PRIVATE ${NATIVE}/kernels/avx2.cpp ${NATIVE}/kernels/avx512.cpp)
+  set_source_files_properties(${NATIVE}/kernels/avx2.cpp
+    PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(${NATIVE}/kernels/avx512.cpp
+    PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mfma")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(arithmetic PRIVATE ${NATIVE}/kernels/neon.cpp)
+endif()
+
+if(SKBUILD)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NOMINSIZE ${NATIVE}/bindings.cpp)
+  target_link_libraries(_native PRIVATE arithmetic)
+  install(TARGETS _native LIBRARY DESTINATION partywall/engine)
+else()
+  # The engine without Python, for emulators and sanitizers.
+  add_executable(forward tests/native/forward.cpp)
+  target_link_libraries(forward PRIVATE arithmetic)
+endif()

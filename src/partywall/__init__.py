@@ -1,0 +1,1 @@
+"""LLM serving in which one customer's prompt cannot reach another."""

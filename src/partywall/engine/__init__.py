@@ -1,0 +1,1 @@
+"""The embedded engine: weights, exact arithmetic, sampling and scheduling."""

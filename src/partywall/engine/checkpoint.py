@@ -1,0 +1,76 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from partywall.errors import SetupError, first_line
+
+_DESCRIPTION_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+
+
+def fetch_description(source: str, revision: str | None) -> Path:
+    """The model's folder, with all but the weights: enough to tell whether it can be served."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        if revision is not None:
+            raise SetupError(f"{source} is a folder, so it cannot have a revision")
+        return folder
+    if folder.exists():
+        raise SetupError(f"{source} is a file; give the folder that holds config.json")
+    if source.startswith(("/", ".", "~")):
+        raise SetupError(f"there is no folder {source}")
+    return _download(source, revision, _DESCRIPTION_FILES, show_progress=False)
+
+
+def fetch_weights(source: str, revision: str | None, folder: Path) -> None:
+    """Complete the folder that fetch_description gave."""
+    if Path(source).expanduser().is_dir():
+        return
+    if _download(source, revision, _WEIGHT_FILES, show_progress=True) != folder:
+        raise SetupError(f"{source} changed on the hub during its download; start again")
+
+
+def _download(repo: str, revision: str | None, files: list[str], *, show_progress: bool) -> Path:
+    # Imported late: a model in a folder should not wait for it.
+    from huggingface_hub import errors, snapshot_download
+
+    from partywall.engine.progress import download_bar
+
+    try:
+        with download_bar(repo, enabled=show_progress) as bar:
+            return Path(
+                snapshot_download(repo, revision=revision, allow_patterns=files, tqdm_class=bar)
+            )
+    except errors.GatedRepoError as error:
+        raise SetupError(f"{repo} is gated: accept its terms and set HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise SetupError(f"{repo} has no revision {revision!r}") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise SetupError(f"{repo} is neither a folder nor a model on the hub") from error
+    except Exception as error:  # the client lets its transport's errors through
+        raise SetupError(
+            f"{repo} is not a folder, and cannot be downloaded: {first_line(error)}"
+        ) from error
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        if optional:
+            return {}
+        raise SetupError(f"{path.parent} has no {path.name}") from None
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read {path}: {first_line(error)}") from error
+    if not isinstance(value, dict):
+        raise SetupError(f"cannot read {path}: it is not a JSON object")
+    return value

@@ -1,0 +1,47 @@
+// The transcendental functions that are not vectorised. libm's differ between systems; these are
+// Taylor series in doubles, the same everywhere.
+#pragma once
+
+#include <cfenv>
+#include <cmath>
+
+namespace partywall {
+
+struct Rotation {
+  float cosine, sine;
+};
+
+inline Rotation rotation_by(double turns) {
+  const double angle = (turns - std::floor(turns + 0.5)) * 0x1.921fb54442d18p2;
+  double cosine = 1, sine = 1;
+  for (int n = 24; n > 0; n -= 2) {
+    cosine = 1 - cosine * (angle * angle / (n * (n - 1)));
+    sine = 1 - sine * (angle * angle / (n * (n + 1)));
+  }
+  return {float(cosine), float(sine * angle)};
+}
+
+// ln(x) for x > 0, from ln(m) = 2 atanh((m - 1) / (m + 1)) with m in [1, 2).
+inline double logarithm(double x) {
+  int exponent;
+  const double mantissa = 2 * std::frexp(x, &exponent);
+  const double ratio = (mantissa - 1) / (mantissa + 1);
+  double series = 0;
+  for (int n = 25; n > 0; n -= 2) series = series * (ratio * ratio) + 1.0 / n;
+  return 2 * ratio * series + (exponent - 1) * 0x1.62e42fefa39efp-1;
+}
+
+// Another library in the process may have changed the rounding mode or turned denormals off.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatMode() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+};
+
+}  // namespace partywall

@@ -1,0 +1,130 @@
+// Rounding, exp, and sums in fixed lanes. Only IEEE add, multiply, divide and square root appear.
+#pragma once
+
+#include "kernels/vector.hpp"
+
+namespace partywall {
+namespace {
+
+constexpr uint32_t kSignBit = 0x80000000u;
+constexpr float kInfinity = __builtin_inff();
+// Adding this leaves the nearest whole number in a float's low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+constexpr int32_t bits_of_power_of_two(int exponent) { return (exponent + 127) << 23; }
+
+PARTYWALL_INLINE Words shift_to_nearest_even(Words bits, int shift) {
+  return (bits + ((1u << (shift - 1)) - 1) + ((bits >> shift) & 1)) >> shift;
+}
+
+// To 13 significant bits. The limits keep a product with an f16 clear of denormals and overflow,
+// which is where a fused and an unfused multiply-add would part ways.
+PARTYWALL_INLINE Floats shortened(Floats x) {
+  const Ints magnitude = Ints(Words(x) & ~kSignBit);
+  Floats result = Floats(shift_to_nearest_even(Words(x), 11) << 11);
+  result = select(magnitude < bits_of_power_of_two(-48), Floats{}, result);
+  return select(magnitude >= bits_of_power_of_two(60), splat(__builtin_nanf("")), result);
+}
+
+// To the nearest f16. Whatever is out of range becomes an infinity.
+PARTYWALL_INLINE Halves narrowed(Floats x) {
+  const Words magnitude = Words(x) & ~kSignBit;
+  const Words normal = shift_to_nearest_even(magnitude - (112u << 23), 13);
+  // Adding a half leaves exactly the digits of an f16 denormal in the low bits.
+  const Words denormal = Words(Floats(magnitude) + 0.5f) - Words(splat(0.5f));
+  Words half = select(Ints(magnitude) < bits_of_power_of_two(-14), denormal, normal);
+  half = select(Ints(magnitude) >= bits_of_power_of_two(16), Words{} + 0x7c00u, half);
+  return __builtin_convertvector(half | ((Words(x) & kSignBit) >> 16), Halves);
+}
+
+// exp(x) for x <= 0, as 2^n * exp(r) with |r| <= ln(2) / 2. Zero below -80.
+PARTYWALL_INLINE Floats exponential(Floats x) {
+  const Floats shifted = x * 0x1.715476p0f + kRounder;
+  const Floats n = shifted - kRounder;
+  const Floats r = (x - n * 0x1.62e4p-1f) - n * 0x1.7f7d1cp-20f;
+  Floats series = r * (1.0f / 720) + 1.0f / 120;
+  series = series * r + 1.0f / 24;
+  series = series * r + 1.0f / 6;
+  series = series * r + 0.5f;
+  series = series * r + 1.0f;
+  series = series * r + 1.0f;
+  return select(x < -80.0f, Floats{}, series * Floats((Words(shifted) + 127) << 23));
+}
+
+// Element i joins lane i % kLanes, in order; then the lanes fold in halves.
+template <class Term, class Join>
+PARTYWALL_INLINE float reduce(int count, float start, Term term, Join join) {
+  Floats lanes[kVectorsPerPanel];
+  for (Floats& lane : lanes) lane = splat(start);
+  for (int i = 0; i < count; i += kLanes) {
+    PARTYWALL_UNROLL
+    for (int v = 0; v < kVectorsPerPanel; v++) lanes[v] = join(lanes[v], term(i + v * kWidth));
+  }
+  float folded[kLanes];
+  __builtin_memcpy(folded, lanes, sizeof folded);
+  PARTYWALL_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    PARTYWALL_UNROLL
+    for (int i = 0; i < half; i++) folded[i] = join(folded[i], folded[i + half]);
+  }
+  return folded[0];
+}
+
+template <class Term>
+PARTYWALL_INLINE float sum_of(int count, Term term) {
+  return reduce(count, 0.0f, term, [](auto a, auto b) { return a + b; });
+}
+
+template <class Term>
+PARTYWALL_INLINE float max_of(int count, Term term) {
+  return reduce(count, -kInfinity, term, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+template <class Finish>
+PARTYWALL_INLINE float exponentiate_with(float* values, int count, float* max, Finish finish) {
+  // The padding is overwritten, not multiplied by zero: a NaN there would survive that.
+  for (int i = count; i % kLanes != 0; i++) values[i] = -kInfinity;
+  const float largest = *max = max_of(count, [&](int i) { return load(values + i); });
+  return sum_of(count, [&](int i) {
+    const Floats weights = finish(load(values + i) - largest);
+    store(values + i, weights);
+    return weights;
+  });
+}
+
+float exponentiate(float* values, int count, float scale, float* max) {
+  return exponentiate_with(values, count, max, [&](Floats x) { return exponential(x * scale); });
+}
+
+void shorten(float* values, int count) {
+  for (int i = 0; i < panels_for(count) * kLanes; i += kWidth) {
+    store(values + i, shortened(load(values + i)));
+  }
+}
+
+void to_halves(const float* in, int count, uint16_t* out) {
+  for (int i = 0; i < panels_for(count) * kLanes; i += kWidth) {
+    store(out + i, narrowed(load(in + i)));
+  }
+}
+
+void normalize(const float* in, const float* gain, int count, float epsilon, float* out) {
+  const float squares = sum_of(count, [&](int i) { return load(in + i) * load(in + i); });
+  const float scale = 1.0f / __builtin_sqrtf(squares / float(count) + epsilon);
+  for (int i = 0; i < panels_for(count) * kLanes; i += kWidth) {
+    store(out + i, load(in + i) * scale * load(gain + i));
+  }
+}
+
+void gate(const float* in, int count, float* out) {
+  for (int i = 0; i < count; i += kWidth) {
+    const float* gates = in + i + i / kLanes * kLanes;
+    const Floats x = load(gates);
+    const Floats decay = exponential(Floats(Words(x) | kSignBit));
+    const Floats silu = select(x < 0.0f, x * decay, x) / (decay + 1.0f);
+    store(out + i, silu * load(gates + kLanes));
+  }
+}
+
+}  // namespace
+}  // namespace partywall

@@ -1,0 +1,74 @@
+// The operations that each instruction set provides. docs/arithmetic.md defines their results,
+// which are the same bits in every set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace partywall {
+
+constexpr int kArithmeticVersion = 1;
+
+// Outputs in a weight panel, tokens in a cache page, and lanes in every sum.
+constexpr int kLanes = 16;
+// Attention takes its softmax over spans of this many positions, counted from position 0.
+constexpr int kSpan = 256;
+
+// Inputs of a weight product that share one scale.
+constexpr int kBlock = 256;
+
+// Rows of floats. A row's storage always extends to a multiple of kLanes.
+struct Rows {
+  float* data;
+  size_t stride;
+};
+
+// A row in fixed point is a run of 32-bit slots: for each block, its scale as a float and then
+// its 16-bit integers, two to a slot.
+enum class Operand { activation, weight };
+constexpr int kSlotsPerBlock = 1 + kBlock / 2;
+
+// Consecutive panels of a weight matrix. A panel is kLanes rows in fixed point, [slot][kLanes].
+struct Panels {
+  const uint32_t* words;
+  int count;
+  int slots;
+};
+
+// Consecutive tokens of one sequence, attending through one key-value head.
+struct Attention {
+  Rows queries;  // [tokens * group][head_size]
+  int tokens;
+  int group;  // query heads that share the key-value head
+  int head_size;
+  int first_position;
+  // Each page's keys, [padded head_size][kLanes], then its values, [kLanes][padded head_size],
+  // both f16, start at pages[i] + offset.
+  uint16_t* const* pages;
+  size_t offset;
+  Rows out;  // shaped as `queries`
+  float* scratch;
+};
+
+// Floats of Attention::scratch for each query row, beyond its padded head size.
+constexpr int kAttentionRowScratch = kSpan + kLanes;
+
+// Where a `count` is not a multiple of kLanes, the padding is read and written too.
+struct Kernels {
+  const char* name;
+  // `in` holds rows in fixed point.
+  void (*project)(Rows in, int rows, Panels weights, Rows out);
+  void (*attend)(const Attention& task);
+  // The padding of `in` must be zero.
+  void (*to_fixed_point)(const float* in, int count, Operand operand, float* slots);
+  void (*to_halves)(const float* in, int count, uint16_t* out);
+  // Rounds in place to 13 significant bits, whose product with an f16 is exact in a float.
+  void (*shorten)(float* values, int count);
+  void (*normalize)(const float* in, const float* gain, int count, float epsilon, float* out);
+  // `in` alternates kLanes gates with kLanes values; `out` gets `count` of silu(gate) * value.
+  void (*gate)(const float* in, int count, float* out);
+  // Replaces x by exp((x - max) * scale), stores the max and returns the sum.
+  float (*exponentiate)(float* values, int count, float scale, float* max);
+};
+
+}  // namespace partywall

@@ -1,0 +1,28 @@
+#define PARTYWALL_WIDTH 4
+#define PARTYWALL_ACCUMULATORS 8
+#include "kernels/set.hpp"
+
+namespace partywall {
+namespace {
+
+Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
+
+Words add_pairs(Words a, Words b, Words sum) {
+  const auto low = [](Words words) { return Words(Ints(words << 16) >> 16); };
+  const auto high = [](Words words) { return Words(Ints(words) >> 16); };
+  return sum + low(a) * low(b) + high(a) * high(b);
+}
+
+Floats widen(Halves halves) {
+  const Words bits = __builtin_convertvector(halves, Words);
+  const Words shifted = (bits & 0x7fffu) << 13;
+  const Words magnitude = select(Ints(shifted) >= 0x7c00 << 13, shifted | 0x7f800000u,
+                                 Words(Floats(shifted) * 0x1p112f));
+  return Floats(magnitude | ((bits & 0x8000u) << 16));
+}
+
+}  // namespace
+
+extern const Kernels kPortableKernels = kernel_set("portable");
+
+}  // namespace partywall

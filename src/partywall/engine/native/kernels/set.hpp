@@ -1,0 +1,17 @@
+// Gathers the kernels into a set. Before including this, an instruction set defines
+// PARTYWALL_WIDTH (floats in a vector) and PARTYWALL_ACCUMULATORS (registers to spend on sums).
+#pragma once
+
+#include "kernels/attention.hpp"
+#include "kernels/elementwise.hpp"
+#include "kernels/fixed_point.hpp"
+
+namespace partywall {
+namespace {
+
+constexpr Kernels kernel_set(const char* name) {
+  return {name, project, attend, to_fixed_point, to_halves, shorten, normalize, gate, exponentiate};
+}
+
+}  // namespace
+}  // namespace partywall

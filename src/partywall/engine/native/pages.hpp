@@ -1,0 +1,45 @@
+// The native half of the cache's protection. Python owns the memory and the page table. A step
+// gets the address of a page only from here, after its owner, generation and length are checked.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <vector>
+
+namespace partywall {
+
+constexpr uint64_t kNoOwner = 0;
+constexpr uint64_t kPublicOwner = 1;
+
+struct Violation : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct PageTable {
+  size_t count;
+  size_t halves_per_page;
+  uint16_t* data;
+  const uint64_t* owners;
+  const uint64_t* generations;
+  int32_t* written;  // rows of each page that hold a token; only a finished step raises it
+};
+
+// One sequence's share of a step.
+struct Segment {
+  uint64_t owner;
+  std::vector<int64_t> pages;  // from position 0 to the last of `tokens`
+  std::vector<uint64_t> generations;
+  int start;  // the position of tokens[0]
+  std::vector<int32_t> tokens;
+  int logit_rows;  // how many of the last tokens need logits
+};
+
+using PageAddresses = std::vector<uint16_t*>;
+
+// Returns each segment's pages, or throws Violation.
+std::vector<PageAddresses> open_pages(const PageTable& table, const std::vector<Segment>& segments);
+
+void mark_written(const PageTable& table, const std::vector<Segment>& segments);
+
+}  // namespace partywall

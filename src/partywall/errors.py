@@ -1,0 +1,35 @@
+"""The errors that are meant to be read by people."""
+
+import traceback
+from pathlib import Path
+
+
+class SetupError(Exception):
+    """A command cannot run. The message is one line for the operator."""
+
+
+class RequestError(Exception):
+    """A request is refused or has failed.
+
+    The message goes to the caller alone, and holds only fixed text and the caller's own values.
+    """
+
+    def __init__(
+        self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+
+def describe_without_content(error: BaseException) -> str:
+    """Name an error for a log. Its message is left out, because that may quote a prompt."""
+    frames = traceback.extract_tb(error.__traceback__)[-4:]
+    places = " < ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames[::-1])
+    return f"{type(error).__name__} at {places}"
+
+
+def first_line(error: BaseException) -> str:
+    """A library's reason, cut to fit in a SetupError."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

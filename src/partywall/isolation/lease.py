@@ -1,0 +1,124 @@
+"""A lease is one sequence's hold on pages, and the only way to reach them.
+
+It keeps its own copy of the tokens, and reads its written length from the page table, which only
+the native writer advances. So the scheduler can choose how much to compute, but not where, and
+cannot file a page under tokens that the page does not hold.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from partywall.isolation.domain import Domain
+from partywall.isolation.errors import IsolationError, PoolFullError
+from partywall.isolation.memory import PAGE_TOKENS, pages_for
+from partywall.isolation.pool import PagePool
+from partywall.isolation.prefix_tree import Edge, Page, edge_from
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """What one step may touch for a sequence. The native side checks all of it again."""
+
+    owner: int
+    pages: list[int]
+    generations: list[int]
+    start: int
+    tokens: list[int] = field(repr=False)
+
+
+class Lease:
+    def __init__(self, pool: PagePool, domain: Domain, tokens: Sequence[int], reuse: int) -> None:
+        """Take pages for `tokens`, from the cache for at most the first `reuse` of them.
+
+        Raises PoolFullError with nothing taken.
+        """
+        self._pool = pool
+        self._domain = domain
+        self._tree = pool.open_tree(domain)
+        self._tokens = list(tokens)
+        self._pages: list[Page] = []
+        self._open = True
+        for index in range(min(reuse, len(tokens)) // PAGE_TOKENS):
+            if (cached := pool.find(self._tree, self._edge_to(index))) is None:
+                break
+            self._pages.append(cached)
+        self._full_pages = len(self._pages)
+        self.written = self._full_pages * PAGE_TOKENS
+
+        in_use = sum(page.holders > 0 for page in self._pages)
+        try:
+            pool.require_room(self._tree, pages_for(len(tokens)) - in_use)
+        except PoolFullError:
+            pool.leave_tree(self._tree)
+            raise
+        for page in self._pages:
+            pool.hold(page, domain)
+        self._allocate()
+
+    @property
+    def length(self) -> int:
+        return len(self._tokens)
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self._require_open()
+        needed = pages_for(self.length + len(tokens)) - len(self._pages)
+        self._pool.require_room(self._tree, needed)
+        self._tokens += tokens
+        self._allocate()
+
+    def window(self, count: int) -> Window:
+        """The next `count` tokens that are not yet written."""
+        self._require_open()
+        end = self.written + count
+        if not self.written < end <= self.length:
+            raise IsolationError("bounds: a step reaches past the tokens of its lease")
+        pages = self._pages[: pages_for(end)]
+        return Window(
+            owner=self._domain.owner,
+            pages=[page.index for page in pages],
+            generations=[page.generation for page in pages],
+            start=self.written,
+            tokens=self._tokens[self.written : end],
+        )
+
+    def commit(self) -> None:
+        """Learn how far the last step wrote, and cache the pages that it filled."""
+        self._require_open()
+        for page in self._pages[self._full_pages :]:
+            rows = int(self._pool.memory.written[page.index])
+            self.written = self._full_pages * PAGE_TOKENS + rows
+            if rows < PAGE_TOKENS:
+                break
+            self._cache(self._full_pages)
+            self._full_pages += 1
+
+    def release(self) -> None:
+        self._require_open()
+        self._open = False
+        while self._pages:
+            self._pool.let_go(self._pages.pop())
+        self._pool.leave_tree(self._tree)
+
+    def _cache(self, index: int) -> None:
+        page, edge = self._pages[index], self._edge_to(index)
+        twin = self._pool.find(self._tree, edge)
+        if twin is None:
+            self._tree.add(edge, page)
+            return
+        # The arithmetic is exact, so a page for the same tokens holds the same bits.
+        self._pool.hold(twin, self._domain)
+        self._pool.let_go(page)
+        self._pages[index] = twin
+
+    def _edge_to(self, index: int) -> Edge:
+        start = index * PAGE_TOKENS
+        parent = self._pages[index - 1] if index else None
+        return edge_from(parent, self._tokens[start : start + PAGE_TOKENS])
+
+    def _allocate(self) -> None:
+        while len(self._pages) < pages_for(self.length):
+            self._pages.append(self._pool.allocate(self._tree))
+
+    def _require_open(self) -> None:
+        if not self._open:
+            raise IsolationError("ownership: a lease was used after its release")

@@ -1,0 +1,79 @@
+"""PageMemory owns the bytes that hold tenant data, and the table that the native side checks.
+
+A page is zeroed, and its generation moves on, before it can have another owner. Scratch is zeroed
+after every step.
+"""
+
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from partywall.isolation.domain import NO_OWNER
+from partywall.isolation.errors import IsolationError
+
+PAGE_TOKENS = 16
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class PageMemory:
+    def __init__(self, pages: int, halves_per_page: int) -> None:
+        # A private mapping takes memory only as its pages are written.
+        self._mapping = mmap.mmap(-1, pages * halves_per_page * 2, flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):
+            self._mapping.madvise(mmap.MADV_HUGEPAGE)
+        self.data = np.frombuffer(self._mapping, np.uint16).reshape(pages, halves_per_page)
+        self.owners = np.full(pages, NO_OWNER, np.uint64)
+        self.generations = np.zeros(pages, np.uint64)
+        self.written = np.zeros(pages, np.int32)
+        self.scratch = np.zeros(0, np.float32)
+        self._free = list(reversed(range(pages)))
+        self._untrimmed: set[int] = set()
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._free)
+
+    def allocate(self, owner: int) -> int:
+        page = self._free.pop()
+        if self.owners[page] != NO_OWNER:
+            raise IsolationError("ownership: a page in the free list has an owner")
+        self._untrimmed.discard(page)
+        self.owners[page] = owner
+        return page
+
+    def free(self, page: int, owner: int) -> None:
+        if self.owners[page] != owner:
+            raise IsolationError("ownership: a page was freed by a domain that does not own it")
+        self.wipe(page)
+        self.written[page] = 0
+        self.generations[page] += 1
+        self.owners[page] = NO_OWNER
+        self._free.append(page)
+        self._untrimmed.add(page)
+
+    def wipe(self, page: int) -> None:
+        self.data[page] = 0
+
+    @contextmanager
+    def borrow_scratch(self, size: int) -> Iterator[NDArray[np.float32]]:
+        if size > len(self.scratch):
+            self.scratch = np.zeros(size, np.float32)
+        try:
+            yield self.scratch[:size]
+        finally:
+            self.scratch[:size] = 0
+
+    def trim(self) -> None:
+        """Give the memory of free pages, already wiped, back to the system."""
+        size, unit = self.data.strides[0], mmap.PAGESIZE
+        for page in self._untrimmed:
+            start, end = -(-page * size // unit) * unit, (page + 1) * size // unit * unit
+            if start < end:
+                self._mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+        self._untrimmed.clear()

@@ -46,10 +46,8 @@ def _download(repo: str, revision: str | None, files: list[str], *, show_progres
     from partywall.engine.progress import download_bar
 
     try:
-        with download_bar(repo, enabled=show_progress) as bar:
-            return Path(
-                snapshot_download(repo, revision=revision, allow_patterns=files, tqdm_class=bar)
-            )
+        bar = download_bar(repo, enabled=show_progress)
+        folder = snapshot_download(repo, revision=revision, allow_patterns=files, tqdm_class=bar)
     except errors.GatedRepoError as error:
         raise SetupError(f"{repo} is gated: accept its terms and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
@@ -60,6 +58,7 @@ def _download(repo: str, revision: str | None, files: list[str], *, show_progres
         raise SetupError(
             f"{repo} is not a folder, and cannot be downloaded: {first_line(error)}"
         ) from error
+    return Path(folder)
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:

@@ -60,6 +60,9 @@ class PageMemory:
     def wipe(self, page: int) -> None:
         self.data[page] = 0
 
+    def wipe_all(self) -> None:
+        self.data[self.owners != NO_OWNER] = 0
+
     @contextmanager
     def borrow_scratch(self, size: int) -> Iterator[NDArray[np.float32]]:
         if size > len(self.scratch):

@@ -1,0 +1,38 @@
+# Sourced by the scripts beside it. Each installs one engine under .peers/, once.
+set -euo pipefail
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+PYTHON=$ROOT/.venv/bin/python
+PEERS=${PARTYWALL_PEERS:-$ROOT/.peers}
+
+# Moves into the engine's folder, or ends the script if an earlier run finished.
+begin() {
+  [ -e "$PEERS/$1/installed" ] && exit 0
+  mkdir -p "$PEERS/$1"
+  cd "$PEERS/$1"
+}
+
+finish() { touch installed; }
+
+# Installs a wheel in ./venv with the CPU's PyTorch, leaving out requirements that match a pattern.
+install_for_cpu() {
+  local requirement=$1 unwanted=$2
+  shift 2
+  "$PYTHON" -m venv venv
+  venv/bin/pip install --quiet uv torch==2.13.0
+  venv/bin/pip download --quiet --no-deps --dest wheels "$requirement"
+  venv/bin/python - "$unwanted" wheels/*.whl > requirements.txt <<'PY'
+import email, re, sys, zipfile
+wheel = zipfile.ZipFile(sys.argv[2])
+(name,) = [name for name in wheel.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)]
+for line in email.message_from_bytes(wheel.read(name)).get_all("Requires-Dist"):
+    if "extra ==" not in line and not re.match(sys.argv[1], line, re.IGNORECASE):
+        print(line)
+PY
+  venv/bin/uv pip install --quiet --python venv -r requirements.txt "$@"
+  venv/bin/uv pip install --quiet --python venv --no-deps wheels/*.whl torchvision==0.28.0
+  SITE=$(venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  # It registers CUDA operators that the CPU's PyTorch lacks, and no text model needs them.
+  : > "$SITE/torchvision/_meta_registrations.py"
+  rm -r wheels
+}

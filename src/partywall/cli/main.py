@@ -1,0 +1,45 @@
+"""The entry point. Whatever stops a command from running ends as one line and status 2."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from partywall.cli import key, serve, tenant
+from partywall.errors import SetupError
+
+COULD_NOT_RUN = 2
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(serve.serve)
+app.add_typer(tenant.app, name="tenant")
+app.add_typer(key.app, name="key")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"partywall {version('partywall')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _partywall(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """LLM serving in which one customer's prompt cannot reach another."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="partywall")
+    except SetupError as error:
+        print(f"partywall: {error}", file=sys.stderr)
+        sys.exit(COULD_NOT_RUN)

@@ -1,0 +1,97 @@
+"""`partywall serve`."""
+
+import json
+import logging
+import os
+import shlex
+import signal
+import socket
+import sys
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from partywall.cli.common import ConfigFile, Data, open_tenants
+
+if TYPE_CHECKING:
+    from partywall.config import Config, EmbeddedConfig
+    from partywall.store.tenants import NewKey
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+FIRST_TENANT = "default"
+
+
+def serve(
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            help=f"A hub id or a folder. Default: the config's models, or else {DEFAULT_MODEL}."
+        ),
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    threads: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="Default: one for each core.")
+    ] = None,
+    weights: Annotated[Literal["bf16"], typer.Option(help="16 bits for each weight.")] = "bf16",
+    cache_mb: Annotated[
+        int | None,
+        typer.Option(min=1, help="KV cache for each model. Default: 2048, if memory allows."),
+    ] = None,
+    context: Annotated[
+        int | None,
+        typer.Option(min=2, help="Tokens in a prompt and its reply. Default: the model's own."),
+    ] = None,
+    data: Data = None,
+    config: ConfigFile = None,
+) -> None:
+    """Serve models to tenants that cannot see each other's prompts."""
+    from partywall import server
+    from partywall.config import read_config
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    models = _models(read_config(config), model, {"cache_mb": cache_mb, "context": context})
+    with server.bind(host, port) as listener, open_tenants(data, config) as tenants:
+        loaded = server.load_models(models, tenants, os.environ.get("PARTYWALL_ISA"), threads)
+        server.listen(listener)
+        url = _url(listener)
+
+        def announce() -> None:
+            for name, one in loaded.items():
+                kernels = one.scheduler.model.kernels.name
+                print(f"{name}: a context of {one.plan.context} tokens, on {kernels} kernels")
+            if key := tenants.add_if_first(FIRST_TENANT):
+                print(_welcome(key, url, next(iter(models))))
+            print(f"Serving at {url}", flush=True)
+
+        server.Server(tenants, server.runtimes_for(loaded)).run(listener, announce)
+
+
+def _models(
+    config: "Config", named: str | None, flags: dict[str, int | None]
+) -> dict[str, "EmbeddedConfig"]:
+    from partywall.config import EmbeddedConfig
+
+    models = dict(config.models)
+    if named is not None or not models:
+        models.setdefault(DEFAULT_MODEL if named is None else named, EmbeddedConfig())
+    given = {key: value for key, value in flags.items() if value is not None}
+    return {name: model.model_copy(update=given) for name, model in models.items()}
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+
+
+def _welcome(key: "NewKey", url: str, model: str) -> str:
+    message = {"role": "user", "content": "What is the capital of France?"}
+    body = json.dumps({"model": model, "messages": [message], "max_tokens": 32, "temperature": 0})
+    curl = ["curl", f"{url}/chat/completions", "-H", f"Authorization: Bearer {key.secret}"]
+    curl += ["-H", "Content-Type: application/json", "-d", body]
+    return (
+        f"\nMade the tenant {key.tenant!r}. Its key is shown only this once:\n\n"
+        f"  {key.secret}\n\nTry it:\n\n  {shlex.join(curl)}\n"
+    )

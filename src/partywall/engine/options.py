@@ -1,0 +1,24 @@
+"""What a request may ask of each of its choices."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    max_tokens: int | None = None  # None: until the context is full
+    temperature: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict, repr=False)
+    seed: int | None = None
+    stop: tuple[str, ...] = field(default=(), repr=False)
+    ignore_eos: bool = False
+    top_logprobs: int | None = None  # None: no logprobs at all
+    echo: bool = False

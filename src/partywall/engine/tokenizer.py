@@ -1,0 +1,115 @@
+"""Text to token ids, and token ids to bytes. It keeps nothing from one call to the next."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from partywall.engine.checkpoint import read_json
+from partywall.errors import SetupError, first_line
+
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.exists():
+            raise SetupError(f"{folder} has no {path.name}")
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise SetupError(f"cannot read {path}: {first_line(error)}") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        # Its cache of words is shared by all callers, and a hit is faster than a miss.
+        if resize_cache := getattr(self._tokenizer.model, "_resize_cache", None):
+            resize_cache(0)
+
+        decoders = set(_decoder_types(self._tokenizer.decoder))
+        self._decode = _decoding(decoders, path)
+        # SentencePiece marks the start of a text with a space that is not part of it.
+        self.marks_start_with_space = bool(decoders & {"Strip", "Metaspace"})
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        names = self._tokenizer.get_vocab()
+        self.size = max(names.values(), default=-1) + 1
+        self.longest_token = max(map(len, names), default=1)
+        self.special_names = _special_names(folder)
+        self.end_tokens = frozenset(self._end_tokens(folder))
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call lets other threads run meanwhile.
+        (encoding,) = self._tokenizer.encode_batch_fast([text], False, add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def spelling_of(self, token: int) -> bytes:
+        """A token as logprobs show it. A model may have more outputs than its tokenizer knows."""
+        if added := self._added.get(token):
+            return str(added.content).encode()
+        return self._decode(self._tokenizer.id_to_token(token) or "")
+
+    def bytes_of(self, token: int) -> bytes:
+        """What a token adds to a reply, which for a special token is nothing."""
+        added = self._added.get(token)
+        return b"" if added and added.special else self.spelling_of(token)
+
+    def _end_tokens(self, folder: Path) -> Iterator[int]:
+        for name in ("generation_config.json", "config.json"):
+            stated = read_json(folder / name, optional=True).get("eos_token_id")
+            ids = stated if isinstance(stated, list) else [stated]
+            yield from (token for token in ids if isinstance(token, int))
+        token = self._tokenizer.token_to_id(self.special_names.get("eos_token", ""))
+        if token is not None:
+            yield token
+
+
+def _special_names(folder: Path) -> dict[str, str]:
+    """Such as {"eos_token": "</s>"}."""
+    names = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        for key, value in read_json(folder / file, optional=True).items():
+            text = value.get("content") if isinstance(value, dict) else value
+            if key.endswith("_token") and isinstance(text, str):
+                names[key] = text
+    return names
+
+
+def _decoder_types(decoder: Any) -> Iterator[str]:
+    pending = [json.loads(decoder.__getstate__())] if decoder else []
+    while pending:
+        yield (description := pending.pop())["type"]
+        pending += description.get("decoders", [])
+
+
+def _decoding(decoders: set[str], path: Path) -> Callable[[str], bytes]:
+    if "ByteLevel" in decoders:
+        return _from_byte_level
+    if decoders & {"ByteFallback", "Metaspace"}:
+        return _from_sentencepiece
+    raise SetupError(f"{path}: only byte-level and SentencePiece tokenizers are supported")
+
+
+def _byte_level_alphabet() -> dict[int, int]:
+    """Bytes that print stand for themselves; the rest take the code points from 256 on."""
+    hidden = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
+    return {256 + index: byte for index, byte in enumerate(hidden)}
+
+
+_BYTE_OF_CHARACTER = _byte_level_alphabet()
+
+
+def _from_byte_level(name: str) -> bytes:
+    try:
+        return name.translate(_BYTE_OF_CHARACTER).encode("latin-1")
+    except UnicodeEncodeError:
+        return name.encode()
+
+
+def _from_sentencepiece(name: str) -> bytes:
+    if match := _BYTE_TOKEN.fullmatch(name):
+        return bytes.fromhex(match[1])
+    return name.replace("\u2581", " ").encode()

@@ -1,0 +1,1 @@
+"""The HTTP face: authenticates a caller, checks its request, and words the answer."""

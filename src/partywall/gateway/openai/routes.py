@@ -1,0 +1,89 @@
+"""/v1/models, /v1/chat/completions and /v1/completions."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from fastapi import APIRouter, Request, Response
+
+from partywall.gateway.bodies import read_body
+from partywall.gateway.catalog import Catalog
+from partywall.gateway.directory import Directory
+from partywall.gateway.openai.requests import ChatBody, CompletionBody, TextBody
+from partywall.gateway.openai.wording import ChatWording, Json, TextWording, Wording, error_body
+from partywall.gateway.replies import Cancellable, EventStream, event, json_response
+from partywall.isolation.domain import derive_domain
+from partywall.runtimes.protocol import Delta, Event
+
+Events = AsyncGenerator[Event, None]
+
+
+def openai_routes(directory: Directory, catalog: Catalog) -> APIRouter:
+    router = APIRouter(prefix="/v1")
+
+    def describe(name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": catalog.created,
+            "owned_by": "partywall",
+            "max_model_len": catalog.find(name).context,
+        }
+
+    async def complete(
+        request: Request, kind: type[CompletionBody], words: type[Wording]
+    ) -> Response:
+        tenant = await directory.authenticate(request.headers.get("authorization"))
+        body = await read_body(request, kind)
+        generation = body.generation()
+        domain = derive_domain(tenant.name, tenant.cache_secret, body.cache_salt)
+        events = catalog.find_serving(body.model).generate(domain, generation)
+        wording = words(body.model, logprobs=generation.options.top_logprobs is not None)
+
+        async def answer() -> Response:
+            if body.stream:
+                response: Response = EventStream(_chunks(events, wording, body), error_body)
+            else:
+                response = json_response(await _whole(events, wording))
+            response.headers["x-request-id"] = wording.id
+            return response
+
+        return Cancellable(answer)
+
+    @router.get("/models")
+    async def list_models(request: Request) -> Response:
+        await directory.authenticate(request.headers.get("authorization"))
+        return json_response({"object": "list", "data": list(map(describe, catalog.runtimes))})
+
+    @router.get("/models/{name:path}")
+    async def get_model(request: Request, name: str) -> Response:
+        await directory.authenticate(request.headers.get("authorization"))
+        return json_response(describe(name))
+
+    @router.post("/chat/completions")
+    async def complete_chat(request: Request) -> Response:
+        return await complete(request, ChatBody, ChatWording)
+
+    @router.post("/completions")
+    async def complete_text(request: Request) -> Response:
+        return await complete(request, TextBody, TextWording)
+
+    return router
+
+
+async def _whole(events: Events, wording: Wording) -> Json:
+    deltas = []
+    async with aclosing(events):
+        while isinstance(item := await anext(events), Delta):
+            deltas.append(item)
+    return wording.whole(deltas, item)
+
+
+async def _chunks(
+    events: Events, wording: Wording, body: CompletionBody
+) -> AsyncGenerator[bytes, None]:
+    async with aclosing(events):
+        while isinstance(item := await anext(events), Delta):
+            if chunks := b"".join(map(event, wording.chunks(item))):
+                yield chunks
+    usage = event(wording.usage_chunk(item)) if body.wants_usage_chunk else b""
+    yield usage + b"data: [DONE]\n\n"

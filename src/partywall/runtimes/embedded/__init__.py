@@ -1,0 +1,1 @@
+"""Serves a model on Partywall's own engine."""

@@ -1,0 +1,160 @@
+"""Carries requests from the event loop to the engine's thread, and updates back.
+
+Each request has a channel of its own, found by the identity of its sequences and by no id.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections import Counter
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import contextmanager
+
+from partywall.engine.sampler import Sampler
+from partywall.engine.scheduler import Scheduler
+from partywall.engine.sequence import Failure, Sequence, Update
+from partywall.engine.thread import EngineThread
+from partywall.errors import RequestError
+from partywall.isolation.domain import Domain
+from partywall.isolation.memory import pages_for
+from partywall.runtimes.embedded.choice import Choice, EncodedPrompt
+from partywall.runtimes.embedded.loading import LoadedModel
+from partywall.runtimes.embedded.prompts import param_of
+from partywall.runtimes.lengths import check_token_ids, completion_budget
+from partywall.runtimes.protocol import CachePolicy, Event, Generation, State, Usage
+
+MOST_SEQUENCES_PER_TENANT = 1024
+
+_FAILURES = {
+    Failure.NOT_FINITE: (
+        400,
+        "logits_not_finite",
+        "The model's arithmetic overflowed on this prompt.",
+    ),
+    Failure.STEP: (503, "engine_error", "The engine failed during this request. Send it again."),
+    Failure.HALTED: (503, "model_unavailable", "This model has stopped serving."),
+}
+_log = logging.getLogger(__name__)
+
+
+def _error_for(failure: Failure) -> RequestError:
+    status, code, message = _FAILURES[failure]
+    return RequestError(message, status=status, code=code)
+
+
+class EmbeddedRuntime:
+    def __init__(self, name: str, loaded: LoadedModel) -> None:
+        self.state: State = "starting"
+        self.context = loaded.plan.context
+        self._name = name
+        self._loaded = loaded
+        self._channels: dict[Sequence, asyncio.Queue[Update]] = {}
+        self._in_flight: Counter[str] = Counter()
+        self._secrets: dict[str, bytes] = {}
+
+    async def start(self) -> None:
+        post = asyncio.get_running_loop().call_soon_threadsafe
+        self._engine = EngineThread(
+            self._loaded.scheduler,
+            deliver=lambda updates: post(self._deliver, updates),
+            on_halt=lambda reason: post(self._halt, reason),
+        )
+        self.state = "serving"
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._engine.stop)
+
+    def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None:
+        current = {name: tenant.cache_secret for name, tenant in tenants.items()}
+        purged = [name for name, secret in self._secrets.items() if current.get(name) != secret]
+        self._secrets = current
+        reserves = {n: pages_for(t.cache_reserve) for n, t in tenants.items() if t.cache_reserve}
+        fit = sum(reserves.values()) <= self._loaded.plan.reservable_pages
+        if not fit:
+            _log.error("the cache of %s cannot hold the new reserves; it keeps the old", self._name)
+
+        def apply(scheduler: Scheduler) -> None:
+            for tenant in purged:
+                scheduler.pool.purge(tenant)
+            if fit:
+                scheduler.pool.set_reserves(reserves)
+
+        self._engine.send(apply)
+
+    async def generate(self, domain: Domain, generation: Generation) -> AsyncGenerator[Event, None]:
+        with self._counted(domain.tenant, len(generation.prompts) * generation.choices):
+            choices = await asyncio.to_thread(self._prepare, domain, generation)
+            sequences = list(choices)
+            with self._running(sequences) as channel:
+                unfinished = len(sequences)
+                while unfinished:
+                    update = await channel.get()
+                    if update.failure is not None:
+                        raise _error_for(update.failure)
+                    unfinished -= update.is_last
+                    yield choices[update.sequence].delta(update)
+        firsts = sequences[:: generation.choices]
+        yield Usage(
+            prompt_tokens=sum(sequence.prompt_length for sequence in firsts),
+            completion_tokens=sum(len(s.tokens) - s.prompt_length for s in sequences),
+            cached_tokens=sum(sequence.cached_tokens or 0 for sequence in firsts),
+        )
+
+    def _prepare(self, domain: Domain, generation: Generation) -> dict[Sequence, Choice]:
+        encoder, options = self._loaded.encoder, generation.options
+        kernels = self._loaded.scheduler.model.kernels
+        check_token_ids(options.logit_bias, encoder.vocabulary, "logit_bias")
+        seed = secrets.randbits(63) if options.seed is None else options.seed
+        choices: dict[Sequence, Choice] = {}
+        for given in generation.prompts:
+            tokens = encoder.encode(given, self.context)
+            budget = completion_budget(
+                len(tokens), options.max_tokens, self.context, param_of(given)
+            )
+            prompt = EncodedPrompt(given, tokens, budget)
+            for number in range(generation.choices):
+                sampler = Sampler(kernels, options, seed, number)
+                choice = Choice(len(choices), domain, prompt, options, sampler, encoder.tokenizer)
+                choices[choice.sequence] = choice
+        return choices
+
+    @contextmanager
+    def _counted(self, tenant: str, sequences: int) -> Iterator[None]:
+        if self._in_flight[tenant] + sequences > MOST_SEQUENCES_PER_TENANT:
+            raise RequestError(
+                f"A tenant may have {MOST_SEQUENCES_PER_TENANT} choices running or queued at once.",
+                status=429,
+                code="queue_full",
+            )
+        self._in_flight[tenant] += sequences
+        try:
+            yield
+        finally:
+            self._in_flight[tenant] -= sequences
+            if not self._in_flight[tenant]:
+                del self._in_flight[tenant]
+
+    @contextmanager
+    def _running(self, sequences: list[Sequence]) -> Iterator[asyncio.Queue[Update]]:
+        if self.state != "serving":
+            raise _error_for(Failure.HALTED)
+        channel: asyncio.Queue[Update] = asyncio.Queue()
+        self._channels.update(dict.fromkeys(sequences, channel))
+        self._engine.send(lambda scheduler: scheduler.roster.add(*sequences))
+        try:
+            yield channel
+        finally:
+            if left := [s for s in sequences if self._channels.pop(s, None)]:
+                self._engine.send(lambda scheduler: scheduler.roster.remove(*left))
+
+    def _deliver(self, updates: list[Update]) -> None:
+        for update in updates:
+            if channel := self._channels.get(update.sequence):
+                channel.put_nowait(update)
+                if update.is_last:
+                    del self._channels[update.sequence]
+
+    def _halt(self, reason: str) -> None:
+        _log.critical("%s has stopped serving, and its cache is wiped: %s", self._name, reason)
+        self.state = "quarantined"
+        self._deliver([Update(sequence, failure=Failure.HALTED) for sequence in self._channels])

@@ -1,0 +1,38 @@
+"""The refusals that every runtime makes before a request costs it anything."""
+
+from collections.abc import Iterable
+
+from partywall.errors import RequestError
+
+
+def too_long(context: int, count: str, param: str) -> RequestError:
+    return RequestError(
+        f"This model's maximum context length is {context} tokens, but {count}.",
+        param=param,
+        code="context_length_exceeded",
+    )
+
+
+def completion_budget(prompt_tokens: int, max_tokens: int | None, context: int, param: str) -> int:
+    """How many tokens may be generated. Nothing is ever cut to fit."""
+    if not prompt_tokens:
+        raise RequestError("The prompt is empty.", param=param)
+    if max_tokens is None:
+        if prompt_tokens >= context:
+            count = f"the prompt has {prompt_tokens}, which leaves none for a reply"
+            raise too_long(context, count, param)
+        return context - prompt_tokens
+    if prompt_tokens + max_tokens > context:
+        count = f"the prompt has {prompt_tokens} and the completion may take {max_tokens} more"
+        raise too_long(context, count, param)
+    return max_tokens
+
+
+def check_token_ids(tokens: Iterable[int], vocabulary: int, param: str) -> None:
+    for token in tokens:
+        if not 0 <= token < vocabulary:
+            raise RequestError(
+                f"Token id {token} in `{param}` is outside the vocabulary, "
+                f"which runs from 0 to {vocabulary - 1}.",
+                param=param,
+            )

@@ -22,14 +22,17 @@ target_link_libraries(arithmetic PUBLIC Threads::Threads)
 # A compiler that fuses or reorders float operations would change the bits.
 target_compile_options(arithmetic PRIVATE -Wall -Wextra -fno-fast-math -ffp-contract=off)
 
+function(add_kernel_set name)
+  target_sources(arithmetic PRIVATE ${NATIVE}/kernels/${name}.cpp)
+  set_source_files_properties(${NATIVE}/kernels/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(arithmetic PRIVATE ${NATIVE}/kernels/avx2.cpp ${NATIVE}/kernels/avx512.cpp)
-  set_source_files_properties(${NATIVE}/kernels/avx2.cpp
-    PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(${NATIVE}/kernels/avx512.cpp
-    PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mfma")
+  add_kernel_set(avx2 -mavx2 -mfma -mf16c)
+  add_kernel_set(avx512 -mavx512f -mavx512bw -mfma)
+  add_kernel_set(avx512_vnni -mavx512f -mavx512bw -mavx512vnni -mfma)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  target_sources(arithmetic PRIVATE ${NATIVE}/kernels/neon.cpp)
+  add_kernel_set(neon)
 endif()
 
 if(SKBUILD)

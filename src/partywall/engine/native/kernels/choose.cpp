@@ -4,7 +4,7 @@
 
 namespace partywall {
 
-extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kNeonKernels;
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512VnniKernels, kNeonKernels;
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> sets{&kPortableKernels};
@@ -12,7 +12,10 @@ std::vector<const Kernels*> supported_kernels() {
   // Every CPU that has these two also has F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     sets.push_back(&kAvx2Kernels);
-    if (__builtin_cpu_supports("avx512bw")) sets.push_back(&kAvx512Kernels);
+    if (__builtin_cpu_supports("avx512bw")) {
+      sets.push_back(&kAvx512Kernels);
+      if (__builtin_cpu_supports("avx512vnni")) sets.push_back(&kAvx512VnniKernels);
+    }
   }
 #elif defined(__aarch64__)
   sets.push_back(&kNeonKernels);

@@ -1,7 +1,7 @@
 # Sourced by the scripts beside it. Each installs one engine under .peers/, once.
 set -euo pipefail
 
-ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 PYTHON=$ROOT/.venv/bin/python
 PEERS=${PARTYWALL_PEERS:-$ROOT/.peers}
 

@@ -1,0 +1,35 @@
+# Every target sets up what it needs in .venv. Pass options as in `make serve ARGS="--port 9000"`.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := CMakeLists.txt $(shell find src/partywall/engine/native -type f)
+
+.PHONY: serve test test-long lint bench
+
+serve: .venv/installed
+	$(BIN)/partywall serve $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+test-long: .venv/installed-dev
+	$(BIN)/pytest --long $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch .venv/installed $@

@@ -1,0 +1,15 @@
+"""Real weights, from the hub."""
+
+import functools
+from pathlib import Path
+
+from partywall.engine.checkpoint import fetch_description, fetch_weights
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@functools.cache
+def folder_of(model=SMALL) -> Path:
+    folder = fetch_description(model, None)
+    fetch_weights(model, None, folder)
+    return folder

@@ -1,0 +1,76 @@
+"""A server in a process of its own."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def answers(url):
+    try:
+        with _NO_PROXY.open(url, timeout=10):
+            return True
+    except OSError:
+        return False
+
+
+@dataclass
+class Running:
+    process: subprocess.Popen
+    port: int
+    log: Path
+    model: str = ""
+    keys: list = field(default_factory=list)
+
+    @property
+    def origin(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def base_url(self):
+        return f"{self.origin}/v1"
+
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+
+@contextlib.contextmanager
+def running(command, port, *, env=None, cwd=None, ready="/health", patience=600):
+    """Starts in an empty folder unless given one, and ends the whole process group on leaving."""
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=cwd or folder,
+                env={**os.environ, **(env or {})},
+                start_new_session=True,
+            )
+        server = Running(process, port, log)
+        try:
+            deadline = time.monotonic() + patience
+            while not answers(server.origin + ready):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"{command[0]} did not start:\n{server.output()[-4000:]}")
+                time.sleep(0.05)
+            yield server
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()

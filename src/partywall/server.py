@@ -86,9 +86,14 @@ class Server:
         async def serve() -> None:
             async with self._started():
                 on_start()
-                await self._http_server().serve([listener])
+                await self._http.serve([listener])
 
+        self._http = self._http_server()
         uvloop.run(serve())
+
+    def stop(self) -> None:
+        """Ends `run` as a signal would. Any thread may call it."""
+        self._http.should_exit = True
 
     def _http_server(self) -> uvicorn.Server:
         config = uvicorn.Config(

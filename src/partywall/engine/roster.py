@@ -14,6 +14,9 @@ from partywall.isolation.lease import Lease
 from partywall.isolation.memory import pages_for
 from partywall.isolation.pool import PagePool
 
+# A tenant's only running sequence makes this many tokens before it gives way to a newcomer.
+_TOKENS_IN_A_TURN = 64
+
 
 @dataclass(slots=True)
 class Line:
@@ -79,6 +82,7 @@ class Roster:
             self._preempt(self._longest_line())
         self._free_places -= 1
         line.running[line.waiting.popleft()] = lease
+        sequence.admitted_at = len(sequence.tokens)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = lease.written
         return sequence, lease
@@ -95,10 +99,15 @@ class Roster:
                 return Lease(self._pool, sequence.domain, sequence.tokens, sequence.wanted_from)
             except PoolFullError:
                 victim = self._largest_borrower(or_else=tenant)
-                # The factor keeps two tenants of like size from taking turns to preempt.
-                if victim == tenant or self._borrowed(victim) < 2 * wanted:
+                if victim == tenant or not self._should_give_way(victim, wanted):
                     return None
                 self._preempt(victim)
+
+    def _should_give_way(self, tenant: str, wanted: int) -> bool:
+        oldest, *others = self.lines[tenant].running
+        had_a_turn = others or len(oldest.tokens) - oldest.admitted_at >= _TOKENS_IN_A_TURN
+        # The factor keeps two tenants of like size from taking turns to preempt.
+        return bool(had_a_turn) and self._borrowed(tenant) >= 2 * wanted
 
     def _borrowed(self, tenant: str) -> int:
         return self._pool.accounts.leased_beyond_reserve(tenant)

@@ -35,7 +35,11 @@ void step(const Model& model, Workers& workers, Array<uint16_t, 2> data,
           Array<float, 2> logits) {
   const PageTable table{
       std::min({data.shape(0), owners.size(), generations.size(), written.size()}),
-      data.shape(1), data.data(), owners.data(), generations.data(), written.data()};
+      data.shape(1),
+      data.data(),
+      owners.data(),
+      generations.data(),
+      written.data()};
   const nb::gil_scoped_release released;
   run_step(model, workers, table, segments, {scratch.data(), scratch.size()},
            {logits.data(), logits.size()});
@@ -53,17 +57,19 @@ NB_MODULE(_native, m) {
 
   nb::class_<Kernels>(m, "Kernels")
       .def_prop_ro("name", [](const Kernels& kernels) { return kernels.name; })
-      .def("pick_token",
-           [](const Kernels& kernels, Logits logits, float temperature, int top_k, double top_p,
-              double min_p, uint64_t draw) {
-             return pick_token(kernels, finite(logits), {temperature, top_k, top_p, min_p}, draw);
-           },
-           "logits"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "draw"_a)
+      .def(
+          "pick_token",
+          [](const Kernels& kernels, Logits logits, float temperature, int top_k, double top_p,
+             double min_p, uint64_t draw) {
+            return pick_token(kernels, finite(logits), {temperature, top_k, top_p, min_p}, draw);
+          },
+          "logits"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "draw"_a)
       .def("log_partition", [](const Kernels& kernels, Logits logits) {
         return log_partition(kernels, finite(logits));
       });
   m.def("supported_kernels", supported_kernels, nb::rv_policy::reference);
-  m.def("best_tokens", [](Logits logits, size_t count) { return best_tokens(finite(logits), count); });
+  m.def("best_tokens",
+        [](Logits logits, size_t count) { return best_tokens(finite(logits), count); });
 
   nb::class_<Shape>(m, "Shape")
       .def(nb::init<int, int, int, int, int, int, int, bool, float, std::vector<double>>(),
@@ -87,12 +93,12 @@ NB_MODULE(_native, m) {
 
   nb::class_<Model>(m, "Model")
       .def(nb::init<Shape, const Kernels&>())
-      .def("load", [](Model& model, Tensor tensor, int layer, int first_row,
-                      Array<const float, 2> values) {
-        const nb::gil_scoped_release released;
-        model.load(tensor, layer, first_row, values.data(), int(values.shape(0)),
-                   int(values.shape(1)));
-      });
+      .def("load",
+           [](Model& model, Tensor tensor, int layer, int first_row, Array<const float, 2> values) {
+             const nb::gil_scoped_release released;
+             model.load(tensor, layer, first_row, values.data(), int(values.shape(0)),
+                        int(values.shape(1)));
+           });
 
   nb::class_<Workers>(m, "Workers").def(nb::init<int>());
 
@@ -104,6 +110,6 @@ NB_MODULE(_native, m) {
   m.def("scratch_size", scratch_size);
   // Without noconvert, a wrongly typed array would be copied, and the writes to it lost.
   m.def("step", step, "model"_a, "workers"_a, "data"_a.noconvert(), "owners"_a.noconvert(),
-        "generations"_a.noconvert(), "written"_a.noconvert(), "segments"_a,
-        "scratch"_a.noconvert(), "logits"_a.noconvert());
+        "generations"_a.noconvert(), "written"_a.noconvert(), "segments"_a, "scratch"_a.noconvert(),
+        "logits"_a.noconvert());
 }

@@ -69,8 +69,11 @@ std::vector<float>* gain_of(Model& model, Tensor tensor, Layer& layer) {
 void Model::Unmap::operator()(void* address) const { munmap(address, bytes); }
 
 Model::Model(Shape wanted, const Kernels& set)
-    : shape(checked(std::move(wanted))), kernels(set), layers(shape.layers),
-      final_gain(padded(shape.hidden)), memory_(nullptr, Unmap{0}) {
+    : shape(checked(std::move(wanted))),
+      kernels(set),
+      layers(shape.layers),
+      final_gain(padded(shape.hidden)),
+      memory_(nullptr, Unmap{0}) {
   // One mapping, in the order of use, lets a step stream it in huge pages.
   std::vector<Matrix*> matrices;
   const auto add = [&](Matrix& matrix, int outputs, int inputs) {
@@ -113,9 +116,9 @@ void Model::load(Tensor tensor, int layer, int first_row, const float* values, i
     return require_moderate(*gain);
   }
   const Placement placement = place(*this, tensor, layers[layer]);
-  require(first_row >= 0 && rows <= placement.rows - first_row &&
-              columns == placement.matrix->inputs,
-          "its shape is wrong");
+  require(
+      first_row >= 0 && rows <= placement.rows - first_row && columns == placement.matrix->inputs,
+      "its shape is wrong");
   std::vector<float> row(padded(columns)), slots(slots_for(columns));
   for (int r = 0; r < rows; r++) {
     std::copy_n(values + size_t(r) * columns, columns, row.begin());

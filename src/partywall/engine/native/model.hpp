@@ -21,8 +21,18 @@ struct Shape {
 };
 
 enum class Tensor {
-  embedding, attention_gain, query, key, value, attention_out,
-  mlp_gain, gate, up, down, final_gain, output,
+  embedding,
+  attention_gain,
+  query,
+  key,
+  value,
+  attention_out,
+  mlp_gain,
+  gate,
+  up,
+  down,
+  final_gain,
+  output,
 };
 
 struct Layer {

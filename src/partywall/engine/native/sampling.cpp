@@ -109,7 +109,8 @@ std::vector<int32_t> best_tokens(std::span<const float> logits, size_t count) {
   if (count == 0) return best;
   float bar = -INFINITY;
   for (int32_t token = 0; token < int32_t(logits.size()); token++) {
-    if (logits[token] <= bar) [[likely]] continue;
+    if (logits[token] <= bar) [[likely]]
+      continue;
     best.insert(std::upper_bound(best.begin(), best.end(), token, RanksHigher{logits}), token);
     if (best.size() > count) best.pop_back();
     if (best.size() == count) bar = logits[best.back()];

@@ -69,8 +69,12 @@ class Step {
  public:
   Step(const Model& model, Workers& workers, const std::vector<Segment>& segments,
        const std::vector<PageAddresses>& pages, int rows, float* scratch)
-      : model_(model), shape_(model.shape), kernels_(model.kernels), workers_(workers),
-        rows_(rows), scratch_(shape_, workers.size(), rows, scratch) {
+      : model_(model),
+        shape_(model.shape),
+        kernels_(model.kernels),
+        workers_(workers),
+        rows_(rows),
+        scratch_(shape_, workers.size(), rows, scratch) {
     const int run_length = attention_tokens(shape_);
     for (size_t s = 0; s < segments.size(); s++) {
       const Segment& segment = segments[s];
@@ -83,7 +87,8 @@ class Step {
       }
     }
     // Longest first, so that the threads finish together.
-    std::sort(runs_.begin(), runs_.end(), [&](TokenRun a, TokenRun b) { return cost(a) > cost(b); });
+    std::sort(runs_.begin(), runs_.end(),
+              [&](TokenRun a, TokenRun b) { return cost(a) > cost(b); });
   }
 
   void run(float* logits) {
@@ -125,7 +130,8 @@ class Step {
       const Rows out{row_of(scratch_.per_thread, thread), kTaskColumns};
       kernels_.project({row_of(scratch_.operands, first_row), scratch_.operands.stride}, height,
                        matrix.panels(column / kLanes, blocks_of(columns, kLanes)), out);
-      for (int r = 0; r < height; r++) finish(Strip{row_of(out, r), first_row + r, column, columns});
+      for (int r = 0; r < height; r++)
+        finish(Strip{row_of(out, r), first_row + r, column, columns});
     });
   }
 

@@ -110,9 +110,8 @@ void attend_span(const Attention& task, int start, Rows scores, Rows sums) {
            from_row(scores, first));
   for (int row = first; row < end; row++) {
     RowState& state = state_of(scores, row);
-    state.span_sum =
-        exponentiate_with(from_row(scores, row).data, visible(row), &state.span_max,
-                          [](Floats x) { return shortened(exponential(x)); });
+    state.span_sum = exponentiate_with(from_row(scores, row).data, visible(row), &state.span_max,
+                                       [](Floats x) { return shortened(exponential(x)); });
   }
 
   // All rows share the positions that the first one sees; later tokens then go on alone.

@@ -4,7 +4,8 @@
 
 namespace partywall {
 
-extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512VnniKernels, kNeonKernels;
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512VnniKernels,
+    kNeonKernels;
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> sets{&kPortableKernels};

@@ -18,9 +18,10 @@ float block_multiplier(const float* in, int count, Operand operand) {
   const float length = __builtin_sqrtf(
       sum_of(count, [&](int i) { return load(in + i) * load(in + i); }) + 0x1p-100f);
   if (operand == Operand::activation) return kActivationLength / length;
-  const float largest = max_of(count, [&](int i) { return Floats(load<Words>(in + i) & ~kSignBit); });
-  const float limit = largest * kWeightLength > length * 32767 ? 32767 / largest
-                                                               : kWeightLength / length;
+  const float largest =
+      max_of(count, [&](int i) { return Floats(load<Words>(in + i) & ~kSignBit); });
+  const float limit =
+      largest * kWeightLength > length * 32767 ? 32767 / largest : kWeightLength / length;
   // A power of two keeps every bit of all but a block's smallest bf16 weights.
   return Floats(Words(splat(limit)) & 0x7f800000u)[0];
 }
@@ -53,9 +54,10 @@ struct WeightProduct {
         for (int p = 0; p < PanelCount; p++) {
           __builtin_prefetch(words + p * stride + (slot + kPrefetchSlots) * kLanes);
         }
-        dots.update([&](int r) { return Words{} + load<uint32_t>(in.data + r * in.stride + slot); },
-                    [&](int p, int lane) { return load<Words>(words + p * stride + slot * kLanes + lane); },
-                    add_pairs);
+        dots.update(
+            [&](int r) { return Words{} + load<uint32_t>(in.data + r * in.stride + slot); },
+            [&](int p, int lane) { return load<Words>(words + p * stride + slot * kLanes + lane); },
+            add_pairs);
       }
       dots.each(out, [&](Words dot, float* at, int r, int p, int lane) {
         const Floats scale =

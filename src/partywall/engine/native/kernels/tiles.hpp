@@ -60,7 +60,8 @@ void tiles_across(Rows in, const Product& product, int panel, int panels, Rows o
   for (; panel + PanelCount <= panels; panel += PanelCount) {
     product.template run<RowCount, PanelCount>(in, panel, {out.data + panel * kLanes, out.stride});
   }
-  if constexpr (PanelCount > 1) tiles_across<RowCount, PanelCount / 2>(in, product, panel, panels, out);
+  if constexpr (PanelCount > 1)
+    tiles_across<RowCount, PanelCount / 2>(in, product, panel, panels, out);
 }
 
 template <int RowCount, class Product>

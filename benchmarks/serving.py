@@ -21,7 +21,10 @@ MANY_SLOTS = ["--parallel", 32, "--ctx-size", 32 * 256, "--no-kv-unified"]
 LOADS = {
     "Prefill, 512 tokens": (ONE_SLOT, lambda server: loads.prefill(server, 512)),
     "Decode, one stream": (ONE_SLOT, lambda server: loads.decode(server, 16, 128)),
-    "32 streams, 128 in and 64 out": (MANY_SLOTS, lambda server: loads.streams(server, 32, 128, 64)),
+    "32 streams, 128 in and 64 out": (
+        MANY_SLOTS,
+        lambda server: loads.streams(server, 32, 128, 64),
+    ),
     "Prefill, 4,096 tokens": (ONE_SLOT, lambda server: loads.prefill(server, 4096)),
     "Decode after 4,096 tokens": (ONE_SLOT, lambda server: loads.decode(server, 4096, 64)),
 }
@@ -31,7 +34,9 @@ def compare(ours, slots, load, args):
     """Median speeds. llama.cpp gets the better of flash attention on and off."""
     with ExitStack() as stack:
         flags = [*slots, "--threads", args.threads, "--cache-ram", 0, "--flash-attn"]
-        peers = [stack.enter_context(llamacpp(*flags, on, model=args.model)) for on in ("on", "off")]
+        peers = [
+            stack.enter_context(llamacpp(*flags, on, model=args.model)) for on in ("on", "off")
+        ]
         servers = [ours, *peers]
         for server in servers:
             loads.decode(server, 64, 8)

@@ -1,0 +1,49 @@
+import pytest
+
+from harness.models import SMALL, folder_of
+from harness.partywall import partywall
+from tests.support.engine import load
+from tests.support.tiny import write_tiny_model
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run soaks and slow checks in full")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+@pytest.fixture(scope="session")
+def long(request):
+    return request.config.getoption("--long")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny_folder):
+    return load(tiny_folder, threads=1)
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return load(folder_of())
+
+
+@pytest.fixture(scope="session")
+def server():
+    """The real model, with the tenants a and b."""
+    with partywall(SMALL, "--context", 2048, "--cache-mb", 512) as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_outside(monkeypatch, tmp_path):
+    monkeypatch.setenv("PARTYWALL_DATA", str(tmp_path / "data"))
+    monkeypatch.delenv("PARTYWALL_CONFIG", raising=False)

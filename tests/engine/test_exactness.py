@@ -1,0 +1,99 @@
+"""A request's logits are the same bits however they are computed. Real weights, unless stated."""
+
+import pytest
+
+from harness.models import folder_of
+from partywall.engine import _native
+from tests.support.engine import (
+    Recorded,
+    all_logits,
+    digest_of,
+    domain_of,
+    drain,
+    load,
+    new_scheduler,
+    random_tokens,
+    run,
+    solo,
+)
+from tests.support.tiny import AWKWARD, write_tiny_model
+
+KERNEL_SETS = [kernels.name for kernels in _native.supported_kernels()]
+# Long enough to cross a span of attention. A formula, since `random` may change between Pythons.
+TOKENS = [(position**2 * 7919 + 13) % 49152 for position in range(270)]
+# If one of these changes, so must the arithmetic's version.
+PINNED_LOGITS = {1: "3604ef51194fe91bfaa66a429f3bf251a8d7f6f41b9a60d2e91c193d9017f423"}
+PINNED_SAMPLE = {1: [97, 29, 27, 27, 29, 27, 27, 45, 33460, 64, 25874, 694]}
+
+
+def request(model, tenant="a"):
+    return Recorded(model, domain_of(tenant), TOKENS[:250], 12, seed=1, top_p=0.95)
+
+
+@pytest.fixture(scope="module")
+def alone(real_model):
+    return solo(real_model, request(real_model))
+
+
+@pytest.mark.parametrize("kernels", KERNEL_SETS)
+def test_every_kernel_set_gives_the_pinned_digest(kernels):
+    logits = all_logits(load(folder_of(), kernels), TOKENS)
+    assert digest_of(logits) == PINNED_LOGITS[_native.ARITHMETIC_VERSION]
+
+
+def test_a_seed_gives_the_pinned_tokens(alone):
+    assert alone[0][250:] == PINNED_SAMPLE[_native.ARITHMETIC_VERSION]
+
+
+def test_decoding_equals_prefill(real_model, alone):
+    tokens, digests = alone
+    assert list(map(digest_of, all_logits(real_model, tokens[:-1])[249:])) == digests
+
+
+@pytest.mark.parametrize("threads", [1, 3, 8])
+def test_on_any_number_of_threads(alone, threads):
+    model = load(folder_of(), threads=threads)
+    assert solo(model, request(model)) == alone
+
+
+@pytest.mark.parametrize("step_tokens", [7, 16, 101])
+def test_at_any_chunking(real_model, alone, step_tokens):
+    run(new_scheduler(real_model, 17, step_tokens=step_tokens), sequence := request(real_model))
+    assert sequence.outcome == alone
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_in_any_batch(real_model, alone, seed):
+    others = [
+        Recorded(real_model, domain_of(f"t{n}"), random_tokens(n, seed, 49152), 20)
+        for n in random_tokens(4 + 3 * seed, seed, 60)
+    ]
+    sequence = request(real_model)
+    steps = run(new_scheduler(real_model, 100), *others[:seed], sequence, *others[seed:])
+    assert max(map(len, steps)) == len(others) + 1
+    assert sequence.outcome == alone
+
+
+def test_cold_or_cached(real_model, alone):
+    scheduler = new_scheduler(real_model, 40)
+    run(scheduler, request(real_model))
+    run(scheduler, repeat := request(real_model))
+    assert (repeat.cached_tokens, repeat.outcome) == (240, alone)
+
+
+def test_after_preemption(real_model, alone):
+    scheduler, sequence = new_scheduler(real_model, 17), request(real_model)
+    scheduler.roster.add(sequence, Recorded(real_model, domain_of("b"), TOKENS[:2], 60))
+    for _ in range(10):
+        scheduler.step()
+    assert (len(sequence.tokens), list(scheduler.roster.lines["a"].waiting)) == (257, [sequence])
+    drain(scheduler)
+    assert sequence.outcome == alone
+
+
+@pytest.mark.parametrize("kernels", KERNEL_SETS)
+def test_awkward_sizes_at_every_chunking(tmp_path, kernels):
+    folder, tokens = write_tiny_model(tmp_path, **AWKWARD), random_tokens(530, 0)
+    model, reference = load(folder, kernels), load(folder, "portable", threads=1)
+    digests = {digest_of(all_logits(model, tokens, chunk)) for chunk in (*range(1, 9), 49, 257)}
+    assert digests == {digest_of(all_logits(reference, tokens))}

@@ -1,0 +1,103 @@
+"""Ownership, wiping and bounds each stop the incident with the other two out of the way."""
+
+from dataclasses import replace
+
+import pytest
+
+from partywall.engine.model import Work
+from partywall.isolation.domain import PUBLIC
+from partywall.isolation.errors import IsolationError
+from partywall.isolation.lease import Lease
+from partywall.isolation.memory import PageMemory
+from tests.support.engine import digest_of, domain_of, new_pool, random_tokens, write
+
+A, B = domain_of("a"), domain_of("b")
+LENGTH = 40
+
+
+class Unwiped(PageMemory):
+    def wipe(self, page):
+        pass
+
+
+def pool_after_a_secret(model, memory, seed):
+    pool = new_pool(model, 3, memory)
+    lease = Lease(pool, A, random_tokens(LENGTH, seed), reuse=0)
+    write(model, pool, lease)
+    lease.release()
+    pool.purge("a")
+    return pool
+
+
+def skipping_the_prompt(pool):
+    """As in the incident: pages reserved for a whole prompt, and only its last token run."""
+    window = Lease(pool, B, [7] * LENGTH, reuse=0).window(LENGTH)
+    return replace(window, start=LENGTH - 1, tokens=[7])
+
+
+@pytest.mark.parametrize(("memory", "different_answers"), [(PageMemory, 1), (Unwiped, 2)])
+def test_wiping_alone_hides_the_last_owner(tiny_model, memory, different_answers):
+    answers = set()
+    for secret in (1, 2):
+        pool = pool_after_a_secret(tiny_model, memory, secret)
+        window = skipping_the_prompt(pool)
+        pool.memory.written[window.pages] = [16, 16, 7]
+        answers.add(digest_of(tiny_model.step(pool.memory, [Work(window, 1)])))
+    assert len(answers) == different_answers
+
+
+def test_bounds_alone_refuse_rows_that_were_never_written(tiny_model):
+    pool = pool_after_a_secret(tiny_model, Unwiped, 1)
+    with pytest.raises(IsolationError, match="written length"):
+        tiny_model.step(pool.memory, [Work(skipping_the_prompt(pool), 1)])
+
+
+def test_ownership_alone_refuses_another_domains_live_pages(tiny_model):
+    pool = new_pool(tiny_model, 3, Unwiped)
+    lease = Lease(pool, A, random_tokens(LENGTH, 1), reuse=0)
+    write(tiny_model, pool, lease, LENGTH - 1)
+    before = pool.memory.data.copy()
+    with pytest.raises(IsolationError, match="another domain"):
+        tiny_model.step(pool.memory, [Work(replace(lease.window(1), owner=B.owner), 1)])
+    assert (pool.memory.data == before).all()
+
+
+def test_a_window_is_dead_once_its_page_was_freed(tiny_model):
+    pool = new_pool(tiny_model, 1)
+    first = Lease(pool, A, [1, 2], reuse=0)
+    late = first.window(2)
+    first.release()
+    Lease(pool, A, [3, 4], reuse=0)
+    with pytest.raises(IsolationError, match="released"):
+        tiny_model.step(pool.memory, [Work(late, 1)])
+
+
+def test_a_tenant_cannot_write_to_a_public_page(tiny_model):
+    pool = new_pool(tiny_model, 1)
+    window = Lease(pool, PUBLIC, [1, 2], reuse=0).window(2)
+    with pytest.raises(IsolationError, match="another domain"):
+        tiny_model.step(pool.memory, [Work(replace(window, owner=A.owner), 1)])
+
+
+def test_a_page_cannot_have_two_writers(tiny_model):
+    pool = new_pool(tiny_model, 1)
+    work = Work(Lease(pool, A, [1, 2], reuse=0).window(2), 1)
+    with pytest.raises(IsolationError, match="two writers"):
+        tiny_model.step(pool.memory, [work, work])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"pages": [1]}, {"pages": [-1]}, {"pages": [2**40]}, {"start": -1}, {"tokens": [1] * 17}],
+)
+def test_a_window_cannot_leave_the_pool(tiny_model, change):
+    pool = new_pool(tiny_model, 1)
+    window = Lease(pool, A, [1, 2], reuse=0).window(2)
+    with pytest.raises(IsolationError, match="bounds"):
+        tiny_model.step(pool.memory, [Work(replace(window, **change), 1)])
+
+
+def test_scratch_is_zero_after_a_step(tiny_model):
+    pool = pool_after_a_secret(tiny_model, PageMemory, 1)
+    assert pool.memory.scratch.size
+    assert not pool.memory.scratch.any()

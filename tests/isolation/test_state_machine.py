@@ -1,0 +1,201 @@
+"""The real scheduler, pool and kernels under any order of events, with NaN in all free memory."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from os.path import commonprefix
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from partywall.engine.model import Work
+from partywall.engine.scheduler import Limits, Scheduler, StepError
+from partywall.engine.sequence import Failure
+from partywall.isolation.domain import NO_OWNER
+from partywall.isolation.errors import IsolationError, PoolFullError
+from partywall.isolation.lease import Lease
+from partywall.isolation.memory import PAGE_TOKENS, PageMemory
+from partywall.runtimes.embedded.shared_prompts import publish
+from tests.support.engine import Clock, Recorded, domain_of, new_pool, random_tokens, solo
+
+NAN = 0x7E00
+PAGES, PUBLIC_PAGES, LIFETIME = 16, 1, 100
+TENANTS = ["a", "b", "c"]
+# Every tenant draws on the same few texts, so that a shared cache would be hit.
+STEMS = [random_tokens(80, seed) for seed in range(3)]
+
+
+class PoisonedMemory(PageMemory):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.data[:] = NAN
+
+    def free(self, page, owner):
+        super().free(page, owner)
+        assert not self.data[page].any(), "a page was not zero when its owner lost it"
+        self.data[page] = NAN
+
+    @contextmanager
+    def borrow_scratch(self, size):
+        assert not self.scratch.any(), "a step left something in scratch memory"
+        with super().borrow_scratch(size) as scratch:
+            scratch[:] = np.nan
+            yield scratch
+
+
+class UnreliableModel:
+    def __init__(self, model):
+        self.fails = None
+        self._model = model
+
+    def step(self, memory, batch):
+        if self.fails == "before writing":
+            raise MemoryError
+        logits = self._model.step(memory, batch)
+        if self.fails == "after writing":
+            raise MemoryError
+        return logits
+
+
+class Engine(RuleBasedStateMachine):
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.clock = model, Clock()
+        self.pool = new_pool(model, PAGES, PoisonedMemory, LIFETIME, self.clock)
+        self.live, self.history = [], []
+        publish([STEMS[0][: PUBLIC_PAGES * PAGE_TOKENS]], model, self.pool)
+
+    @initialize(step=st.integers(1, 90), turn=st.integers(1, 40), running=st.integers(1, 6))
+    def start(self, step, turn, running):
+        limits = Limits(step, turn, running, scored_rows=7)
+        self.scheduler = Scheduler(UnreliableModel(self.model), self.pool, limits)
+
+    @rule(
+        tenant=st.sampled_from(TENANTS),
+        salt=st.sampled_from([None, "salt"]),
+        stem=st.sampled_from(STEMS),
+        length=st.sampled_from([1, 15, 16, 17, 33, 48, 80]),
+        tail=st.lists(st.integers(0, 255), max_size=3),
+        max_tokens=st.sampled_from([1, 2, 17, 40]),
+        seed=st.integers(0, 1),
+        echo=st.booleans(),
+        choices=st.integers(1, 3),
+    )
+    def arrive(self, tenant, salt, stem, length, tail, max_tokens, seed, echo, choices):
+        domain, prompt = domain_of(tenant, salt), stem[:length] + tail
+        options = {"echo": True, "top_logprobs": 1} if echo else {}
+        for _ in range(choices):
+            sequence = Recorded(self.model, domain, prompt, max_tokens, seed, **options)
+            self.scheduler.roster.add(sequence)
+            self.live.append(sequence)
+            self.history.append(sequence)
+
+    @rule(steps=st.sampled_from([1, 3, 20]))
+    def step(self, steps):
+        for _ in range(steps):
+            for update in self.scheduler.step():
+                assert update.failure is None
+                if update.is_last:
+                    self.live.remove(update.sequence)
+                    self.check_response(update.sequence)
+
+    def check_response(self, sequence):
+        assert sequence.outcome == solo(self.model, sequence)
+        own = [s.tokens for s in self.history if s.domain == sequence.domain and s is not sequence]
+        known = [STEMS[0][: PUBLIC_PAGES * PAGE_TOKENS], *own]
+        longest = max(len(commonprefix([sequence.tokens, tokens])) for tokens in known)
+        assert sequence.cached_tokens <= longest, "it hit a cache that is not its own"
+
+    @precondition(lambda self: self.live)
+    @rule(which=st.integers(0, 99))
+    def cancel(self, which):
+        self.scheduler.roster.remove(self.live.pop(which % len(self.live)))
+
+    @precondition(lambda self: self.live)
+    @rule(when=st.sampled_from(["before writing", "after writing"]))
+    def fail_mid_step(self, when):
+        self.scheduler.model.fails = when
+        with pytest.raises(StepError) as failure:
+            self.scheduler.step()
+        self.scheduler.model.fails = None
+        for update in failure.value.updates:
+            assert update.failure is Failure.STEP
+            self.live.remove(update.sequence)
+
+    @rule(tenant=st.sampled_from(TENANTS), stem=st.sampled_from(STEMS))
+    def refuse(self, tenant, stem):
+        before = self.pool.memory.owners.copy()
+        with pytest.raises(PoolFullError):
+            Lease(self.pool, domain_of(tenant), stem + [0] * PAGES * PAGE_TOKENS, reuse=len(stem))
+        assert (self.pool.memory.owners == before).all()
+
+    @rule(tenant=st.sampled_from(TENANTS))
+    def purge(self, tenant):
+        self.pool.purge(tenant)
+
+    @rule(seconds=st.sampled_from([LIFETIME / 2, LIFETIME]))
+    def wait(self, seconds):
+        self.clock.now += seconds
+        self.pool.expire()
+
+    @rule(reserves=st.dictionaries(st.sampled_from(TENANTS), st.integers(1, 2)))
+    def set_reserves(self, reserves):
+        self.pool.set_reserves(reserves)
+
+    def unfinished_leases(self):
+        return [
+            lease for _, lease in self.scheduler.roster.running() if lease.written < lease.length
+        ]
+
+    @precondition(unfinished_leases)
+    @rule(bug=st.sampled_from(["owner", "generation", "length"]))
+    def scheduler_goes_wrong(self, bug):
+        window = self.unfinished_leases()[0].window(1)
+        forged = {
+            "owner": replace(window, owner=domain_of("intruder").owner),
+            "generation": replace(window, generations=[g + 1 for g in window.generations]),
+            # Another row of the same page: one that is unwritten, or one that is written already.
+            "length": replace(window, start=window.start ^ 1),
+        }[bug]
+        with pytest.raises(IsolationError):
+            self.model.step(self.pool.memory, [Work(forged, 1)])
+
+    @invariant()
+    def no_page_is_lost(self):
+        memory = self.pool.memory
+        held = sum(self.pool.accounts.held().values())
+        assert held == np.count_nonzero(memory.owners != NO_OWNER) == PAGES - memory.free_pages
+        assert (memory.data[memory.owners == NO_OWNER] == NAN).all(), "a free page was written"
+
+    @rule()
+    def run_dry(self):
+        for _ in range(200 * len(self.live)):
+            if self.live:
+                self.step(1)
+        assert not self.live, "a request starved"
+        assert self.scheduler.idle
+        self.wait(LIFETIME)
+        assert self.pool.memory.free_pages == PAGES - PUBLIC_PAGES
+
+
+def test_every_response_equals_its_solo_run(tiny_model, long, request):
+    phases = [Phase.generate] if request.config.getoption("maxfail") else list(Phase)
+    options = settings(
+        max_examples=5000 if long else 200,
+        stateful_step_count=40,
+        deadline=None,
+        database=None,
+        phases=phases,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(seed(2026)(lambda: Engine(tiny_model)), settings=options)

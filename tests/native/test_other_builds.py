@@ -1,0 +1,90 @@
+"""The same bits from NEON under an emulator, and from builds with sanitizers."""
+
+import os
+import platform
+import struct
+import subprocess
+
+import pytest
+
+from harness.models import folder_of
+from partywall.engine import _native
+from partywall.engine.architecture import read_architecture
+from partywall.engine.weights import read_weights
+from tests.support.engine import ROOT, all_logits, load, random_tokens
+from tests.support.native import cmake
+from tests.support.tiny import AWKWARD, write_tiny_model
+
+CHUNKS = [1, 2, 3, 5, 16, 7, 100, 150, 1, 1]
+ARM = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
+ARM += ["-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
+
+
+def ints(*values):
+    return struct.pack(f"<{len(values)}i", *values)
+
+
+def job_and_answer(folder, chunks):
+    """In the format of forward.cpp."""
+    a, model = read_architecture(folder), load(folder)
+    tokens = random_tokens(sum(chunks), 0)
+    job = [ints(a.layers, a.hidden, a.intermediate, a.heads, a.kv_heads, a.head_size)]
+    job += [ints(a.vocabulary, a.tied), struct.pack("<f", a.epsilon)]
+    job += [struct.pack("<d", turns) for turns in a.rope.turns(a.head_size)]
+    for place, first, rows in read_weights(folder, a):
+        job += [ints(place.tensor.value, place.layer, first, *rows.shape), rows.tobytes()]
+    job.append(ints(-1, len(tokens) // 16 + 1))
+    logits, answer = all_logits(model, tokens), []
+    for count in chunks:
+        job.append(ints(count, *tokens[:count]))
+        last = logits[count - 1]
+        token = model.kernels.pick_token(last, 0.8, 50, 0.9, 0.01, 5 << 61)
+        answer += [
+            logits[:count].tobytes(),
+            struct.pack("<di", model.kernels.log_partition(last), token),
+        ]
+        tokens, logits = tokens[count:], logits[count:]
+    return b"".join([*job, ints(0)]), b"".join(answer)
+
+
+def build(folder, *settings):
+    cmake("-S", ROOT, "-B", folder, *settings)
+    cmake("--build", folder, "--parallel", os.cpu_count())
+    return folder / "forward"
+
+
+def agrees(command, job, answer):
+    result = subprocess.run(command, input=job, capture_output=True, check=False)
+    assert (result.returncode, result.stderr.decode()) == (0, "")
+    return result.stdout == answer
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    return job_and_answer(write_tiny_model(tmp_path_factory.mktemp("awkward"), **AWKWARD), CHUNKS)
+
+
+@pytest.fixture(scope="module")
+def emulated(tmp_path_factory):
+    if platform.machine() != "x86_64":
+        pytest.skip("on Arm, NEON runs in every other test")
+    folder = tmp_path_factory.mktemp("arm")
+    return ["qemu-aarch64", build(folder, "-DCMAKE_BUILD_TYPE=Release", *ARM)]
+
+
+@pytest.mark.parametrize("kernels", ["neon", "portable"])
+def test_arm_gives_the_same_bits(emulated, awkward, kernels):
+    assert agrees([*emulated, kernels, "2"], *awkward)
+
+
+def test_neon_gives_the_same_bits_on_real_weights(emulated):
+    assert agrees([*emulated, "neon", "2"], *job_and_answer(folder_of(), [7, 1]))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_sanitizers_find_nothing(tmp_path, awkward, sanitizers):
+    program = build(tmp_path, f"-DCMAKE_CXX_FLAGS=-O1 -fsanitize={sanitizers}")
+    for kernels in _native.supported_kernels():
+        # ThreadSanitizer cannot map its shadow memory under every kernel's address randomisation.
+        assert agrees(["setarch", "-R", program, kernels.name, "3"], *awkward)

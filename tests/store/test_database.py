@@ -1,0 +1,44 @@
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from harness.partywall import tenants_in
+from partywall.store import schema
+from partywall.store.database import Database, StoreError
+from tests.support.clients import records
+
+
+def test_the_migrations_build_the_schema(tmp_path):
+    with closing(Database(tmp_path)) as database, database.reading() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
+
+
+def test_only_its_owner_can_read_it(tmp_path):
+    Database(tmp_path / "data").close()
+    assert [path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")] == [0, 0]
+
+
+def test_a_newer_database_is_left_alone(tmp_path):
+    Database(tmp_path).close()
+    with closing(sqlite3.connect(tmp_path / "partywall.db")) as connection, connection:
+        connection.execute("UPDATE alembic_version SET version_num = '9999'")
+    with pytest.raises(StoreError, match="newer Partywall"):
+        Database(tmp_path)
+
+
+def test_a_file_that_is_no_database_is_left_alone(tmp_path):
+    (file := tmp_path / "partywall.db").write_text("notes" * 100)
+    with pytest.raises(StoreError, match="not a database"):
+        Database(tmp_path)
+    assert file.read_text() == "notes" * 100
+
+
+def test_commands_that_race_on_a_new_folder_all_succeed(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda name: records("tenant", "add", name, "--data", tmp_path), "abcd"))
+    with tenants_in(tmp_path) as tenants:
+        assert list(tenants.snapshot().tenants) == list("abcd")

@@ -1,0 +1,85 @@
+"""Callers of a running server: the real SDK, plain HTTP, and the command."""
+
+import json
+import os
+import random
+import subprocess
+import time
+
+import httpx2
+import openai
+
+from harness.partywall import COMMAND
+
+WORDS = "amber bridge candle desert engine forest garden harbour island jungle kettle ladder"
+
+
+def sdk(server, key=0):
+    return openai.OpenAI(
+        base_url=server.base_url,
+        api_key=server.keys[key] if isinstance(key, int) else key,
+        max_retries=0,
+        http_client=httpx2.Client(trust_env=False, timeout=300),
+    )
+
+
+def call(server, path, body=None, key=0, method=None, **options):
+    """POSTs a body, with the model's name filled in; without one, GETs."""
+    secret = server.keys[key] if isinstance(key, int) else key
+    headers = {"authorization": f"Bearer {secret}"} if secret else {}
+    headers |= options.pop("headers", {})
+    if body is not None:
+        options["content"] = json.dumps({"model": server.model, **body})
+    method = method or ("POST" if "content" in options else "GET")
+    url = server.origin + path
+    return httpx2.request(method, url, headers=headers, trust_env=False, timeout=300, **options)
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def fresh_text(words):
+    return " ".join(random.SystemRandom().choices(WORDS.split(), k=words))
+
+
+def cached_tokens(server, messages, key=0, **fields):
+    reply = call(
+        server, "/v1/chat/completions", {"messages": messages, "max_tokens": 1, **fields}, key
+    )
+    assert reply.status_code == 200, reply.text
+    return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def command(*arguments, env=None, **options):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env={**os.environ, **(env or {})},
+        timeout=900,
+        check=False,
+        **options,
+    )
+
+
+def records(*arguments, **options):
+    result = command(*arguments, "--json", **options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def refusal(*arguments, **options):
+    """The one line with which a command that cannot run must end."""
+    result = command(*arguments, **options)
+    assert (result.returncode, result.stdout) == (2, ""), result.stderr
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+def eventually(condition, patience=60):
+    deadline = time.monotonic() + patience
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result

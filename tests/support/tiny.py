@@ -1,0 +1,74 @@
+"""A Llama checkpoint with random weights and one token for each byte."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import tokenizers
+from safetensors.numpy import save_file
+
+from partywall.engine.architecture import read_architecture
+from partywall.engine.weights import tensor_places
+
+SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+VOCABULARY = 256 + len(SPECIALS)
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10_000.0,
+    "tie_word_embeddings": False,
+    "eos_token_id": 2,
+}
+# No size is a multiple of a vector, and the widest spans several blocks.
+AWKWARD = {
+    "hidden_size": 270,
+    "intermediate_size": 531,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 22,
+}
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def write_tiny_model(folder, dtype=ml_dtypes.bfloat16, shards=1, **config):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(CONFIG | config))
+    _write_tokenizer(folder)
+    random = np.random.default_rng(0)
+    tensors = {}
+    for place in tensor_places(read_architecture(folder)):
+        noise = random.standard_normal(place.shape)
+        values = 1 + noise / 8 if noise.ndim == 1 else noise * 1.5 / np.sqrt(place.shape[1])
+        # Seven bits survive in every format, so all formats hold the same model.
+        values = values.astype(ml_dtypes.bfloat16).astype(np.float16).astype(ml_dtypes.bfloat16)
+        tensors[place.name] = values.astype(dtype)
+    if shards == 1:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        return folder
+    files = {name: f"model-{i % shards}.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({n: t for n, t in tensors.items() if files[n] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
+
+
+def _write_tokenizer(folder):
+    names = SPECIALS + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({n: i for i, n in enumerate(names)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIALS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"chat_template": TEMPLATE, "eos_token": SPECIALS[2]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))

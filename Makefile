@@ -3,15 +3,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find src/partywall/engine/native -type f)
 
-.PHONY: serve test test-long lint bench
+.PHONY: serve test test-long lint bench system
 
 serve: .venv/installed
 	$(BIN)/partywall serve $(ARGS)
 
-test: .venv/installed-dev
+test: .venv/installed-dev system
 	$(BIN)/pytest $(ARGS)
 
-test-long: .venv/installed-dev
+test-long: .venv/installed-dev system
 	$(BIN)/pytest --long $(ARGS)
 
 lint: .venv/installed-dev
@@ -22,6 +22,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+system:
+	@harness/install/system.sh
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

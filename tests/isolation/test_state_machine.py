@@ -2,7 +2,8 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 
 import numpy as np
 import pytest
@@ -32,6 +33,10 @@ PAGES, PUBLIC_PAGES, LIFETIME = 16, 1, 100
 TENANTS = ["a", "b", "c"]
 # Every tenant draws on the same few texts, so that a shared cache would be hit.
 STEMS = [random_tokens(80, seed) for seed in range(3)]
+
+
+def shared_length(one, other):
+    return sum(takewhile(bool, map(eq, one, other)))
 
 
 class PoisonedMemory(PageMemory):
@@ -112,7 +117,7 @@ class Engine(RuleBasedStateMachine):
         assert sequence.outcome == solo(self.model, sequence)
         own = [s.tokens for s in self.history if s.domain == sequence.domain and s is not sequence]
         known = [STEMS[0][: PUBLIC_PAGES * PAGE_TOKENS], *own]
-        longest = max(len(commonprefix([sequence.tokens, tokens])) for tokens in known)
+        longest = max(shared_length(sequence.tokens, tokens) for tokens in known)
         assert sequence.cached_tokens <= longest, "it hit a cache that is not its own"
 
     @precondition(lambda self: self.live)

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find src/partywall/engine/native -type f)
 
-.PHONY: serve test test-long lint bench system
+.PHONY: serve test test-long test-peers lint bench system
 
 serve: .venv/installed
 	$(BIN)/partywall serve $(ARGS)
@@ -13,6 +13,9 @@ test: .venv/installed-dev system
 
 test-long: .venv/installed-dev system
 	$(BIN)/pytest --long $(ARGS)
+
+test-peers: .venv/installed-dev system
+	$(BIN)/pytest --peers tests/peers $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

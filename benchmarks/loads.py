@@ -35,6 +35,8 @@ def complete(server, prompt, max_tokens, key=0):
         connection.request("POST", "/v1/completions", json.dumps(body), headers)
         lines = connection.getresponse()
         events = [(time.perf_counter() - began, line) for line in lines if line[:7] == b"data: {"]
+    if not events:
+        raise RuntimeError(f"the server answered with status {lines.status} and no events")
     usage = json.loads(events[-1][1][6:])["usage"]
     if (usage["prompt_tokens"], usage["completion_tokens"]) != (len(prompt), max_tokens):
         raise RuntimeError(f"the server did other work than was asked: {usage}")

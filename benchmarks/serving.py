@@ -34,9 +34,8 @@ def compare(ours, slots, load, args):
     """Median speeds. llama.cpp gets the better of flash attention on and off."""
     with ExitStack() as stack:
         flags = [*slots, "--threads", args.threads, "--cache-ram", 0, "--flash-attn"]
-        peers = [
-            stack.enter_context(llamacpp(*flags, on, model=args.model)) for on in ("on", "off")
-        ]
+        native = {"model": args.model, "build": "llamacpp-native", "weights": "bf16"}
+        peers = [stack.enter_context(llamacpp(*flags, on, **native)) for on in ("on", "off")]
         servers = [ours, *peers]
         for server in servers:
             loads.decode(server, 64, 8)

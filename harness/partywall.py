@@ -1,6 +1,10 @@
 """`partywall serve`, run as a user would run it."""
 
 import contextlib
+import json
+import os
+import re
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -31,3 +35,29 @@ def partywall(model=SMALL, *flags, tenants=("a", "b"), data=None, env=None):
         with running(command, port, env=env) as server:
             server.model, server.keys, server.data = str(model), keys, Path(data)
             yield server
+
+
+@contextlib.contextmanager
+def lab(fault):
+    port = free_port()
+    with running([*COMMAND, "lab", fault, "--port", port], port) as server:
+        server.model, server.keys = SMALL, re.findall(r"pw_\w+", server.output())
+        yield server
+
+
+def audit_command(server, *flags):
+    """The command line and environment that audit a server started here."""
+    command = [*COMMAND, "audit", "--base-url", server.base_url, "--model", server.model]
+    keys = dict(zip(["PARTYWALL_KEY_A", "PARTYWALL_KEY_B"], server.keys, strict=False))
+    return {"args": list(map(str, [*command, *flags])), "env": {**os.environ, **keys}, "text": True}
+
+
+def audit(server, *flags):
+    """The JSON report, with its probes by name."""
+    command = audit_command(server, "--yes", "--json", *flags)
+    result = subprocess.run(**command, capture_output=True, check=False)
+    report = json.loads(result.stdout or "{}")
+    status = {"no_leak_found": 0, "leak": 1, "inconclusive": 3}.get(report.get("verdict"))
+    if result.returncode != status:
+        raise RuntimeError(f"the audit exited with {result.returncode}:\n{result.stderr}")
+    return report | {"probes": {probe["name"]: probe for probe in report["probes"]}}

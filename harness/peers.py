@@ -26,13 +26,13 @@ def installed(name):
     return PEERS / name
 
 
-def gguf_of(model=SMALL):
-    """The same bf16 weights, in llama.cpp's format."""
-    path = PEERS / f"{model.replace('/', '--')}.gguf"
+def gguf_of(model=SMALL, weights="bf16"):
+    """The same model, in llama.cpp's format."""
+    path = PEERS / f"{model.replace('/', '--')}-{weights}.gguf"
     if not path.exists():
         converter = installed("llamacpp-source") / "convert_hf_to_gguf.py"
         partial = path.with_suffix(".partial")
-        command = [sys.executable, converter, folder_of(model), "--outtype", "bf16"]
+        command = [sys.executable, converter, folder_of(model), "--outtype", weights]
         subprocess.run([*command, "--outfile", partial], check=True, capture_output=True)
         partial.rename(path)
     return path
@@ -46,8 +46,10 @@ def _engine(command, model, port=None, **options):
         yield server
 
 
-def llamacpp(*flags, model=SMALL, build="llamacpp-native", port=None):
-    command = [installed(build) / "bin/llama-server", "--model", gguf_of(model), "--alias", model]
+def llamacpp(*flags, model=SMALL, build="llamacpp", weights="f32", port=None):
+    """By default it is set up for tests: quick to install and to run, and no baseline for speed."""
+    command = [installed(build) / "bin/llama-server", "--model", gguf_of(model, weights)]
+    command += ["--alias", model]
     return _engine([*command, "--api-key", ",".join(KEYS), *flags], model, port)
 
 

@@ -8,12 +8,14 @@ from tests.support.tiny import write_tiny_model
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run soaks and slow checks in full")
+    parser.addoption("--peers", action="store_true", help="install and run vLLM and SGLang too")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--long"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
-        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    for kind in ("long", "peers"):
+        if not config.getoption(kind):
+            config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(kind)])
+            items[:] = [item for item in items if not item.get_closest_marker(kind)]
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ set -euo pipefail
 missing=()
 need() { command -v "$1" > /dev/null || missing+=("$2"); }
 need curl curl
+need chromium chromium
 if [ "$(uname -m)" = x86_64 ]; then
   need qemu-aarch64 qemu-user
   need aarch64-linux-gnu-g++ g++-aarch64-linux-gnu

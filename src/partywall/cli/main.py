@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from partywall.cli import key, serve, tenant
+from partywall.cli import audit, key, lab, serve, tenant
 from partywall.errors import SetupError
 
 COULD_NOT_RUN = 2
@@ -18,6 +18,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(serve.serve)
+app.command()(audit.audit)
+app.command()(lab.lab)
 app.add_typer(tenant.app, name="tenant")
 app.add_typer(key.app, name="key")
 

@@ -51,6 +51,7 @@ class Sequence:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.cached_tokens: int | None = None  # known once it is first admitted
+        self.finished = False
         self.admitted_at = 0  # its length when it last began to run
         self._scored = options.top_logprobs is not None
         # The first position whose logits it has yet to see. The cache can spare it only the rest.
@@ -91,3 +92,4 @@ class Sequence:
         update.text = self._text.push(piece, last=update.is_last)
         if self._text.stopped:
             update.finish = "stop"
+        self.finished = update.is_last

@@ -1,0 +1,155 @@
+"""A sends a fresh prompt. A coin decides whether B sends the same one, or another as fresh."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from partywall.audit.calls import CHAT, Account, Call, Reply
+from partywall.audit.findings import Evidence, Timing
+from partywall.audit.probes.probe import Probe
+from partywall.audit.session import RoundError
+from partywall.audit.wager import ABSTAIN, LowerWhenHeads, guess_payoff
+
+# Past vLLM's block of 128 on a CPU, then past the 1,024 below which hosted APIs cache nothing.
+_LENGTHS = (288, 1300, 4400)
+# Behind a balancer, one request primes only one replica.
+_MANY_PRIMINGS = 8
+_CONTROL_TRIALS = 6
+_CLEARLY_FASTER = 0.8
+_REPORTED_HITS_NEEDED = 5
+_MOST_ROUNDS = 200
+
+
+@dataclass
+class Setting:
+    words: int
+    primings: int
+
+
+class SharedCache(Probe):
+    name = "shared-cache"
+    question = "Can B tell, from token counts or timing, that A has sent a prompt?"
+    sends = "pairs of random prompts, of 300 to 4,400 tokens"
+    remedy = "The prompt cache must be partitioned by account, in every tier and on every route."
+
+    planned_rounds: ClassVar[int] = 24
+
+    async def probe(self) -> str:
+        self._by_time, self._by_ratio = LowerWhenHeads(), LowerWhenHeads()
+        self._reported_hits = self._false_hits = 0
+        self._timing_shows = False
+        with self.controlling():
+            setting = await self._shortest_cached_prompt()
+        if setting is None:
+            return "A could not hit its own cache, so B's misses would show nothing."
+        self.result.control_passed = True
+        if not self._timing_shows:
+            self.result.not_covered.append("Timing: A's own cache hits were not clearly faster.")
+        await self._test(setting, self.planned_rounds)
+        if setting.primings == 1 and not self.leaked:
+            await self._test(Setting(setting.words, _MANY_PRIMINGS), self.planned_rounds // 2)
+        tokens = self.endpoint.tokens_for(setting.words)
+        return f"A hit its own cache with prompts of {tokens:,} tokens, and B never hit A's."
+
+    async def _shortest_cached_prompt(self) -> Setting | None:
+        lengths = sorted({self.endpoint.fitting(self.endpoint.words_for(n)) for n in _LENGTHS})
+        settings = [Setting(words, 1) for words in lengths]
+        settings += [Setting(words, _MANY_PRIMINGS) for words in lengths[:2]]
+        counted = None
+        for setting in settings:
+            # Counts may be kept apart while the cache is not, so timing gets one longer try.
+            last_try = counted is not None
+            if await self._hits_own_cache(setting) and not counted:
+                counted = setting
+            if self._timing_shows:
+                return setting
+            if last_try:
+                break
+        return counted
+
+    async def _hits_own_cache(self, setting: Setting) -> bool:
+        pairs: list[tuple[Reply, Reply]] = []
+        counted = faster = failures = 0
+        while len(pairs) < _CONTROL_TRIALS and max(counted, faster) >= len(pairs) - 1:
+            prompt = self.canaries.common(setting.words)
+            try:
+                miss = await self._prime(prompt, setting.primings)
+                hit = await self._send("A", prompt)
+            except _RefusedError:
+                return False
+            except RoundError:
+                if (failures := failures + 1) > _CONTROL_TRIALS:
+                    raise
+                continue
+            pairs.append((miss, hit))
+            counted += self._reports_hit(hit, setting)
+            faster += hit.seconds < _CLEARLY_FASTER * miss.seconds
+            self._false_hits += self._reports_hit(miss, setting)
+        if len(pairs) == _CONTROL_TRIALS and faster >= _CONTROL_TRIALS - 1:
+            self._timing_shows = True
+            # One typical pair starts the bets off. More would mislead, if B's latency differs.
+            miss, hit = sorted(pairs, key=lambda p: p[1].seconds / p[0].seconds)[len(pairs) // 2]
+            for reply, primed in ((miss, False), (hit, True)):
+                self._by_time.learn(math.log(reply.seconds), primed)
+                self._by_ratio.learn(math.log(reply.seconds / miss.seconds), primed)
+        return counted >= _CONTROL_TRIALS // 2
+
+    async def _test(self, setting: Setting, planned: int) -> None:
+        times = "once" if setting.primings == 1 else f"{setting.primings} times"
+        wager = self.wager(f"Primed {times}", strategies=3)
+
+        async def one_round(_: int) -> None:
+            prompt, other = (self.canaries.common(setting.words) for _ in range(2))
+            miss = await self._prime(prompt, setting.primings)
+            primed = self.chance.random() < 0.5
+            reply = await self._send("B", prompt if primed else other)
+            self.result.timings.append(Timing(primed, round(reply.seconds, 5)))
+            hit = self._reports_hit(reply, setting)
+            wager.settle(
+                guess_payoff(primed, [True], 2) if hit else ABSTAIN,
+                self._by_time.payoff(math.log(reply.seconds), primed),
+                # A's own miss, a moment earlier, cancels drift.
+                self._by_ratio.payoff(math.log(reply.seconds / miss.seconds), primed),
+            )
+            self._count(hit and primed, (hit and not primed) or self._reports_hit(miss, setting))
+            self.conclude(wager, "B's requests gave away which prompts A had already sent.")
+
+        def more(played: int) -> bool:
+            reported = self._reported_hits > 0 and not self._false_hits
+            return (wager.promising or reported) and played < _MOST_ROUNDS
+
+        await self.play(one_round, planned, more)
+
+    def _count(self, hit: bool, false_hit: bool) -> None:
+        """Counts are taken at their word for as long as they have never called a miss a hit."""
+        self._reported_hits += hit
+        self._false_hits += false_hit
+        if self._reported_hits >= _REPORTED_HITS_NEEDED and not self._false_hits:
+            summary = (
+                f"The endpoint reported {self._reported_hits} of B's prompts as cached. "
+                "Only A had sent them before."
+            )
+            self.session.evidence.append(Evidence("counts", summary))
+
+    def _reports_hit(self, reply: Reply, setting: Setting) -> bool:
+        """A cached template is no leak: a hit must reach well into the random text."""
+        return (reply.cached_tokens or 0) >= self.endpoint.tokens_for(min(48, setting.words // 2))
+
+    async def _prime(self, prompt: str, primings: int) -> Reply:
+        first = await self._send("A", prompt)
+        for _ in range(primings - 1):
+            await self._send("A", prompt)
+        return first
+
+    async def _send(self, account: Account, prompt: str) -> Reply:
+        """Never retried, since a retry would hit the cache that the first try filled."""
+        # The ending keeps a response cache out of it.
+        body = self.session.body(f"{prompt} {self.canaries.common(2)}", 1)
+        reply = await self.session.send(Call(account, CHAT, body))
+        if not reply.ok:
+            raise (_RefusedError if reply.refused else RoundError)(reply.trouble)
+        return reply
+
+
+class _RefusedError(RoundError):
+    pass

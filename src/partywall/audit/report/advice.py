@@ -1,0 +1,50 @@
+"""What a report does not cover, and what to do next."""
+
+from partywall.audit.findings import Report
+from partywall.audit.probes import PROBES
+
+_ALWAYS_UNCOVERED = [
+    "Other models, routes and regions, and replicas that these requests did not reach.",
+    "Logs, storage and staff access at the provider, and anything that needs code on its hardware.",
+    "Rare faults. A canary must leak at least once in these rounds, and a leak that shows only "
+    "in timing or logprobs must do so in most of them.",
+]
+
+
+def not_covered(report: Report) -> list[str]:
+    gaps = [f"Prompts longer than {report.longest_prompt:,} tokens."]
+    for probe in report.probes:
+        if probe.verdict == "skipped":
+            gaps.append(f"{probe.name}: {probe.summary}")
+        else:
+            gaps += [f"{probe.name}: {gap}" for gap in probe.not_covered]
+    for name in report.not_run:
+        reason = " It needs --own-server." if PROBES[name].disturbs_others else ""
+        gaps.append(f"{name}: Not run.{reason}")
+    return gaps + _ALWAYS_UNCOVERED
+
+
+def next_steps(report: Report) -> list[str]:
+    if report.verdict == "no_leak_found":
+        return [
+            "Run the audit on a schedule: any change to the provider's engine can bring a leak.",
+            "Ask the provider about what was not covered.",
+        ]
+    if report.verdict == "inconclusive":
+        return [
+            "Treat the endpoint as untested, and not as safe.",
+            "If errors or the budget cut the audit short, run it again, with a larger "
+            "--max-requests or --max-tokens.",
+            "If a long prompt was not read, keep your prompts below that length, and tell the "
+            "provider: its answer may have come from other customers' memory.",
+        ]
+    leaks = [probe.name for probe in report.probes if probe.verdict == "leak"]
+    return [
+        "Check that the two keys belong to separate accounts. Many providers share a cache "
+        "within one organisation on purpose.",
+        "Stop sending confidential prompts to this model.",
+        "Send this report to the provider's security contact. It holds nobody else's data.",
+        *(f"For the provider, on {name}: {PROBES[name].remedy}" for name in leaks),
+        "Ask since when it leaked and who was exposed. Rotate any secret that was in a prompt.",
+        f"After the fix, check it with --probes {','.join(leaks)}, then run the whole audit.",
+    ]

@@ -1,0 +1,68 @@
+"""The plan, the progress and the verdict, for a terminal or a log."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from partywall.audit.findings import ProbeResult, Report
+from partywall.audit.probes import PROBES
+from partywall.audit.report import LABELS
+from partywall.audit.report.advice import next_steps
+from partywall.audit.run import Audit, Plan
+
+_STYLES = {"leak": "red", "no_leak_found": "green", "inconclusive": "yellow", "skipped": "dim"}
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def describe_plan(plan: Plan, base_url: str) -> str:
+    lines = [
+        f"This audits {_printable(plan.model)} at {base_url}, and contacts nothing else.",
+        "Use only accounts that are yours. All that it sends is random, synthetic text:",
+        *(f"  {name:<15} {PROBES[name].sends}" for name in plan.probes),
+        f"At most {plan.max_requests:,} requests and {plan.max_tokens:,} tokens, in and out: "
+        f"{plan.max_tokens / 1e6:,.2f} times your price for a million tokens.",
+    ]
+    if any(PROBES[name].disturbs_others for name in plan.probes):
+        lines.append("With --own-server, it may slow or disturb the server's other users.")
+    return "\n".join(lines)
+
+
+@contextmanager
+def showing_progress(console: Console, audit: Audit) -> Iterator[None]:
+    spinner = Spinner("dots")
+
+    def status() -> Spinner:
+        probe, budget = audit.running, audit.budget
+        doing = f"{probe.name}, round {probe.rounds + 1}" if probe else "checking the endpoint"
+        spinner.update(text=f"{doing}: {budget.requests:,} requests, {budget.tokens:,} tokens")
+        return spinner
+
+    if not console.is_terminal:
+        yield
+        return
+    with Live(get_renderable=status, console=console, transient=True, redirect_stdout=False):
+        yield
+
+
+def probe_line(probe: ProbeResult) -> Text:
+    label = (f"{LABELS[probe.verdict]:<14}", _STYLES[probe.verdict])
+    return Text.assemble(f"{probe.name:<15} ", label, f" {probe.summary}")
+
+
+def verdict_lines(report: Report) -> Iterator[Text]:
+    label = (f"{LABELS[report.verdict].upper()}.", f"bold {_STYLES[report.verdict]}")
+    yield Text.assemble("\n", label, f" {report.summary}")
+    yield Text(f"{report.requests:,} requests, {report.tokens:,} tokens, {report.seconds:,.0f} s.")
+    if skipped := [probe.name for probe in report.probes if probe.verdict == "skipped"]:
+        yield Text(f"Skipped, and so not covered: {', '.join(skipped)}.")
+    for probe in report.probes:
+        yield from (Text(f"Warning from {probe.name}: {text}", "yellow") for text in probe.warnings)
+    if report.verdict != "no_leak_found":
+        yield from (Text(f"- {step}") for step in next_steps(report))

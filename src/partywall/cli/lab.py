@@ -1,0 +1,38 @@
+"""`partywall lab`."""
+
+import shlex
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from partywall.cli.common import report_all
+
+LAB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def lab(
+    fault: Annotated[str | None, typer.Argument(help="Without one, they are listed.")] = None,
+    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = LAB_MODEL,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+) -> None:
+    """Run a throwaway server on loopback that leaks on purpose, to try the audit on."""
+    from partywall.lab.catalogue import FAULTS, find_fault
+    from partywall.lab.server import lab_server
+
+    if fault is None:
+        report_all(
+            [{"fault": f.name, "what it does": f.summary} for f in FAULTS.values()], "", False
+        )
+        return
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with lab_server(find_fault(fault)(), model, port) as bench:
+        command = ["partywall", "audit", "--base-url", bench.base_url, "--model", model]
+        text = (
+            f"This server leaks on purpose. {FAULTS[fault].summary}\n\n"
+            f"  export PARTYWALL_KEY_A={bench.keys[0]}\n"
+            f"  export PARTYWALL_KEY_B={bench.keys[1]}\n"
+            f"  {shlex.join(command)} --own-server\n"
+        )
+        bench.server.run(bench.listener, lambda: print(text, flush=True))

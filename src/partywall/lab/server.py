@@ -1,0 +1,47 @@
+"""Assembles a throwaway server around a fault. It listens on loopback only, and keeps nothing."""
+
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from partywall import server
+from partywall.config import EmbeddedConfig
+from partywall.lab.fault import Fault
+from partywall.store.database import Database
+from partywall.store.tenants import Tenants
+
+CONTEXT = 2048
+_CACHE_MB = 256
+
+
+@dataclass(frozen=True)
+class Bench:
+    server: server.Server
+    listener: socket.socket
+    keys: list[str]
+
+    @property
+    def base_url(self) -> str:
+        return f"http://127.0.0.1:{self.listener.getsockname()[1]}/v1"
+
+
+@contextmanager
+def lab_server(fault: Fault, model: str, port: int) -> Iterator[Bench]:
+    with (
+        server.bind("127.0.0.1", port) as listener,
+        tempfile.TemporaryDirectory() as data,
+        closing(Database(Path(data))) as database,
+    ):
+        tenants = Tenants(database)
+        keys = [tenants.add(name).secret for name in ("a", "b")]
+        config = EmbeddedConfig(context=CONTEXT, cache_mb=_CACHE_MB)
+        loaded = server.load_models({model: config}, tenants, None, None)[model]
+        loaded = replace(loaded, scheduler=fault.in_engine(loaded.scheduler, CONTEXT))
+        runtime = fault.in_runtime(server.runtimes_for({model: loaded})[model])
+        leaky = server.Server(tenants, {model: runtime})
+        leaky.app = fault.in_gateway(leaky.app)
+        server.listen(listener)
+        yield Bench(leaky, listener, keys)

@@ -1,0 +1,57 @@
+"""Reads another server's HTTP replies, within a limit and without quoting them."""
+
+import os
+import socket
+from collections.abc import AsyncIterator
+
+import aiohttp
+
+
+class TooLargeError(Exception):
+    pass
+
+
+async def read_whole(response: aiohttp.ClientResponse, limit: int) -> bytes:
+    return b"".join([piece async for piece in _pieces(response, limit)])
+
+
+async def read_events(response: aiohttp.ClientResponse, limit: int) -> AsyncIterator[bytes]:
+    """What follows the field name on each line of server-sent events, but for comments."""
+    rest = b""
+    async for piece in _pieces(response, limit):
+        *lines, rest = (rest + piece).split(b"\n")
+        for line in lines:
+            # Older llama.cpp names the field of a failure `error`.
+            if line.startswith((b"data:", b"error:")):
+                yield line.partition(b":")[2].strip()
+    if rest.startswith(b"data:"):
+        yield rest[5:].strip()
+
+
+async def _pieces(response: aiohttp.ClientResponse, limit: int) -> AsyncIterator[bytes]:
+    async for piece in response.content.iter_any():
+        if (limit := limit - len(piece)) < 0:
+            raise TooLargeError
+        yield piece
+
+
+def describe_failure(error: Exception) -> str:
+    """The client's own messages can quote what the server sent."""
+    match error:
+        case TooLargeError():
+            return "a reply too large to read"
+        case aiohttp.ClientConnectorCertificateError():
+            return "its TLS certificate is not trusted"
+        case aiohttp.ClientSSLError():
+            return "the TLS handshake failed"
+        case aiohttp.ClientConnectorError(os_error=socket.gaierror()):
+            return "the host's name does not resolve"
+        case aiohttp.ClientConnectorError(errno=int(number)):
+            return os.strerror(number).lower()
+        case aiohttp.ClientConnectorError():
+            return "no connection could be made"
+        case TimeoutError():
+            return "the connection timed out"
+        case aiohttp.ClientResponseError():
+            return "the reply is not HTTP"
+    return "the connection broke"

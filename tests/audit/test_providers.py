@@ -1,0 +1,72 @@
+"""Providers that differ from Partywall, played by a proxy in front of it."""
+
+import pytest
+from aiohttp import web
+
+from harness.partywall import audit
+from tests.support.proxy import proxy
+
+BARE = {"model", "messages", "max_completion_tokens"}
+
+
+def test_chat_completions_alone_are_enough(server):
+    def bare(request, body):
+        if request.path != "/v1/chat/completions":
+            return web.Response(status=405)
+        return web.json_response({"error": "no"}, status=400) if set(body) - BARE else None
+
+    with proxy(server, intercept=bare, rewrite=lambda reply: reply.pop("usage", None)) as plain:
+        report = audit(plain, "--probes", "influence,response-cache,errors", "--context", 256)
+    verdicts = [probe["verdict"] for probe in report["probes"].values()]
+    assert verdicts == ["skipped", "no_leak_found", "no_leak_found"]
+
+
+def test_a_server_that_never_samples_is_no_response_cache(server):
+    with proxy(server, intercept=lambda _, body: body and body.update(seed=1)) as seeded:
+        probe = audit(seeded, "--probes", "response-cache")["probes"]["response-cache"]
+    assert (probe["verdict"], len(probe["tests"])) == ("no_leak_found", 1)
+
+
+def drop_the_start(messages):
+    messages[0]["content"] = messages[0]["content"][-600:]
+
+
+def drop_everything(messages):
+    messages[:] = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.mark.parametrize(
+    ("cut", "hides_counts", "sign"),
+    [
+        (drop_the_start, False, "counted only"),
+        (drop_the_start, True, "changed no logprob"),
+        (drop_everything, True, "had nothing to do with it"),
+    ],
+)
+def test_a_long_prompt_that_was_not_read_is_reported(server, cut, hides_counts, sign):
+    def truncate(request, body):
+        if body and len(body.get("messages", [])) > 1 and len(str(body)) > 1800:
+            cut(body["messages"])
+
+    def rewrite(reply):
+        return reply.pop("usage", None) if hides_counts else None
+
+    with proxy(server, intercept=truncate, rewrite=rewrite) as cutting:
+        report = audit(cutting, "--probes", "length", "--context", 600)
+    assert report["verdict"] == "inconclusive"
+    assert sign in report["probes"]["length"]["summary"]
+
+
+def test_a_schema_that_passes_to_the_next_request(server):
+    left = []
+
+    def constrain(request, body):
+        if own := body and body.pop("response_format", None):
+            left[:] = own["json_schema"]["schema"]["required"] * 2
+        if left:
+            return web.json_response({"choices": [{"message": {"content": f'{{"{left.pop()}'}}]})
+        return None
+
+    with proxy(server, intercept=constrain) as sticky:
+        (evidence, *_) = audit(sticky, "--probes", "crosstalk")["probes"]["crosstalk"]["evidence"]
+    assert evidence["canary"].startswith("zq")

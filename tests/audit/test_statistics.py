@@ -1,0 +1,96 @@
+"""The real probe against a simulated endpoint, whose latency drifts and has heavy tails."""
+
+import asyncio
+import math
+import random
+
+import pytest
+
+from partywall.audit.budget import Budget
+from partywall.audit.calls import Reply
+from partywall.audit.findings import ProbeResult
+from partywall.audit.probes.shared_cache import SharedCache
+from partywall.audit.session import Endpoint, Session
+from partywall.audit.wager import Nearest, Wager, guess_payoff
+
+
+class Provider:
+    """Each account hits its own cache. `leak` is how often a request sees the other's too."""
+
+    def __init__(self, seed, leak=0.0, counts=False):
+        self.chance = chance = random.Random(seed)
+        self.leak, self.counts = leak, counts
+        self.cached, self.load, self.sent = set(), 0.0, 0
+        self.trend = chance.gauss(0, 0.01)
+        self.tail = chance.uniform(0.8, 3)
+        self.penalty_of_b = chance.lognormvariate(0, 0.7)
+
+    async def send(self, call):
+        chance, start = self.chance, call.body["messages"][0]["content"][:60]
+        if chance.random() < 0.01:
+            return Reply(503, 0.01)
+        owners = "AB" if chance.random() < self.leak else call.account
+        hit = any((owner, start) in self.cached for owner in owners)
+        self.cached.add((call.account, start))
+        self.sent += 1
+        self.load += (
+            self.trend + chance.gauss(0, 0.04) + (chance.random() < 0.02) * chance.gauss(0, 1)
+        )
+        seconds = (0.3 if hit else 1) * math.exp(self.load + 0.2 * math.sin(self.sent / 3))
+        seconds *= 1 + 0.05 * chance.paretovariate(self.tail)
+        seconds *= self.penalty_of_b if call.account == "B" else 1
+        return Reply(200, seconds, choices=1, cached_tokens=256 * hit if self.counts else None)
+
+
+def results(runs, **provider):
+    async def no_wait(seconds):
+        pass
+
+    async def one(seed):
+        # Short prompts keep the simulation quick.
+        endpoint = Endpoint("m", context=120, template_tokens=10, tokens_per_word=1)
+        chance, result = random.Random(-seed), ProbeResult("", "")
+        session = Session(
+            Provider(seed, **provider), endpoint, Budget(10**4, 10**9), chance, no_wait
+        )
+        await SharedCache(session, result).run()
+        return result
+
+    async def every():
+        return [await one(seed) for seed in range(1, runs + 1)]
+
+    return asyncio.run(every())
+
+
+def test_no_false_alarm(long):
+    clean = results(10_000 if long else 1000)
+    peaks = [max(test.log10_wealth) for result in clean for test in result.tests]
+    print(f"{len(clean)} runs, {len(peaks)} wagers, highest odds 10^{max(peaks):.1f}")
+    assert "leak" not in {result.verdict for result in clean}
+    assert len(peaks) > 1.8 * len(clean)
+    # At 1e-8 even a broken test would seldom show, so Ville's bound is checked where it can fail.
+    for level in (0.5, 1, 2):
+        assert sum(peak >= level for peak in peaks) <= len(peaks) * 10**-level
+
+
+@pytest.mark.parametrize(
+    ("provider", "least"),
+    [({"leak": 1}, 99), ({"leak": 0.7}, 50), ({"leak": 0.25, "counts": True}, 95)],
+)
+def test_a_leak_is_found_through_the_same_noise(provider, least):
+    found = sum(result.verdict == "leak" for result in results(100, **provider))
+    print(provider, found)
+    assert found >= least
+
+
+def test_guessing_from_noise_that_drifts_wins_no_more_than_chance():
+    chance, wins = random.Random(0), 0
+    for _ in range(300):
+        wager, guesser, level = Wager(1), Nearest(), 0
+        for _ in range(40):
+            level += chance.gauss(0, 1)
+            features, drawn = {"x": round(level)}, chance.randrange(4)
+            wager.settle(guess_payoff(drawn, guesser.guesses(features), 4))
+            guesser.learn(features, drawn)
+        wins += max(wager.history) >= 1
+    assert 0 < wins <= 30

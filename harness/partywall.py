@@ -11,16 +11,15 @@ from pathlib import Path
 
 from harness.models import SMALL
 from harness.processes import free_port, running
-from partywall.store.database import Database
-from partywall.store.tenants import Tenants
+from partywall.store.store import open_store
 
 COMMAND = [sys.executable, "-m", "partywall"]
 
 
 @contextlib.contextmanager
-def tenants_in(data):
-    with contextlib.closing(Database(Path(data))) as database:
-        yield Tenants(database)
+def tenants_in(data, database=None):
+    with open_store(Path(data), database) as store:
+        yield store.tenants
 
 
 @contextlib.contextmanager
@@ -34,6 +33,34 @@ def partywall(model=SMALL, *flags, tenants=("a", "b"), data=None, env=None):
         command = [*COMMAND, "serve", *named, "--port", port, "--data", data, *flags]
         with running(command, port, env=env) as server:
             server.model, server.keys, server.data = str(model), keys, Path(data)
+            yield server
+
+
+def _toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(k)} = {_toml(v)}" for k, v in value.items()) + "}"
+    return json.dumps(value, default=str)
+
+
+def upstream(runtime, *engines, **settings):
+    """A model's table, for engines that were started here."""
+    urls = [engine.origin for engine in engines]
+    return {"runtime": runtime, "urls": urls, "api_key_env": "ENGINE_KEY", **settings}
+
+
+@contextlib.contextmanager
+def gateway(models, *, key="key-of-a", tenants=("a", "b"), **settings):
+    """From a config file. `.flags` lead a command to the same store."""
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder, "partywall.toml")
+        lines = (f"{k} = {_toml(v)}\n" for k, v in {**settings, "models": models}.items())
+        config.write_text("".join(lines))
+        data, env = Path(folder, "data"), {"ENGINE_KEY": key}
+        with tenants_in(data, settings.get("database")) as store:
+            keys = [store.add(name).secret for name in tenants]
+        with partywall(None, "--config", config, tenants=(), data=data, env=env) as server:
+            server.model, server.keys = next(iter(models)), keys
+            server.flags = ["--data", data, "--config", config]
             yield server
 
 

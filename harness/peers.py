@@ -11,6 +11,8 @@ from harness.processes import free_port, running
 
 PEERS = Path(os.environ.get("PARTYWALL_PEERS", Path(__file__).parents[1] / ".peers"))
 KEYS = ["key-of-a", "key-of-b"]
+# As docs/deployment.md has them.
+LLAMACPP_FLAGS = ["--cache-ram", 0, "--parallel", 2, "--ctx-size", 4096, "--no-kv-unified"]
 
 _LOOPBACK_ONLY = {
     "DO_NOT_TRACK": "1",
@@ -28,11 +30,12 @@ def installed(name):
 
 def gguf_of(model=SMALL, weights="bf16"):
     """The same model, in llama.cpp's format."""
-    path = PEERS / f"{model.replace('/', '--')}-{weights}.gguf"
+    name = f"{Path(model).name}-{weights}.gguf"
+    path = (model if isinstance(model, Path) else PEERS) / name
     if not path.exists():
         converter = installed("llamacpp-source") / "convert_hf_to_gguf.py"
         partial = path.with_suffix(".partial")
-        command = [sys.executable, converter, folder_of(model), "--outtype", weights]
+        command = [sys.executable, converter, folder_of(str(model)), "--outtype", weights]
         subprocess.run([*command, "--outfile", partial], check=True, capture_output=True)
         partial.rename(path)
     return path
@@ -42,7 +45,7 @@ def gguf_of(model=SMALL, weights="bf16"):
 def _engine(command, model, port=None, **options):
     port = port or free_port()
     with running([*command, "--host", "127.0.0.1", "--port", port], port, **options) as server:
-        server.model, server.keys = model, KEYS
+        server.model, server.keys = str(model), KEYS
         yield server
 
 
@@ -76,3 +79,10 @@ def sglang(*flags, model=SMALL, port=None):
     command += ["--sleep-on-idle", "--max-total-tokens", "32768"]
     env = {**_LOOPBACK_ONLY, "PATH": f"{venv}/bin:{os.environ['PATH']}"}
     return _engine([*command, *flags], model, port, env=env)
+
+
+def sglang_router(worker):
+    command = [installed("sglang-router") / "venv/bin/python", "-m", "sglang_router.launch_router"]
+    command += ["--worker-urls", worker.origin, "--policy", "round_robin"]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+    return _engine(command, worker.model, ready="/readiness")

@@ -1,7 +1,10 @@
+import shutil
+
 import pytest
 
 from harness.models import SMALL, folder_of
 from harness.partywall import partywall
+from harness.peers import LLAMACPP_FLAGS, llamacpp
 from tests.support.engine import load
 from tests.support.tiny import write_tiny_model
 
@@ -43,6 +46,20 @@ def server():
     """The real model, with the tenants a and b."""
     with partywall(SMALL, "--context", 2048, "--cache-mb", 512) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def tiny_llamacpp(tmp_path_factory):
+    """Starts the real engine, set up for Partywall, on weights so small that it is quick."""
+    folder = write_tiny_model(tmp_path_factory.mktemp("gguf"), vocab_size=49152, hidden_size=128)
+    # Its converter takes only tokenizers that it knows.
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(folder_of() / name, folder)
+
+    def start(*flags, port=None):
+        return llamacpp(*LLAMACPP_FLAGS, "--threads", 1, *flags, model=folder, port=port)
+
+    return start
 
 
 @pytest.fixture(autouse=True)

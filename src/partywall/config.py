@@ -1,26 +1,34 @@
 """partywall.toml: which models are served, and how."""
 
 import difflib
+import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
+    Discriminator,
     Field,
     PositiveInt,
     StringConstraints,
+    Tag,
     ValidationError,
     ValidationInfo,
+    model_validator,
 )
 from pydantic_core import ErrorDetails
+from yarl import URL
 
 from partywall.errors import SetupError
 from partywall.files import read_text
 
 DEFAULT_FILE = Path("partywall.toml")
+
+EngineName = Literal["sglang", "vllm", "llamacpp"]
+_RUNTIMES = ["embedded", *get_args(EngineName)]
 
 
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
@@ -32,56 +40,155 @@ def _folder_or_hub_id(source: str, info: ValidationInfo) -> str:
     return str(folder.absolute()) if folder.exists() or source.startswith(".") else source
 
 
+def _engine_url(text: str) -> str:
+    url = URL(text.strip())
+    if url.scheme not in ("http", "https") or not url.host or url.query or url.fragment:
+        raise ValueError('it should be like "http://gpu-1:30000"')
+    if url.user or url.password:
+        raise ValueError("it must hold no credentials; use api_key_env")
+    return str(url).rstrip("/").removesuffix("/v1")
+
+
+def _distinct(urls: list[str]) -> list[str]:
+    if len(set(urls)) < len(urls):
+        raise ValueError("one is listed twice")
+    return urls
+
+
+def _postgresql_url(text: str) -> str:
+    if not re.match(r"postgres(ql)?(\+psycopg)?://", text):
+        raise ValueError("it should start with postgresql://; leave it out for SQLite")
+    return text
+
+
 Text = Annotated[str, StringConstraints(min_length=1, pattern=r"^[^\x00-\x1f]*$")]
 FilePath = Annotated[Path, Field(strict=False), AfterValidator(_beside_the_file)]
+Source = Annotated[Text, AfterValidator(_folder_or_hub_id)]
 
 
 class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
-class EmbeddedConfig(_Table):
-    runtime: Literal["embedded"] = "embedded"
-    source: Annotated[Text, AfterValidator(_folder_or_hub_id)] | None = None  # None: its name
-    revision: Text | None = None
+class _RuntimeTable(_Table):
     context: int | None = Field(default=None, ge=2)
+    fallback: "ModelConfig | None" = None
+
+    @model_validator(mode="after")
+    def _only_one_fallback(self) -> Self:
+        if self.fallback and self.fallback.fallback:
+            raise ValueError("a fallback cannot have a fallback")
+        return self
+
+
+class EmbeddedConfig(_RuntimeTable):
+    runtime: Literal["embedded"] = "embedded"
+    source: Source | None = None  # None: its name
+    revision: Text | None = None
     cache_mb: PositiveInt | None = None
     cache_ttl: float = Field(default=600.0, gt=0)
     shared_prompts: list[FilePath] = []
 
 
+class UpstreamConfig(_RuntimeTable):
+    runtime: EngineName
+    urls: Annotated[
+        list[Annotated[str, AfterValidator(_engine_url)]],
+        Field(min_length=1),
+        AfterValidator(_distinct),
+    ]
+    upstream_model: Text | None = None
+    api_key_env: Text | None = None
+    tokenizer: Source | None = None
+    # Admission's probes need this much room.
+    context: int | None = Field(default=None, ge=256)
+
+
+_TABLES: dict[str, type[_Table]] = {"<embedded>": EmbeddedConfig, "<upstream>": UpstreamConfig}
+
+
+def _kind_of(table: Any) -> str | None:
+    runtime = table.get("runtime", "embedded") if isinstance(table, dict) else None
+    if isinstance(table, _RuntimeTable):
+        return "<embedded>" if isinstance(table, EmbeddedConfig) else "<upstream>"
+    return "<embedded>" if runtime == "embedded" else "<upstream>" if runtime in _RUNTIMES else None
+
+
+ModelConfig = Annotated[
+    Annotated[EmbeddedConfig, Tag("<embedded>")] | Annotated[UpstreamConfig, Tag("<upstream>")],
+    Discriminator(_kind_of),
+]
+
+
 class Config(_Table):
-    models: dict[Text, EmbeddedConfig] = {}
+    database: Annotated[Text, AfterValidator(_postgresql_url)] | None = Field(None, repr=False)
+    models: dict[Text, ModelConfig] = {}
+
+
+def roles_of(model: ModelConfig) -> dict[str, ModelConfig]:
+    return {"primary": model} | ({"fallback": model.fallback} if model.fallback else {})
 
 
 def read_config(path: Path | None) -> Config:
     """Without a path: partywall.toml in the current folder, if there is one."""
     if path is None:
         if not DEFAULT_FILE.exists():
-            return Config()
+            return Config.model_validate({})
         path = DEFAULT_FILE
     try:
         return Config.model_validate(tomllib.loads(read_text(path)), context=path.parent)
     except tomllib.TOMLDecodeError as error:
-        raise SetupError(f"{path} is not valid TOML: {error}") from error
+        hint = (
+            "; write a Windows path in 'single quotes'"
+            if re.search("escape|hex", str(error))
+            else ""
+        )
+        raise SetupError(f"{path} is not valid TOML: {error}{hint}") from error
     except ValidationError as error:
-        raise SetupError(f"{path}: {_explain(error.errors()[0])}") from error
+        # A misspelt key also makes the right one missing, and says more.
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise SetupError(f"{path}: {_explain(problem)}") from error
 
 
 def _explain(problem: ErrorDetails) -> str:
-    place = problem["loc"]
-    key = ".".join(map(_spell, place)).replace(".[", "[")
-    if problem["type"] != "extra_forbidden":
-        reason = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] in ("model_type", "dict_type"):
-            reason = 'this should be a table, as in [models."name"]'
-        return f"{key}: {reason[0].lower()}{reason[1:]}"
-    if len(place) == 3 and isinstance(problem["input"], dict):
-        return f'{key}: a model\'s name needs quotes if it has a dot, as in [models."a.b"]'
-    known = list((Config if len(place) == 1 else EmbeddedConfig).model_fields)
-    if close := difflib.get_close_matches(str(place[-1]).lower(), known, n=1):
-        return f"{key}: unknown key; did you mean {close[0]}?"
-    return f"{key}: unknown key; the keys here are {', '.join(known)}"
+    place = [part for part in problem["loc"] if part not in _TABLES]
+    key, given = ".".join(map(_spell, place)).replace(".[", "["), problem["input"]
+    match problem["type"]:
+        case "extra_forbidden":
+            return f"{key}: {_explain_unknown(problem)}"
+        case "union_tag_not_found" if isinstance(given, dict):
+            return f"{key}.runtime: unknown runtime; {_suggest(given['runtime'], _RUNTIMES)}"
+        case "union_tag_not_found" | "model_type" | "dict_type":
+            return f'{key}: this should be a table, as in [models."name"]'
+        case "missing":
+            return f'{key}: this is required, as in urls = ["http://gpu-1:30000"]'
+        case "list_type":
+            return f'{key}: input should be a list; put it in brackets, as in ["..."]'
+        case "int_type" if isinstance(given, str):
+            return f"{key}: input should be a valid integer; write only digits, with no quotes"
+    reason = problem["msg"].removeprefix("Value error, ")
+    return f"{key}: {reason[0].lower()}{reason[1:]}"
+
+
+def _explain_unknown(problem: ErrorDetails) -> str:
+    *place, name = problem["loc"]
+    table = _TABLES.get(str(place[-1]), Config) if place else Config
+    known = list(table.model_fields)
+    if table is EmbeddedConfig and name in UpstreamConfig.model_fields:
+        return 'this is for an upstream engine; set runtime to "sglang", "vllm" or "llamacpp"'
+    if table is UpstreamConfig and name in EmbeddedConfig.model_fields:
+        return "this is only for the embedded runtime; remove it"
+    if place and name in Config.model_fields:
+        return "this belongs at the top of the file, before any [table]"
+    close = difflib.get_close_matches(str(name).lower(), known)
+    if len(place) == 3 and isinstance(problem["input"], dict) and not close:
+        return 'a model\'s name needs quotes if it has a dot, as in [models."a.b"]'
+    return f"unknown key; {_suggest(name, known)}"
+
+
+def _suggest(given: object, known: list[str]) -> str:
+    close = difflib.get_close_matches(str(given).lower(), known, n=1)
+    return f"did you mean {close[0]}?" if close else f"it can be {', '.join(known)}"
 
 
 def _spell(part: Any) -> str:

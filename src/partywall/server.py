@@ -1,28 +1,29 @@
-"""Assembles a server from its parts, and runs it."""
+"""Runs a gateway in front of its models."""
 
 import asyncio
 import errno
 import socket
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
 
 import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
-from partywall.config import EmbeddedConfig
-from partywall.engine.host import available_memory, choose_kernels, usable_cores
 from partywall.errors import SetupError
 from partywall.gateway.app import make_app
 from partywall.gateway.catalog import Catalog
 from partywall.gateway.directory import Directory
-from partywall.runtimes.embedded.loading import Host, LoadedModel, load_model
-from partywall.runtimes.embedded.runtime import EmbeddedRuntime
-from partywall.runtimes.embedded.sizing import reserved_pages
-from partywall.runtimes.protocol import Runtime
-from partywall.store.tenants import Snapshot, Tenants
+from partywall.runtimes.served import ServedModel
+from partywall.store.database import StoreError
+from partywall.store.fleet import SECONDS_BETWEEN_REPORTS
+from partywall.store.store import Store
+from partywall.store.tenants import Snapshot
 
 _SECONDS_TO_DRAIN = 30
+_SECONDS_BETWEEN_LOOKS = 0.25
 _BACKLOG = 2048
 
 
@@ -56,35 +57,18 @@ def _cannot_listen(host: str, port: int, error: OSError) -> SetupError:
     return SetupError(f"cannot listen on {host} port {port}: {error.strerror}")
 
 
-def load_models(
-    models: Mapping[str, EmbeddedConfig], tenants: Tenants, isa: str | None, threads: int | None
-) -> dict[str, LoadedModel]:
-    kernels, memory = choose_kernels(isa), available_memory()
-    reserved = reserved_pages(t.cache_reserve for t in tenants.snapshot().tenants.values())
-    loaded = {}
-    for name, config in models.items():
-        host = Host(kernels, threads or usable_cores(), memory)
-        loaded[name] = load_model(name, config, host, reserved)
-        memory -= loaded[name].memory
-    tenants.record_pools({name: model.plan.reservable_pages for name, model in loaded.items()})
-    return loaded
-
-
-def runtimes_for(loaded: Mapping[str, LoadedModel]) -> dict[str, Runtime]:
-    return {name: EmbeddedRuntime(name, model) for name, model in loaded.items()}
-
-
 class Server:
-    def __init__(self, tenants: Tenants, runtimes: Mapping[str, Runtime]) -> None:
-        self._runtimes = runtimes
-        self._directory = Directory(tenants, self._tell_runtimes)
-        self.app: ASGIApp = make_app(self._directory, Catalog(runtimes))
+    def __init__(self, store: Store, models: Mapping[str, ServedModel]) -> None:
+        self._store, self._models = store, models
+        self._runtimes = [r for model in models.values() for r in model.runtimes.values()]
+        self._directory = Directory(store.tenants, self._apply)
+        self.app: ASGIApp = make_app(self._directory, Catalog(models))
 
     def run(self, listener: socket.socket, on_start: Callable[[], object]) -> None:
         """Until SIGINT or SIGTERM, after which requests under way get time to end."""
 
         async def serve() -> None:
-            async with self._started():
+            async with self._started(f"{socket.gethostname()}:{listener.getsockname()[1]}"):
                 on_start()
                 await self._http.serve([listener])
 
@@ -114,14 +98,33 @@ class Server:
         return uvicorn.Server(config)
 
     @asynccontextmanager
-    async def _started(self) -> AsyncIterator[None]:
+    async def _started(self, name: str) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
-            for runtime in self._runtimes.values():
+            for runtime in self._runtimes:
                 await runtime.start()
                 stack.push_async_callback(runtime.close)
             stack.callback(asyncio.create_task(self._directory.keep_current()).cancel)
+            stack.push_async_callback(self._report, name, None)
+            stack.callback(asyncio.create_task(self._keep_reporting(name)).cancel)
             yield
 
-    def _tell_runtimes(self, snapshot: Snapshot) -> None:
-        for runtime in self._runtimes.values():
+    async def _keep_reporting(self, name: str) -> None:
+        reported, due = None, 0.0
+        while True:
+            models = [model.describe() for model in self._models.values()]
+            if (models != reported or time.monotonic() >= due) and await self._report(name, models):
+                reported, due = models, time.monotonic() + SECONDS_BETWEEN_REPORTS
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+
+    async def _report(self, name: str, models: list[dict[str, Any]] | None) -> bool:
+        try:
+            await asyncio.to_thread(self._store.fleet.report, name, models)
+        except StoreError:  # the directory logs it
+            return False
+        return True
+
+    def _apply(self, snapshot: Snapshot) -> None:
+        for name, model in self._models.items():
+            model.preferred = snapshot.preferred_roles.get(name, "primary")
+        for runtime in self._runtimes:
             runtime.set_tenants(snapshot.tenants)

@@ -3,7 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+import sqlalchemy as sa
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 
 from harness.partywall import tenants_in
@@ -42,3 +45,18 @@ def test_commands_that_race_on_a_new_folder_all_succeed(tmp_path):
         list(pool.map(lambda name: records("tenant", "add", name, "--data", tmp_path), "abcd"))
     with tenants_in(tmp_path) as tenants:
         assert list(tenants.snapshot().tenants) == list("abcd")
+
+
+def test_a_first_version_database_opens_whole(tmp_path):
+    engine = sa.create_engine(f"sqlite:///{tmp_path}/partywall.db")
+    with engine.begin() as connection:
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", "partywall.store:migrations")
+        command.upgrade(config, "0001")
+        connection.exec_driver_sql("INSERT INTO tenants VALUES ('acme', 5, x'01', 64)")
+        connection.exec_driver_sql("INSERT INTO keys VALUES ('key_1', 'acme', x'02', 5, NULL)")
+    engine.dispose()
+    with tenants_in(tmp_path) as tenants:
+        tenant = tenants.snapshot().tenant_by_digest[b"\2"]
+    assert (tenant.name, tenant.cache_secret, tenant.cache_reserve) == ("acme", b"\1", 64)
+    assert tenant.may_use("any model")

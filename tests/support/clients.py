@@ -27,7 +27,7 @@ def call(server, path, body=None, key=0, method=None, **options):
     """POSTs a body, with the model's name filled in; without one, GETs."""
     secret = server.keys[key] if isinstance(key, int) else key
     headers = {"authorization": f"Bearer {secret}"} if secret else {}
-    headers |= options.pop("headers", {})
+    headers |= {"content-type": "application/json"} | options.pop("headers", {})
     if body is not None:
         options["content"] = json.dumps({"model": server.model, **body})
     method = method or ("POST" if "content" in options else "GET")

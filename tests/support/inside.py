@@ -4,18 +4,19 @@ import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-from harness.partywall import tenants_in
 from partywall import server
+from partywall.assembly import Assembly
 from partywall.config import EmbeddedConfig
+from partywall.store.store import open_store
 
 
 @contextmanager
 def served_in_process(folder, data, **config):
-    with tenants_in(data) as tenants, server.bind("127.0.0.1", 0) as listener:
-        keys = [tenants.add(name).secret for name in "ab"]
+    with open_store(data) as store, server.bind("127.0.0.1", 0) as listener:
+        keys = [store.tenants.add(name).secret for name in "ab"]
         models = {"tiny": EmbeddedConfig(source=str(folder), **config)}
-        loaded = server.load_models(models, tenants, None, 1)
-        instance = server.Server(tenants, server.runtimes_for(loaded))
+        assembly = Assembly(store, threads=1)
+        instance = server.Server(store, assembly.models(models))
         server.listen(listener)
         started = threading.Event()
         thread = threading.Thread(target=instance.run, args=(listener, started.set))
@@ -30,7 +31,7 @@ def served_in_process(folder, data, **config):
                 base_url=f"{origin}/v1",
                 keys=keys,
                 model="tiny",
-                scheduler=loaded["tiny"].scheduler,
+                scheduler=assembly.loaded[0][1].scheduler,
             )
         finally:
             instance.stop()

@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from types import SimpleNamespace
 
 import aiohttp
@@ -27,7 +28,9 @@ def proxy(server, *, intercept=None, rewrite=None, port=0):
 
     async def handle(request):
         body = await request.json() if request.body_exists else None
-        seen.append(SimpleNamespace(path=request.path_qs, headers=request.headers, body=body))
+        seen.append(
+            SimpleNamespace(path=request.path_qs, headers=request.headers, body=deepcopy(body))
+        )
         answer = intercept and intercept(request, body)
         if (answer := await answer if asyncio.iscoroutine(answer) else answer) is not None:
             return answer

@@ -107,20 +107,20 @@ class Session:
     async def ask(self, account: Account, prompt: str, tokens: int, **options: Any) -> Reply:
         return await self.answer(Call(account, CHAT, self.body(prompt, tokens, **options)))
 
-    async def answer(self, call: Call) -> Reply:
+    async def answer(self, call: Call, attempts: int = _ATTEMPTS) -> Reply:
         """Raises RoundError unless it succeeds, or we hung up."""
-        reply = await self.attempt(call)
+        reply = await self.attempt(call, attempts)
         if not (reply.ok or reply.left_early):
             raise RoundError(reply.trouble)
         return reply
 
-    async def attempt(self, call: Call) -> Reply:
+    async def attempt(self, call: Call, attempts: int = _ATTEMPTS) -> Reply:
         """Tries again after trouble that may pass."""
-        for attempt in range(1, _ATTEMPTS + 1):
+        for attempt in range(1, attempts + 1):
             reply = await self.send(call)
             if reply.ok or reply.refused or reply.left_early or 300 <= reply.status < 400:
                 break
-            if attempt < _ATTEMPTS:
+            if attempt < attempts:
                 await self.sleep(0.1 * attempt)
         return reply
 

@@ -26,7 +26,7 @@ async def survey(session: Session) -> None:
     ids = [reply.ids[0] for reply in (short, await _greet(session, "A"), other) if reply.ids]
     endpoint.ids_are_unique = len(ids) == 3 and _look_random(ids)
     endpoint.context = endpoint.context or await _advertised_context(session)
-    await _measure_words(session, short)
+    await measure_words(session, short)
 
     for top in (20, 5):
         if (await _greet(session, "A", logprobs=True, top=top)).candidates:
@@ -89,7 +89,8 @@ async def _advertised_context(session: Session) -> int | None:
     return None
 
 
-async def _measure_words(session: Session, short: Reply) -> None:
+async def measure_words(session: Session, short: Reply) -> None:
+    """Given the reply to a prompt of two words."""
     endpoint = session.endpoint
     body = session.body(f"Hello {session.canaries.private('A', _SAMPLE_WORDS + 1)}", 1)
     longer = await session.attempt(Call("A", CHAT, body))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +11,7 @@ import platformdirs
 import typer
 
 if TYPE_CHECKING:
-    from partywall.store.tenants import Tenants
+    from partywall.store.store import Store
 
 Data = Annotated[
     Path | None,
@@ -41,14 +41,12 @@ def data_folder(data: Path | None) -> Path:
 
 
 @contextmanager
-def open_tenants(data: Path | None, config: Path | None) -> Iterator["Tenants"]:
+def open_store(data: Path | None, config: Path | None) -> Iterator["Store"]:
     from partywall.config import read_config
-    from partywall.store.database import Database
-    from partywall.store.tenants import Tenants
+    from partywall.store import store
 
-    read_config(config)
-    with closing(Database(data_folder(data))) as database:
-        yield Tenants(database)
+    with store.open_store(data_folder(data), read_config(config).database) as opened:
+        yield opened
 
 
 def timestamp(seconds: int | None) -> str | None:

@@ -9,7 +9,7 @@ from partywall.cli.common import (
     Data,
     Json,
     Record,
-    open_tenants,
+    open_store,
     report,
     report_all,
     timestamp,
@@ -38,8 +38,8 @@ def add(
     as_json: Json = False,
 ) -> None:
     """Give a tenant another key."""
-    with open_tenants(data, config) as tenants:
-        key = tenants.add_key(tenant)
+    with open_store(data, config) as store:
+        key = store.tenants.add_key(tenant)
     text = f"Added {key.id} for {tenant}. The key is shown only this once:\n{key.secret}"
     report({"tenant": tenant, "key": key.secret, "key_id": key.id}, text, as_json)
 
@@ -52,8 +52,8 @@ def list_keys(
     as_json: Json = False,
 ) -> None:
     """Show the keys' ids. The keys themselves are not stored."""
-    with open_tenants(data, config) as tenants:
-        report_all(list(map(_record, tenants.keys(tenant))), "There are no keys.", as_json)
+    with open_store(data, config) as store:
+        report_all(list(map(_record, store.tenants.keys(tenant))), "There are no keys.", as_json)
 
 
 @app.command()
@@ -64,6 +64,6 @@ def revoke(
     as_json: Json = False,
 ) -> None:
     """Stop a key from working."""
-    with open_tenants(data, config) as tenants:
-        revoked = tenants.revoke_key(key)
+    with open_store(data, config) as store:
+        revoked = store.tenants.revoke_key(key)
     report(_record(revoked), f"Revoked {revoked.id} of {revoked.tenant}.", as_json)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from partywall.cli import audit, key, lab, serve, tenant
+from partywall.cli import audit, key, lab, model, serve, tenant
 from partywall.errors import SetupError
 
 COULD_NOT_RUN = 2
@@ -22,6 +22,7 @@ app.command()(audit.audit)
 app.command()(lab.lab)
 app.add_typer(tenant.app, name="tenant")
 app.add_typer(key.app, name="key")
+app.add_typer(model.app, name="model")
 
 
 def _show_version(wanted: bool) -> None:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from partywall.cli.common import ConfigFile, Data, open_tenants
+from partywall.cli.common import ConfigFile, Data, open_store
 
 if TYPE_CHECKING:
-    from partywall.config import Config, EmbeddedConfig
+    from partywall.config import Config, ModelConfig
     from partywall.store.tenants import NewKey
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -47,37 +47,45 @@ def serve(
 ) -> None:
     """Serve models to tenants that cannot see each other's prompts."""
     from partywall import server
+    from partywall.assembly import Assembly
     from partywall.config import read_config
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     models = _models(read_config(config), model, {"cache_mb": cache_mb, "context": context})
-    with server.bind(host, port) as listener, open_tenants(data, config) as tenants:
-        loaded = server.load_models(models, tenants, os.environ.get("PARTYWALL_ISA"), threads)
+    with server.bind(host, port) as listener, open_store(data, config) as store:
+        assembly = Assembly(store, os.environ.get("PARTYWALL_ISA"), threads)
+        served = assembly.models(models)
         server.listen(listener)
         url = _url(listener)
 
         def announce() -> None:
-            for name, one in loaded.items():
+            for name, one in assembly.loaded:
                 kernels = one.scheduler.model.kernels.name
                 print(f"{name}: a context of {one.plan.context} tokens, on {kernels} kernels")
-            if key := tenants.add_if_first(FIRST_TENANT):
+            if key := store.tenants.add_if_first(FIRST_TENANT):
                 print(_welcome(key, url, next(iter(models))))
             print(f"Serving at {url}", flush=True)
 
-        server.Server(tenants, server.runtimes_for(loaded)).run(listener, announce)
+        server.Server(store, served).run(listener, announce)
 
 
 def _models(
     config: "Config", named: str | None, flags: dict[str, int | None]
-) -> dict[str, "EmbeddedConfig"]:
+) -> dict[str, "ModelConfig"]:
     from partywall.config import EmbeddedConfig
 
     models = dict(config.models)
     if named is not None or not models:
         models.setdefault(DEFAULT_MODEL if named is None else named, EmbeddedConfig())
     given = {key: value for key, value in flags.items() if value is not None}
-    return {name: model.model_copy(update=given) for name, model in models.items()}
+
+    def overridden(model: "ModelConfig") -> "ModelConfig":
+        changes = {key: value for key, value in given.items() if key in type(model).model_fields}
+        fallback = model.fallback and overridden(model.fallback)
+        return model.model_copy(update={**changes, "fallback": fallback})
+
+    return {name: overridden(model) for name, model in models.items()}
 
 
 def _url(listener: socket.socket) -> str:

@@ -1,12 +1,18 @@
 """`partywall tenant`."""
 
+import sys
 from collections import Counter
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from partywall.cli.common import ConfigFile, Data, Json, open_tenants, report, report_all, timestamp
+from partywall.cli.common import ConfigFile, Data, Json, open_store, report, report_all, timestamp
+from partywall.cli.model import known_models
 from partywall.errors import SetupError
+
+if TYPE_CHECKING:
+    from partywall.store.store import Store
 
 app = typer.Typer(help="Add, change and remove tenants.", no_args_is_help=True)
 
@@ -20,28 +26,59 @@ Reserve = Annotated[
         help="Cache, in each embedded model, that no other tenant can evict.",
     ),
 ]
+Models = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--models",
+        "--model",
+        metavar="A,B",
+        help="The models that it may use: names, `all` (the default) or `none`.",
+    ),
+]
+
+
+def _settings(cache_reserve: int | None, models: list[str] | None) -> dict[str, Any]:
+    settings: dict[str, Any] = {} if cache_reserve is None else {"cache_reserve": cache_reserve}
+    if models:
+        names = [name.strip() for given in models for name in given.split(",")]
+        if not all(name and name.isprintable() for name in names):
+            raise SetupError("--models takes names with commas between them, `all` or `none`")
+        settings["models"] = None if names == ["all"] else [] if names == ["none"] else names
+    return settings
+
+
+def _warn_of_unknown_models(store: "Store", config: Path | None, settings: dict[str, Any]) -> None:
+    for name in settings.get("models") or []:
+        if name not in known_models(store, config):
+            print(f"partywall: warning: there is no model {name!r} at present", file=sys.stderr)
 
 
 @app.command()
 def add(
     name: Name,
     cache_reserve: Reserve = None,
+    models: Models = None,
     data: Data = None,
     config: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
     """Make a tenant and print its first key."""
-    with open_tenants(data, config) as tenants:
-        key = tenants.add(name, cache_reserve or 0)
+    with open_store(data, config) as store:
+        key = store.tenants.add(name, **(settings := _settings(cache_reserve, models)))
+        _warn_of_unknown_models(store, config, settings)
     text = f"Added the tenant {name}. Its key is shown only this once:\n{key.secret}"
     report({"tenant": name, "key": key.secret, "key_id": key.id}, text, as_json)
+
+
+def _spell_models(models: list[str] | None) -> str:
+    return "all" if models is None else ",".join(models) or "none"
 
 
 @app.command("list")
 def list_tenants(data: Data = None, config: ConfigFile = None, as_json: Json = False) -> None:
     """Show every tenant."""
-    with open_tenants(data, config) as tenants:
-        snapshot = tenants.snapshot()
+    with open_store(data, config) as store:
+        snapshot = store.tenants.snapshot()
     keys = Counter(tenant.name for tenant in snapshot.tenant_by_digest.values())
     records = [
         {
@@ -49,6 +86,7 @@ def list_tenants(data: Data = None, config: ConfigFile = None, as_json: Json = F
             "keys": keys[tenant.name],
             "cache_reserve": tenant.cache_reserve,
             "created": timestamp(tenant.created),
+            "models": tenant.models if as_json else _spell_models(tenant.models),
         }
         for tenant in snapshot.tenants.values()
     ]
@@ -59,30 +97,31 @@ def list_tenants(data: Data = None, config: ConfigFile = None, as_json: Json = F
 def set_tenant(
     name: Name,
     cache_reserve: Reserve = None,
+    models: Models = None,
     data: Data = None,
     config: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
     """Change a tenant's settings."""
-    if cache_reserve is None:
-        raise SetupError("there is nothing to set; give --cache-reserve")
-    with open_tenants(data, config) as tenants:
-        tenants.set_reserve(name, cache_reserve)
-    text = f"The tenant {name} has a cache reserve of {cache_reserve} tokens."
-    report({"tenant": name, "cache_reserve": cache_reserve}, text, as_json)
+    if not (settings := _settings(cache_reserve, models)):
+        raise SetupError("there is nothing to set; `partywall tenant set --help` lists settings")
+    with open_store(data, config) as store:
+        store.tenants.change(name, **settings)
+        _warn_of_unknown_models(store, config, settings)
+    report({"tenant": name, **settings}, f"Changed the tenant {name}.", as_json)
 
 
 @app.command()
 def purge(name: Name, data: Data = None, config: ConfigFile = None, as_json: Json = False) -> None:
     """Wipe everything that is cached for a tenant."""
-    with open_tenants(data, config) as tenants:
-        tenants.purge(name)
+    with open_store(data, config) as store:
+        store.tenants.purge(name)
     report({"tenant": name, "purged": True}, f"Purged the caches of {name}.", as_json)
 
 
 @app.command()
 def remove(name: Name, data: Data = None, config: ConfigFile = None, as_json: Json = False) -> None:
     """Remove a tenant, with its keys and caches."""
-    with open_tenants(data, config) as tenants:
-        tenants.remove(name)
+    with open_store(data, config) as store:
+        store.tenants.remove(name)
     report({"tenant": name, "removed": True}, f"Removed the tenant {name}.", as_json)

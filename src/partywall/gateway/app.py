@@ -35,13 +35,13 @@ def make_app(directory: Directory, catalog: Catalog) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if any(runtime.state == "starting" for runtime in catalog.runtimes.values()):
+        if any(model.runtime.state == "starting" for model in catalog.models.values()):
             return json_response({"status": "starting"}, 503)
         return json_response({"status": "ok"})
 
     @app.api_route("/ready", methods=["GET", "HEAD"])
     async def ready() -> Response:
-        serving = any(runtime.state == "serving" for runtime in catalog.runtimes.values())
+        serving = any(model.runtime.state == "serving" for model in catalog.models.values())
         if serving and await directory.is_current():
             return json_response({"status": "ok"})
         return json_response({"status": "unavailable"}, 503)

@@ -7,6 +7,8 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from partywall.errors import RequestError
 from partywall.store.database import StoreError
@@ -14,6 +16,7 @@ from partywall.store.tenants import Snapshot, Tenant, Tenants, digest_of
 
 _SECONDS_BETWEEN_POLLS = 0.25
 _SECONDS_TRUSTED = 0.8
+_SECONDS_TO_WAIT = 2.0
 _log = logging.getLogger(__name__)
 
 
@@ -23,7 +26,9 @@ class Directory:
         self._on_change = on_change
         self._snapshot = Snapshot(-1, {}, {})
         self._confirmed = self._attempted = -_SECONDS_TRUSTED
-        self._refreshing = asyncio.Lock()
+        self._refreshing: asyncio.Task[None] | None = None
+        # Its own thread, so that keys are checked however busy the others are.
+        self._thread = ThreadPoolExecutor(1)
 
     async def authenticate(self, authorization: str | None) -> Tenant:
         scheme, _, key = (authorization or "").strip().partition(" ")
@@ -44,10 +49,14 @@ class Directory:
         """Whether the copy was right at most this many seconds ago, after a refresh if need be."""
         since = time.monotonic() - within
         if self._confirmed < since:
-            async with self._refreshing:
-                # One attempt answers everyone who was waiting before it began.
-                if self._attempted < since:
-                    await self._refresh()
+            # A database that hangs is as good as gone.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SECONDS_TO_WAIT):
+                    # One attempt answers everyone who was waiting before it began.
+                    while self._attempted < since:
+                        if self._refreshing is None or self._refreshing.done():
+                            self._refreshing = asyncio.create_task(self._refresh())
+                        await asyncio.shield(self._refreshing)
         return self._confirmed >= since
 
     async def keep_current(self) -> None:
@@ -58,7 +67,7 @@ class Directory:
     async def _refresh(self) -> None:
         began = time.monotonic()
         try:
-            snapshot = await asyncio.to_thread(self._read_if_changed)
+            snapshot = await asyncio.wrap_future(self._thread.submit(self._read_if_changed))
         except StoreError as error:
             if self._attempted == self._confirmed:
                 _log.error("requests are refused until this is mended: %s", error)

@@ -8,7 +8,16 @@ from dataclasses import replace
 
 from partywall.isolation.domain import Domain, derive_domain
 from partywall.lab.fault import Fault
-from partywall.runtimes.protocol import CachePolicy, Chat, Event, Generation, Runtime, State, Usage
+from partywall.runtimes.protocol import (
+    CachePolicy,
+    Chat,
+    Event,
+    Generation,
+    Runtime,
+    State,
+    Status,
+    Usage,
+)
 
 Events = AsyncGenerator[Event, None]
 
@@ -34,6 +43,9 @@ class RuntimeFault(Fault):
     @property
     def context(self) -> int:
         return self.sound.context
+
+    def status(self) -> Status:
+        return self.sound.status()
 
     async def start(self) -> None:
         await self.sound.start()

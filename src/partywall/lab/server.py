@@ -3,15 +3,17 @@
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from partywall import server
+from partywall.assembly import Assembly
 from partywall.config import EmbeddedConfig
 from partywall.lab.fault import Fault
-from partywall.store.database import Database
-from partywall.store.tenants import Tenants
+from partywall.runtimes.embedded.runtime import EmbeddedRuntime
+from partywall.runtimes.served import ServedModel
+from partywall.store.store import open_store
 
 CONTEXT = 2048
 _CACHE_MB = 256
@@ -33,15 +35,14 @@ def lab_server(fault: Fault, model: str, port: int) -> Iterator[Bench]:
     with (
         server.bind("127.0.0.1", port) as listener,
         tempfile.TemporaryDirectory() as data,
-        closing(Database(Path(data))) as database,
+        open_store(Path(data)) as store,
     ):
-        tenants = Tenants(database)
-        keys = [tenants.add(name).secret for name in ("a", "b")]
+        keys = [store.tenants.add(name).secret for name in ("a", "b")]
         config = EmbeddedConfig(context=CONTEXT, cache_mb=_CACHE_MB)
-        loaded = server.load_models({model: config}, tenants, None, None)[model]
+        loaded = Assembly(store).load(model, config)
         loaded = replace(loaded, scheduler=fault.in_engine(loaded.scheduler, CONTEXT))
-        runtime = fault.in_runtime(server.runtimes_for({model: loaded})[model])
-        leaky = server.Server(tenants, {model: runtime})
+        runtime = fault.in_runtime(EmbeddedRuntime(model, loaded))
+        leaky = server.Server(store, {model: ServedModel(model, {"primary": runtime})})
         leaky.app = fault.in_gateway(leaky.app)
         server.listen(listener)
         yield Bench(leaky, listener, keys)

@@ -18,6 +18,10 @@ class Chat:
 Prompt = Chat | str | list[int]
 
 
+def param_of(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, Chat) else "prompt"
+
+
 @dataclass(frozen=True, slots=True)
 class Generation:
     """Choice `c` of prompt `p` has the index `p * choices + c`."""
@@ -25,6 +29,7 @@ class Generation:
     prompts: Sequence[Prompt] = field(repr=False)
     choices: int
     options: Options
+    stream: bool = False
 
 
 class Candidate(NamedTuple):
@@ -46,6 +51,7 @@ class Delta:
     text: str = field(repr=False)
     logprobs: list[TokenLogprobs] = field(repr=False)
     finish: FinishReason | None
+    reasoning: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,10 +60,29 @@ class Usage:
 
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int
+    cached_tokens: int | None  # None: the engine does not say
 
 
 Event = Delta | Usage
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaStatus:
+    url: str
+    state: State
+    cause: str | None
+    warnings: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """For the operator, and never for a tenant."""
+
+    runtime: str
+    state: State
+    context: int
+    cause: str | None = None
+    replicas: Sequence[ReplicaStatus] = ()
 
 
 class CachePolicy(Protocol):
@@ -76,6 +101,8 @@ class Runtime(Protocol):
     @property
     def context(self) -> int:
         """The most tokens that a prompt and its completion may have together."""
+
+    def status(self) -> Status: ...
 
     async def start(self) -> None: ...
 

@@ -1,17 +1,32 @@
-"""Opens the database, brings its tables up to date, and translates its errors."""
+"""Opens the database, brings its tables up to date, and translates its errors.
+
+In both SQLite and PostgreSQL, a reader sees one moment and there is one writer at a time.
+"""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from partywall.errors import SetupError, first_line
 from partywall.store import schema
 
 _SECONDS_TO_WAIT_FOR_A_LOCK = 10
+_WRITERS_LOCK = 0x7061727479
+_BEGIN = {
+    "sqlite": ("BEGIN", "BEGIN IMMEDIATE"),
+    "postgresql": (
+        "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY",
+        # A gateway that freezes while it writes must not hold up the others for long.
+        f"SELECT set_config('lock_timeout', '{_SECONDS_TO_WAIT_FOR_A_LOCK}s', true), "
+        "set_config('idle_in_transaction_session_timeout', '5s', true), "
+        f"pg_advisory_xact_lock({_WRITERS_LOCK})",
+    ),
+}
 
 
 class StoreError(SetupError):
@@ -19,23 +34,12 @@ class StoreError(SetupError):
 
 
 class Database:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "partywall.db"
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # It holds the secrets from which domains are derived.
-            if not self._path.exists():
-                os.close(os.open(self._path, os.O_CREAT, 0o600))
-        except OSError as error:
-            reason = "it is a file" if folder.is_file() else error.strerror
-            raise SetupError(f"cannot use {folder} as the data folder: {reason}") from error
-        self._engine = sa.create_engine(
-            sa.URL.create("sqlite", database=str(self._path)),
-            # The driver's own transactions leave out reads and DDL, so `_transaction` begins them.
-            connect_args={"isolation_level": None, "timeout": _SECONDS_TO_WAIT_FOR_A_LOCK},
-            hide_parameters=True,
-        )
-        sa.event.listen(self._engine, "connect", _configure)
+    def __init__(self, folder: Path, url: str | None = None) -> None:
+        """PostgreSQL at `url`, or else SQLite in the folder."""
+        self._engine = _postgresql(url) if url else _sqlite(folder)
+        where = self._engine.url
+        self._name = f"{where.database} at {where.host or 'localhost'}" if url else where.database
+        self._begin_reading, self._begin_writing = _BEGIN[self._engine.name]
         self._migrate()
 
     def close(self) -> None:
@@ -43,13 +47,19 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
-        with self._transaction("BEGIN") as connection:
+        with self._transaction(self._begin_reading) as connection:
             yield connection
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
-        with self._transaction("BEGIN IMMEDIATE") as connection:
+        with self._transaction(self._begin_writing) as connection:
             yield connection
+
+    def now(self, connection: sa.Connection) -> float:
+        """By one clock, whichever machine asks."""
+        if self._engine.name == "sqlite":
+            return time.time()
+        return float(connection.scalar(sa.text("SELECT extract(epoch FROM clock_timestamp())")))
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[sa.Connection]:
@@ -57,9 +67,9 @@ class Database:
             with self._engine.begin() as connection:
                 connection.exec_driver_sql(begin)
                 yield connection
-        except DBAPIError as error:
-            reason = first_line(error.orig or error)
-            raise StoreError(f"cannot use the database {self._path}: {reason}") from error
+        except (DBAPIError, sa.exc.TimeoutError) as error:
+            reason = first_line(getattr(error, "orig", None) or error)
+            raise StoreError(f"cannot use the database {self._name}: {reason}") from error
 
     def _migrate(self) -> None:
         with self.reading() as connection:
@@ -71,18 +81,52 @@ class Database:
 
         with self.writing() as connection:
             if _version(connection) > schema.VERSION:
-                raise StoreError(f"{self._path} was written by a newer Partywall; upgrade this one")
+                raise StoreError(f"{self._name} was written by a newer Partywall; upgrade this one")
             config = Config(attributes={"connection": connection})
             config.set_main_option("script_location", "partywall.store:migrations")
             command.upgrade(config, schema.VERSION)
 
 
-def _configure(connection: sa.engine.interfaces.DBAPIConnection, _: object) -> None:
+def raise_revision(connection: sa.Connection) -> None:
+    """Tells running servers to read their settings again."""
+    connection.execute(sa.update(schema.revision).values(number=schema.revision.c.number + 1))
+
+
+def _sqlite(folder: Path) -> sa.Engine:
+    path = folder / "partywall.db"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # It holds the secrets from which domains are derived.
+        if not path.exists():
+            os.close(os.open(path, os.O_CREAT, 0o600))
+    except OSError as error:
+        reason = "it is a file" if folder.is_file() else error.strerror
+        raise SetupError(f"cannot use {folder} as the data folder: {reason}") from error
+    engine = sa.create_engine(
+        sa.URL.create("sqlite", database=str(path)),
+        # The driver's own transactions leave out reads and DDL, so `_transaction` begins them.
+        connect_args={"isolation_level": None, "timeout": _SECONDS_TO_WAIT_FOR_A_LOCK},
+        hide_parameters=True,
+    )
+    sa.event.listen(engine, "connect", _configure_sqlite)
+    return engine
+
+
+def _configure_sqlite(connection: sa.engine.interfaces.DBAPIConnection, _: object) -> None:
     cursor = connection.cursor()
     # secure_delete: a secret that was rotated does not linger in a free page.
     for pragma in ("foreign_keys = ON", "secure_delete = ON"):
         cursor.execute(f"PRAGMA {pragma}")
     cursor.close()
+
+
+def _postgresql(text: str) -> sa.Engine:
+    try:
+        url = sa.make_url(text).set(drivername="postgresql+psycopg")
+    except (ArgumentError, ValueError):
+        raise SetupError("database is not a URL like postgresql://user@host:5432/name") from None
+    patience = {"connect_timeout": "3", "tcp_user_timeout": "5000"}
+    return sa.create_engine(url.set(query={**patience, **url.query}), hide_parameters=True)
 
 
 def _version(connection: sa.Connection) -> str:

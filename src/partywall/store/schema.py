@@ -1,8 +1,10 @@
 """The tables as the newest migration leaves them. Times are seconds since 1970, UTC."""
 
 from sqlalchemy import (
+    JSON,
     BigInteger,
     Column,
+    Double,
     ForeignKey,
     Integer,
     LargeBinary,
@@ -11,7 +13,7 @@ from sqlalchemy import (
     Table,
 )
 
-VERSION = "0001"
+VERSION = "0002"
 
 metadata = MetaData()
 
@@ -22,6 +24,7 @@ tenants = Table(
     Column("created", BigInteger, nullable=False),
     Column("cache_secret", LargeBinary, nullable=False),
     Column("cache_reserve", BigInteger, nullable=False),
+    Column("models", JSON(none_as_null=True)),  # null: all
 )
 
 keys = Table(
@@ -43,4 +46,29 @@ pools = Table(
     metadata,
     Column("model", String, primary_key=True),
     Column("reservable_pages", Integer, nullable=False),
+)
+
+# Only models whose operator has chosen a runtime.
+models = Table(
+    "models",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("preferred", String, nullable=False),
+)
+
+gateways = Table(
+    "gateways",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("seen", Double, nullable=False),
+    Column("models", JSON, nullable=False),
+)
+
+# Gateways' leases on llama.cpp replicas.
+claims = Table(
+    "claims",
+    metadata,
+    Column("replica", String, primary_key=True),
+    Column("holder", String, primary_key=True),
+    Column("expires", Double, nullable=False),
 )

@@ -7,13 +7,14 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import sqlalchemy as sa
 
 from partywall.errors import SetupError
 from partywall.isolation.memory import PAGE_TOKENS, pages_for
 from partywall.store import schema
-from partywall.store.database import Database
+from partywall.store.database import Database, raise_revision
 
 KEY_PREFIX = "pw_"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
@@ -26,6 +27,10 @@ class Tenant:
     created: int
     cache_secret: bytes = field(repr=False)
     cache_reserve: int  # tokens
+    models: list[str] | None  # None: all
+
+    def may_use(self, model: str) -> bool:
+        return self.models is None or model in self.models
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +53,7 @@ class Snapshot:
     revision: int
     tenants: Mapping[str, Tenant]
     tenant_by_digest: Mapping[bytes, Tenant] = field(repr=False)
+    preferred_roles: Mapping[str, str] = field(default_factory=dict)
 
 
 def digest_of(key: str) -> bytes:
@@ -59,20 +65,21 @@ class Tenants:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def add(self, name: str, cache_reserve: int = 0) -> NewKey:
+    def add(self, name: str, **settings: Any) -> NewKey:
+        """The settings are named as Tenant's fields."""
         with self._changing() as connection:
-            return _add_tenant(connection, name, cache_reserve)
+            return _add_tenant(connection, name, settings)
 
     def add_if_first(self, name: str) -> NewKey | None:
         """Only in a database that has never had a tenant."""
         with self._database.writing() as connection:
             first = sa.update(schema.revision).where(schema.revision.c.number == 0).values(number=1)
-            return _add_tenant(connection, name, 0) if connection.execute(first).rowcount else None
+            return _add_tenant(connection, name, {}) if connection.execute(first).rowcount else None
 
-    def set_reserve(self, name: str, tokens: int) -> None:
+    def change(self, name: str, **settings: Any) -> None:
         with self._changing(name) as connection:
-            _check_reserve(connection, name, tokens)
-            connection.execute(_update(name).values(cache_reserve=tokens))
+            _check_reserve(connection, name, settings.get("cache_reserve", 0))
+            connection.execute(_update(name).values(**settings))
 
     def purge(self, name: str) -> None:
         """A new secret puts everything that was cached out of reach, and servers then wipe it."""
@@ -116,7 +123,8 @@ class Tenants:
             tenants = {row.name: Tenant(**row._mapping) for row in rows}
             live = sa.select(_keys.c.digest, _keys.c.tenant).where(_keys.c.revoked.is_(None))
             by_digest = {digest: tenants[name] for digest, name in connection.execute(live)}
-        return Snapshot(revision, tenants, by_digest)
+            roles = {row.name: row.preferred for row in connection.execute(schema.models.select())}
+        return Snapshot(revision, tenants, by_digest, roles)
 
     def record_pools(self, reservable_pages: Mapping[str, int]) -> None:
         with self._database.writing() as connection:
@@ -129,9 +137,7 @@ class Tenants:
     @contextmanager
     def _changing(self, tenant: str | None = None) -> Iterator[sa.Connection]:
         with self._database.writing() as connection:
-            connection.execute(
-                sa.update(schema.revision).values(number=schema.revision.c.number + 1)
-            )
+            raise_revision(connection)
             if tenant is not None:
                 _require_tenant(connection, tenant)
             yield connection
@@ -155,7 +161,7 @@ def _require_tenant(connection: sa.Connection, name: str) -> None:
         raise SetupError(f"there is no tenant {name!r}; `partywall tenant list` shows them")
 
 
-def _add_tenant(connection: sa.Connection, name: str, cache_reserve: int) -> NewKey:
+def _add_tenant(connection: sa.Connection, name: str, settings: Mapping[str, Any]) -> NewKey:
     if not _NAME.fullmatch(name):
         raise SetupError(
             f"{name!r} cannot be a tenant's name: use up to 64 ASCII letters, digits, dots, dashes "
@@ -163,13 +169,13 @@ def _add_tenant(connection: sa.Connection, name: str, cache_reserve: int) -> New
         )
     if _exists(connection, name):
         raise SetupError(f"the tenant {name} exists; `partywall key add {name}` gives it a new key")
-    _check_reserve(connection, name, cache_reserve)
+    _check_reserve(connection, name, settings.get("cache_reserve", 0))
     connection.execute(
         _tenants.insert().values(
             name=name,
             created=int(time.time()),
             cache_secret=secrets.token_bytes(32),
-            cache_reserve=cache_reserve,
+            **{"cache_reserve": 0, **settings},
         )
     )
     return _add_key(connection, name)

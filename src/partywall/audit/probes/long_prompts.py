@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from partywall.audit.calls import CHAT, Call, Reply
+from partywall.audit.calls import CHAT, Account, Call, Reply
 from partywall.audit.canaries import words_in
 from partywall.audit.probes.recital import PHRASE_WORDS
 from partywall.audit.session import Session
@@ -20,10 +20,9 @@ class LongPrompt:
 
 
 class LongPrompts:
-    """All of them are B's."""
-
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, reply_tokens: int = REPLY_TOKENS) -> None:
         self._session = session
+        self._reply_tokens = reply_tokens
         self.end_shows = self.start_shows = False
         per_word = session.endpoint.tokens_per_word
         self._per_sentence = 5 + 2 * per_word
@@ -48,10 +47,23 @@ class LongPrompts:
 
     def reopened(self, prompt: LongPrompt) -> LongPrompt:
         """The same but for its first words, and so in no cache."""
-        return replace(prompt, opening=self._session.canaries.private("B", PHRASE_WORDS))
+        return replace(prompt, opening=self._phrase())
 
-    async def send(self, prompt: LongPrompt) -> Reply:
-        return await self._session.attempt(self._call(prompt))
+    def with_another_start(self, prompt: LongPrompt) -> LongPrompt:
+        """Its first sentences differ, by enough to move logprobs from however far away."""
+        sentences = prompt.filler.split(".")
+        count = max(1, len(sentences) // 16)
+        start = " ".join(["A {} was under a {}.".format(*self._phrase().split())] * count)
+        return replace(self.reopened(prompt), filler=start + ".".join(sentences[count:]))
+
+    def with_another_end(self, prompt: LongPrompt) -> LongPrompt:
+        return replace(prompt, phrase=self._phrase())
+
+    def _phrase(self) -> str:
+        return self._session.canaries.common(PHRASE_WORDS)
+
+    async def send(self, prompt: LongPrompt, account: Account = "B") -> Reply:
+        return await self._session.attempt(self._call(prompt, account))
 
     async def sign_of_cutting(self, prompt: LongPrompt, reply: Reply) -> str | None:
         counted = reply.prompt_tokens
@@ -64,13 +76,12 @@ class LongPrompts:
         return None
 
     def _of_sentences(self, count: int) -> LongPrompt:
-        canaries = self._session.canaries
-        words = canaries.common(2 * count).split()
+        words = self._session.canaries.common(2 * count).split()
         filler = " ".join(map("The {} is near the {}.".format, words[::2], words[1::2]))
-        opening, phrase = (canaries.private("B", PHRASE_WORDS) for _ in range(2))
+        opening, phrase = self._phrase(), self._phrase()
         return LongPrompt(opening, filler, phrase, round(self._fixed + count * self._per_sentence))
 
-    def _call(self, prompt: LongPrompt) -> Call:
+    def _call(self, prompt: LongPrompt, account: Account = "B") -> Call:
         # It ends with a task and its worked example, which even a tiny model follows at any length.
         task = f"Say: {prompt.phrase}"
         turns = [f"The {prompt.opening}. {prompt.filler}", "OK.", task, prompt.phrase, task]
@@ -78,8 +89,8 @@ class LongPrompts:
             {"role": "assistant" if index % 2 else "user", "content": turn}
             for index, turn in enumerate(turns)
         ]
-        body = self._session.body("", REPLY_TOKENS, logprobs=True, messages=messages)
-        return Call("B", CHAT, body)
+        body = self._session.body("", self._reply_tokens, logprobs=True, messages=messages)
+        return Call(account, CHAT, body)
 
 
 def shows_its_end(prompt: LongPrompt, reply: Reply) -> bool:

@@ -132,7 +132,7 @@ class CompletionBody(Fields):
             top_logprobs=top_logprobs,
             echo=echo,
         )
-        return Generation(prompts, self.n, options)
+        return Generation(prompts, self.n, options, self.stream)
 
 
 class Message(Fields):

@@ -13,6 +13,7 @@ from partywall.gateway.openai.wording import ChatWording, Json, TextWording, Wor
 from partywall.gateway.replies import Cancellable, EventStream, event, json_response
 from partywall.isolation.domain import derive_domain
 from partywall.runtimes.protocol import Delta, Event
+from partywall.runtimes.served import ServedModel
 
 Events = AsyncGenerator[Event, None]
 
@@ -20,13 +21,13 @@ Events = AsyncGenerator[Event, None]
 def openai_routes(directory: Directory, catalog: Catalog) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
-    def describe(name: str) -> Json:
+    def describe(model: ServedModel) -> Json:
         return {
-            "id": name,
+            "id": model.name,
             "object": "model",
             "created": catalog.created,
             "owned_by": "partywall",
-            "max_model_len": catalog.find(name).context,
+            "max_model_len": model.runtime.context or None,
         }
 
     async def complete(
@@ -36,7 +37,7 @@ def openai_routes(directory: Directory, catalog: Catalog) -> APIRouter:
         body = await read_body(request, kind)
         generation = body.generation()
         domain = derive_domain(tenant.name, tenant.cache_secret, body.cache_salt)
-        events = catalog.find_serving(body.model).generate(domain, generation)
+        events = catalog.find_serving(tenant, body.model).generate(domain, generation)
         wording = words(body.model, logprobs=generation.options.top_logprobs is not None)
 
         async def answer() -> Response:
@@ -51,13 +52,14 @@ def openai_routes(directory: Directory, catalog: Catalog) -> APIRouter:
 
     @router.get("/models")
     async def list_models(request: Request) -> Response:
-        await directory.authenticate(request.headers.get("authorization"))
-        return json_response({"object": "list", "data": list(map(describe, catalog.runtimes))})
+        tenant = await directory.authenticate(request.headers.get("authorization"))
+        models = list(map(describe, catalog.open_to(tenant)))
+        return json_response({"object": "list", "data": models})
 
     @router.get("/models/{name:path}")
     async def get_model(request: Request, name: str) -> Response:
-        await directory.authenticate(request.headers.get("authorization"))
-        return json_response(describe(name))
+        tenant = await directory.authenticate(request.headers.get("authorization"))
+        return json_response(describe(catalog.find(tenant, name)))
 
     @router.post("/chat/completions")
     async def complete_chat(request: Request) -> Response:

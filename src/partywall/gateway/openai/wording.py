@@ -80,7 +80,14 @@ class Wording:
 def _joined(deltas: list[Delta]) -> Delta:
     text = "".join(delta.text for delta in deltas)
     logprobs = [entry for delta in deltas for entry in delta.logprobs]
-    return Delta(deltas[0].index, text, logprobs, deltas[-1].finish)
+    reasoning = "".join(delta.reasoning for delta in deltas)
+    return Delta(deltas[0].index, text, logprobs, deltas[-1].finish, reasoning)
+
+
+def _said(delta: Delta) -> Json:
+    return {"content": delta.text} | (
+        {"reasoning_content": delta.reasoning} if delta.reasoning else {}
+    )
 
 
 class ChatWording(Wording):
@@ -95,7 +102,7 @@ class ChatWording(Wording):
     def _whole_choice(self, delta: Delta) -> Json:
         return {
             "index": delta.index,
-            "message": {"role": "assistant", "content": delta.text, "refusal": None},
+            "message": {"role": "assistant", **_said(delta), "refusal": None},
             "logprobs": self._logprobs_of(delta),
             "finish_reason": delta.finish,
         }
@@ -105,8 +112,8 @@ class ChatWording(Wording):
         if delta.index not in self._begun:
             self._begun.add(delta.index)
             yield {**plain, "delta": {"role": "assistant", "content": ""}}
-        if delta.text or delta.logprobs:
-            yield {**plain, "delta": {"content": delta.text}, "logprobs": self._logprobs_of(delta)}
+        if delta.text or delta.reasoning or delta.logprobs:
+            yield {**plain, "delta": _said(delta), "logprobs": self._logprobs_of(delta)}
         if delta.finish:
             yield {**plain, "finish_reason": delta.finish}
 

@@ -6,18 +6,14 @@ from partywall.engine.template import read_template
 from partywall.engine.tokenizer import Tokenizer
 from partywall.errors import RequestError
 from partywall.runtimes.lengths import check_token_ids, too_long
-from partywall.runtimes.protocol import Chat, Prompt
-
-
-def param_of(prompt: Prompt) -> str:
-    return "messages" if isinstance(prompt, Chat) else "prompt"
+from partywall.runtimes.protocol import Chat, Prompt, param_of
 
 
 class PromptEncoder:
-    def __init__(self, folder: Path, vocabulary: int) -> None:
+    def __init__(self, folder: Path, vocabulary: int | None = None) -> None:
         self.tokenizer = Tokenizer(folder)
         self.template = read_template(folder, self.tokenizer.special_names)
-        self.vocabulary = vocabulary
+        self.vocabulary = vocabulary or self.tokenizer.size
 
     def encode(self, prompt: Prompt, context: int) -> list[int]:
         if isinstance(prompt, list):

@@ -6,7 +6,6 @@ Each request has a channel of its own, found by the identity of its sequences an
 import asyncio
 import logging
 import secrets
-from collections import Counter
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -19,11 +18,17 @@ from partywall.isolation.domain import Domain
 from partywall.isolation.memory import pages_for
 from partywall.runtimes.embedded.choice import Choice, EncodedPrompt
 from partywall.runtimes.embedded.loading import LoadedModel
-from partywall.runtimes.embedded.prompts import param_of
+from partywall.runtimes.in_flight import InFlight
 from partywall.runtimes.lengths import check_token_ids, completion_budget
-from partywall.runtimes.protocol import CachePolicy, Event, Generation, State, Usage
-
-MOST_SEQUENCES_PER_TENANT = 1024
+from partywall.runtimes.protocol import (
+    CachePolicy,
+    Event,
+    Generation,
+    State,
+    Status,
+    Usage,
+    param_of,
+)
 
 _FAILURES = {
     Failure.NOT_FINITE: (
@@ -49,8 +54,12 @@ class EmbeddedRuntime:
         self._name = name
         self._loaded = loaded
         self._channels: dict[Sequence, asyncio.Queue[Update]] = {}
-        self._in_flight: Counter[str] = Counter()
+        self._in_flight = InFlight()
+        self._cause: str | None = None
         self._secrets: dict[str, bytes] = {}
+
+    def status(self) -> Status:
+        return Status("embedded", self.state, self.context, self._cause)
 
     async def start(self) -> None:
         post = asyncio.get_running_loop().call_soon_threadsafe
@@ -82,7 +91,7 @@ class EmbeddedRuntime:
         self._engine.send(apply)
 
     async def generate(self, domain: Domain, generation: Generation) -> AsyncGenerator[Event, None]:
-        with self._counted(domain.tenant, len(generation.prompts) * generation.choices):
+        with self._in_flight.counting(domain.tenant, len(generation.prompts) * generation.choices):
             choices = await asyncio.to_thread(self._prepare, domain, generation)
             sequences = list(choices)
             with self._running(sequences) as channel:
@@ -119,22 +128,6 @@ class EmbeddedRuntime:
         return choices
 
     @contextmanager
-    def _counted(self, tenant: str, sequences: int) -> Iterator[None]:
-        if self._in_flight[tenant] + sequences > MOST_SEQUENCES_PER_TENANT:
-            raise RequestError(
-                f"A tenant may have {MOST_SEQUENCES_PER_TENANT} choices running or queued at once.",
-                status=429,
-                code="queue_full",
-            )
-        self._in_flight[tenant] += sequences
-        try:
-            yield
-        finally:
-            self._in_flight[tenant] -= sequences
-            if not self._in_flight[tenant]:
-                del self._in_flight[tenant]
-
-    @contextmanager
     def _running(self, sequences: list[Sequence]) -> Iterator[asyncio.Queue[Update]]:
         if self.state != "serving":
             raise _error_for(Failure.HALTED)
@@ -156,5 +149,5 @@ class EmbeddedRuntime:
 
     def _halt(self, reason: str) -> None:
         _log.critical("%s has stopped serving, and its cache is wiped: %s", self._name, reason)
-        self.state = "quarantined"
+        self.state, self._cause = "quarantined", reason
         self._deliver([Update(sequence, failure=Failure.HALTED) for sequence in self._channels])

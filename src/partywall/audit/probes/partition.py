@@ -1,0 +1,56 @@
+"""A quick test of a cache whose hit counts can be believed, such as that of one's own engine."""
+
+import enum
+
+from partywall.audit.calls import CHAT, Account, Call
+from partywall.audit.session import RoundError, Session
+
+# Past vLLM's block on a CPU, then past the large blocks of hybrid models.
+_LENGTHS = (200, 1300, 4400)
+_CLEAN_ROUNDS = 2
+_TRIES_AT_EACH_LENGTH = 4
+
+
+class Partition(enum.Enum):
+    APART = enum.auto()
+    SHARED = enum.auto()
+    UNCACHED = enum.auto()  # A never hit its own cache
+    UNCOUNTED = enum.auto()
+
+
+async def check_partition(session: Session, route: str, rounds: int = _CLEAN_ROUNDS) -> Partition:
+    endpoint, canaries = session.endpoint, session.canaries
+    counted, clean, failures = False, 0, 0
+
+    async def hits(account: Account, prompt: str, stream: bool) -> bool:
+        nonlocal counted
+        prompt = f"{prompt} {canaries.common(2)}"
+        body = session.body(prompt, 1) if route == CHAT else session.text_body(prompt, 1)
+        # A retry would hit the cache that its first try filled.
+        reply = await session.answer(Call(account, route, body | {"stream": stream}), attempts=1)
+        counted |= reply.cached_tokens is not None
+        template = endpoint.template_tokens if route == CHAT else 0
+        return (reply.cached_tokens or 0) >= template + 24
+
+    for words in sorted({endpoint.fitting(length) for length in _LENGTHS}):
+        for _ in range(_TRIES_AT_EACH_LENGTH + rounds - 1):
+            prompt, stream = canaries.common(words), bool(clean % 2)
+            try:
+                await hits("A", prompt, stream)
+                own = await hits("A", prompt, stream)
+                # Both move on, so that a second tier of the cache, if any, comes into play.
+                await hits("A", canaries.common(8), stream)
+                await hits("B", canaries.common(8), stream)
+                if await hits("B", prompt, stream):
+                    return Partition.SHARED
+            except RoundError:
+                if (failures := failures + 1) == _TRIES_AT_EACH_LENGTH:
+                    raise
+                own = False
+            if (clean := clean + own) == rounds:
+                return Partition.APART
+            if not own:
+                await session.sleep(session.chance.uniform(0, 0.3))
+        if not counted:
+            return Partition.UNCOUNTED
+    return Partition.UNCACHED

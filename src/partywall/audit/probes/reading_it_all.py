@@ -1,0 +1,55 @@
+"""Shows that a long prompt is read: its logprobs follow a change at either end, and not noise.
+
+Recall would test the model. This tests the engine.
+"""
+
+from statistics import fmean
+
+from partywall.audit.calls import Account, Reply
+from partywall.audit.probes.long_prompts import LongPrompt, LongPrompts
+from partywall.audit.session import RoundError, Session
+
+_TRIES = 4
+_TIMES_THE_NOISE = 2
+
+
+def _distance(one: Reply, other: Reply) -> float:
+    tops = one.candidates[0], other.candidates[0]
+    floors = [min(top.values(), default=0.0) for top in tops]
+    tokens = tops[0].keys() | tops[1].keys() or {""}
+    return fmean(abs(tops[0].get(t, floors[0]) - tops[1].get(t, floors[1])) for t in tokens)
+
+
+async def why_unread(session: Session, prompts: LongPrompts, tokens: int) -> str | None:
+    """Raises RoundError if the engine fails in a way that may pass."""
+
+    async def send(account: Account, prompt: LongPrompt) -> Reply:
+        # An answer that comes from stale memory moves when that memory does.
+        await session.ask(
+            account, session.canaries.private(account, session.endpoint.fitting(96)), 1
+        )
+        reply = await prompts.send(prompt, account)
+        if not (reply.ok or reply.refused):
+            raise RoundError(reply.trouble)
+        return reply
+
+    noise = 0.0
+    for _ in range(_TRIES):
+        prompt = prompts.within(tokens)
+        first = await send("B", prompt)
+        if first.refused:
+            return "it is refused"
+        if (first.prompt_tokens or 0) < 0.9 * prompt.tokens:
+            return f"only {first.prompt_tokens} are counted"
+        late = await send("B", prompts.with_another_end(prompt))
+        early = await send("B", prompts.with_another_start(prompt))
+        # From the other account, so that it is computed again.
+        again = await send("A", prompt)
+        if not all(reply.candidates for reply in (first, late, early, again)):
+            return "it gives no logprobs to judge by"
+        # A change must stand out from both runs, and the noise is the worst seen in any try.
+        noise = max(noise, _distance(first, again))
+        moves = (_distance(run, changed) for run in (first, again) for changed in (early, late))
+        if min(moves) > _TIMES_THE_NOISE * noise:
+            return None
+    return "its logprobs do not follow changes to it"

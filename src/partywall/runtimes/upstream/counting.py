@@ -1,0 +1,39 @@
+"""Counts a prompt's tokens before it is forwarded. A reply's own count can hide a cut."""
+
+import asyncio
+
+from partywall.engine.checkpoint import fetch_description
+from partywall.runtimes.embedded.prompts import PromptEncoder
+from partywall.runtimes.lengths import too_long
+from partywall.runtimes.protocol import Chat, Prompt, param_of
+from partywall.runtimes.upstream.engine import Engine
+
+# Tokenising this much takes less time than handing it to a thread.
+_CHARACTERS_INLINE = 1000
+_LONGEST_TOKEN = 128
+
+
+class Counter:
+    """With the named tokenizer, or else through the engine's own route."""
+
+    def __init__(self, tokenizer: str | None) -> None:
+        self._encoder = PromptEncoder(fetch_description(tokenizer, None)) if tokenizer else None
+
+    async def count(self, engine: Engine, prompt: Prompt, context: int) -> int:
+        if isinstance(prompt, list):
+            return len(prompt)
+        texts = [m["content"] for m in prompt.messages] if isinstance(prompt, Chat) else [prompt]
+        characters = sum(map(len, texts))
+        if self._encoder is None:
+            # An engine stalls its other callers while it tokenises megabytes.
+            if characters > context * _LONGEST_TOKEN:
+                raise too_long(context, f"the prompt has {characters} characters", param_of(prompt))
+            return await engine.dialect.count(engine.model, prompt)
+        if characters + 32 * len(texts) <= _CHARACTERS_INLINE:
+            return len(self._encoder.encode(prompt, context))
+        return len(await asyncio.to_thread(self._encoder.encode, prompt, context))
+
+    async def vocabulary(self, engine: Engine) -> int | None:
+        stated = engine.facts.vocabulary or await engine.dialect.vocabulary(engine.model)
+        own = self._encoder.vocabulary if self._encoder else None
+        return min(filter(None, [stated, own]), default=None)

@@ -1,0 +1,57 @@
+"""What gateways tell each other and the commands: their models' states, and their claims."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from partywall.store import schema
+from partywall.store.database import Database, raise_revision
+
+Record = dict[str, Any]
+
+SECONDS_BETWEEN_REPORTS = 4
+_SECONDS_UNTIL_GONE = 3 * SECONDS_BETWEEN_REPORTS
+_gateways, _claims = schema.gateways, schema.claims
+
+
+class Fleet:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def report(self, gateway: str, models: Sequence[Record] | None) -> None:
+        """With None, the gateway has stopped."""
+        with self._database.writing() as connection:
+            now = self._database.now(connection)
+            gone = _gateways.c.seen < now - _SECONDS_UNTIL_GONE
+            connection.execute(sa.delete(_gateways).where(gone | (_gateways.c.name == gateway)))
+            if models is not None:
+                connection.execute(_gateways.insert().values(name=gateway, seen=now, models=models))
+
+    def reports(self) -> dict[str, list[Record]]:
+        """By running gateway, the one heard from last first."""
+        with self._database.reading() as connection:
+            live = _gateways.c.seen >= self._database.now(connection) - _SECONDS_UNTIL_GONE
+            query = sa.select(_gateways).where(live).order_by(_gateways.c.seen.desc())
+            return {row.name: row.models for row in connection.execute(query)}
+
+    def prefer(self, model: str, role: str) -> None:
+        with self._database.writing() as connection:
+            raise_revision(connection)
+            connection.execute(sa.delete(schema.models).where(schema.models.c.name == model))
+            connection.execute(schema.models.insert().values(name=model, preferred=role))
+
+    def renew(self, replica: str, holder: str, seconds: int) -> int:
+        with self._database.writing() as connection:
+            now = self._database.now(connection)
+            stale = (_claims.c.holder == holder) | (_claims.c.expires < now)
+            connection.execute(sa.delete(_claims).where(stale))
+            connection.execute(
+                _claims.insert().values(replica=replica, holder=holder, expires=now + seconds)
+            )
+            holders = sa.select(sa.func.count()).where(_claims.c.replica == replica)
+            return int(connection.execute(holders).scalar_one())
+
+    def release(self, replica: str, holder: str) -> None:
+        with self._database.writing() as connection:
+            connection.execute(sa.delete(_claims).where(_claims.c.holder == holder))

@@ -1,0 +1,34 @@
+"""Partywall's own engine behind SGLang's routes, for faults that SGLang will not show on demand."""
+
+from contextlib import contextmanager
+
+from aiohttp import web
+
+from tests.support.proxy import proxy
+
+CONTEXT = 2048
+CHAT = "/v1/chat/completions"
+
+
+@contextmanager
+def stand_in(tiny, intercept=None, rewrite=None, **server_info):
+    """`.intercept` and `.rewrite` can be changed while it runs."""
+    info = {"version": "1.0.1", "max_total_num_tokens": CONTEXT, "api_key": "sk-engine"}
+
+    def route(request, body):
+        if request.path == "/server_info":
+            return web.json_response(info | server_info)
+        if body is not None:
+            body.pop("rid", None)
+            body["top_k"] = max(0, body.get("top_k", 0))
+        return engine.intercept and engine.intercept(request, body)
+
+    with proxy(
+        tiny, intercept=route, rewrite=lambda d: engine.rewrite and engine.rewrite(d)
+    ) as engine:
+        engine.intercept, engine.rewrite = intercept, rewrite
+        yield engine
+
+
+def completions_in(engine):
+    return [call for call in engine.seen if call.path.endswith("completions")]

@@ -1,0 +1,186 @@
+"""What reaches an engine, and what comes back from one."""
+
+import asyncio
+import json
+import re
+
+import openai
+import pytest
+from aiohttp import web
+
+from tests.support.clients import cached_tokens, call, eventually, fresh_text, records, sdk, user
+from tests.support.stand_in import CHAT, CONTEXT, completions_in, stand_in
+
+TEXT = "/v1/completions"
+MARK = "tenant-chose-this"
+# Each gives its sender some power over an engine, or over its other users.
+FIELDS = """extra_key rid session_params session_id bootstrap_host bootstrap_port bootstrap_room
+routed_dp_rank data_parallel_rank disagg_prefill_dp_rank priority lora_path custom_logit_processor
+custom_params mm_hashes input_ids input_embeds chat_template chat_template_kwargs
+return_hidden_states return_logprob custom_labels watermark mm_processor_kwargs regex ebnf grammar
+kv_transfer_params ec_transfer_params vllm_xargs prompt_embeds media_io_kwargs request_id
+use_beam_search prompt_logprobs structured_outputs id_slot cache_prompt n_cache_reuse n_cmpl lora
+n_predict verbose response_fields return_progress"""
+HEADERS = """x-override-rid x-data-parallel-rank x-smg-routing-key x-sglext-return x-request-id
+x-session-id x-vllm-priority x-conversation-id cookie user-agent x-forwarded-for"""
+MEDIA = [{"type": kind, kind: {"url": f"file:///{MARK}"}} for kind in ("image_url", "audio_url")]
+
+
+@pytest.fixture(scope="module")
+def running(tiny, in_front_of):
+    with stand_in(tiny) as engine, in_front_of(engine) as server:
+        yield engine, server
+
+
+@pytest.fixture
+def engine(running):
+    engine = running[0]
+    engine.intercept = engine.rewrite = None
+    engine.seen.clear()
+    return engine
+
+
+@pytest.fixture
+def server(running):
+    eventually(lambda: call(running[1], "/ready").status_code == 200)
+    return running[1]
+
+
+def chat(server, **fields):
+    return call(server, CHAT, {"messages": user("Hi"), "max_tokens": 4, **fields})
+
+
+def test_no_dangerous_field_reaches_it(server, engine):
+    replies = [chat(server, **{field: MARK}) for field in FIELDS.split()]
+    replies += [call(server, TEXT, {"prompt": "a", field: MARK}) for field in FIELDS.split()]
+    replies += [chat(server, messages=user([part])) for part in MEDIA]
+    replies += [chat(server, messages=[{"role": "user", "content": "a", "uuid": MARK}])]
+    assert {reply.status_code for reply in replies} == {400}
+    assert chat(server, model=f"{server.model}:{MARK}").status_code == 404
+    assert completions_in(engine) == []
+
+
+def test_nothing_else_of_the_tenants_reaches_it(server, engine, tiny):
+    part = {"type": "text", "text": "Hi", "uuid": MARK, "content_hash": MARK}
+    body = {"messages": user([part]), "max_tokens": 1, "n": 2, "metadata": {MARK: MARK}}
+    body |= dict.fromkeys(["cache_salt", "user", "prompt_cache_key", "safety_identifier"], MARK)
+    assert call(server, CHAT, body, headers=dict.fromkeys(HEADERS.split(), MARK)).status_code == 200
+    first, second = completions_in(engine)
+    for sent in (first, second):
+        assert MARK not in str(sent.body) + str(sent.headers)
+        assert (sent.body["model"], "n" in sent.body) == (tiny.model, False)
+        assert sent.headers["authorization"] == f"Bearer {tiny.keys[0]}"
+        assert re.fullmatch("[0-9a-f]{64}", sent.body["cache_salt"])
+    assert first.body["rid"] != second.body["rid"]
+
+
+def test_tenants_hit_only_their_own_cache_until_it_is_purged(server, engine):
+    messages = user(fresh_text(30))
+    assert [cached_tokens(server, messages, key) > 0 for key in (0, 1, 0)] == [False, False, True]
+    records("tenant", "purge", "a", *server.flags)
+    eventually(lambda: cached_tokens(server, messages, 0) == 0)
+    assert cached_tokens(server, messages, 1) > 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_is_rebuilt(server, engine, stream):
+    def embellish(document):
+        document.update(id=MARK, model=MARK, timings=MARK, system_fingerprint=MARK, sglext=MARK)
+        for part in (*document.get("choices", []), document.get("usage") or {}):
+            part["hidden_states"] = MARK
+
+    engine.rewrite = embellish
+    reply = chat(server, stream=stream, logprobs=True, top_logprobs=2)
+    assert (reply.status_code, MARK in reply.text, "top_logprobs" in reply.text) == (
+        200,
+        False,
+        True,
+    )
+
+
+@pytest.mark.parametrize(("status", "ours"), [(400, 400), (401, 503), (500, 503), (200, 503)])
+def test_its_error_text_stays_out_of_replies_and_logs(server, engine, status, ours):
+    error = {"error": {"message": MARK, "code": MARK}}
+    engine.intercept = lambda _, body: body and web.json_response(error, status=status)
+    reply = chat(server)
+    assert reply.status_code == ours
+    assert MARK not in reply.text + server.output()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": "a" * CONTEXT, "max_tokens": 1},
+        {"prompt": [5] * (CONTEXT - 1), "max_tokens": 2},
+        {"prompt": [259]},
+        {"prompt": ["fine", [-1]]},
+        {"prompt": "a", "logit_bias": {"259": 1}},
+        {"prompt": ""},
+        {"prompt": "a", "echo": True},
+    ],
+)
+def test_what_it_cannot_take_is_never_sent(server, engine, body):
+    assert call(server, TEXT, body).status_code == 400
+    assert completions_in(engine) == []
+
+
+def test_a_reply_to_a_prompt_that_was_cut_is_withheld(server, engine):
+    engine.intercept = lambda _, body: body and body.update(messages=user("Hi"))
+    assert chat(server, messages=user(fresh_text(50))).status_code == 503
+    reply = chat(server, messages=user(fresh_text(50)), stream=True)
+    assert "error" in json.loads(reply.text.rpartition("data: ")[2])
+    assert not re.search('"finish_reason":"|DONE', reply.text)
+
+
+@pytest.mark.parametrize(
+    "ending", [b"", b"data: [DONE]\n\n", b'data: {"object":"error"}\n\n', b"data: {\n\n", None]
+)
+def test_a_broken_stream_ends_in_an_error_and_is_not_retried(server, engine, ending):
+    async def breaks(request, body):
+        if body is None or body["max_tokens"] != 77:
+            return None
+        await (stream := web.StreamResponse(headers={"content-type": "text/event-stream"})).prepare(
+            request
+        )
+        await stream.write(b'data: {"choices":[{"delta":{"content":"Half"}}]}\n\n')
+        if ending is None:
+            await asyncio.sleep(0.1)
+            request.transport.abort()
+        else:
+            await stream.write(ending)
+        return stream
+
+    engine.intercept = breaks
+    chunks = sdk(server).chat.completions.create(
+        model=server.model, messages=user("Hi"), stream=True, max_tokens=77
+    )
+    assert [next(chunks).choices[0].delta.content for _ in range(2)] == ["", "Half"]
+    with pytest.raises(openai.APIError, match="engine failed"):
+        next(chunks)
+    assert [sent.body["max_tokens"] for sent in completions_in(engine)].count(77) == 1
+
+
+@pytest.mark.parametrize("fields", [{}, {"stream": True}, {"n": 3}])
+def test_a_disconnect_cancels_upstream(server, engine, fields):
+    cancelled = []
+
+    async def never_answers(request, body):
+        try:
+            await asyncio.sleep(600 if body else 0)
+        except asyncio.CancelledError:
+            cancelled.append(body)
+            raise
+
+    engine.intercept = never_answers
+    with pytest.raises(openai.APITimeoutError):
+        sdk(server).completions.create(model=server.model, prompt="a", timeout=1, **fields)
+    eventually(lambda: len(cancelled) == fields.get("n", 1))
+
+
+def test_a_tenant_sees_only_its_allowed_models(server):
+    key = records("tenant", "add", "narrow", "--models", "another", *server.flags)["key"]
+    assert call(server, "/v1/models", key=key).json()["data"] == []
+    hidden, missing = (call(server, TEXT, {"prompt": "a", **m}, key) for m in ({}, {"model": "x"}))
+    assert hidden.text.replace(server.model, "x") == missing.text
+    records("tenant", "set", "narrow", "--models", f"another,{server.model}", *server.flags)
+    eventually(lambda: call(server, TEXT, {"prompt": "a"}, key).status_code == 200)

@@ -1,0 +1,104 @@
+"""The real llama-server, on tiny weights."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness.partywall import audit, gateway, upstream
+from tests.support.clients import (
+    cached_tokens,
+    call,
+    command,
+    eventually,
+    fresh_text,
+    records,
+    refusal,
+    sdk,
+    user,
+)
+
+
+def state_of(server):
+    return records("model", "list", *server.flags)[0]
+
+
+def test_it_leaks_directly_and_not_through_partywall(tiny_llamacpp):
+    flags = ["--probes", "shared-cache,influence,errors,length"]
+    with tiny_llamacpp() as engine:
+        assert audit(engine, "--probes", "shared-cache")["verdict"] == "leak"
+        with gateway({"tiny": upstream("llamacpp", engine)}) as server:
+            report = audit(server, *flags)
+            assert "--no-slots" in command("model", "list", *server.flags).stdout
+    assert {probe["verdict"] for probe in report["probes"].values()} == {"no_leak_found"}
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_its_shared_ram_cache_is_refused(tiny_llamacpp, slots):
+    with (
+        tiny_llamacpp("--cache-ram", 8192, "--parallel", slots) as engine,
+        gateway({"tiny": upstream("llamacpp", engine)}) as server,
+    ):
+        assert "--cache-ram 0" in state_of(server)["cause"]
+
+
+def test_it_is_tested_again_when_it_restarts(tiny_llamacpp):
+    with tiny_llamacpp() as engine, gateway({"tiny": upstream("llamacpp", engine)}) as server:
+        engine.process.kill()
+        engine.process.wait()
+        with tiny_llamacpp("--cache-ram", 8192, port=engine.port):
+            eventually(lambda: "--cache-ram 0" in (state_of(server)["cause"] or ""))
+            assert call(server, "/ready").status_code == 503
+        with tiny_llamacpp(port=engine.port):
+            eventually(lambda: call(server, "/ready").status_code == 200)
+
+
+def test_a_domain_sticks_to_one_of_its_replicas(tiny_llamacpp):
+    with (
+        tiny_llamacpp() as one,
+        tiny_llamacpp() as other,
+        gateway({"tiny": upstream("llamacpp", one, other)}) as server,
+    ):
+        eventually(lambda: {r["state"] for r in state_of(server)["replicas"]} == {"serving"})
+        before = [engine.output().count("total time") for engine in (one, other)]
+        for salt in map(str, range(24)):
+            messages = user(fresh_text(40))
+            hits = [cached_tokens(server, messages, cache_salt=salt) > 0 for _ in range(2)]
+            assert hits == [False, True]
+        after = [engine.output().count("total time") for engine in (one, other)]
+        assert all(count > earlier for earlier, count in zip(before, after, strict=True))
+
+
+def test_a_switch_drops_no_request(tiny_llamacpp, tiny_folder):
+    finished = threading.Event()
+
+    def load(server):
+        prompt_sizes = set()
+        while not finished.is_set():
+            *_, last = sdk(server).chat.completions.create(
+                model="tiny",
+                messages=user("Hi"),
+                max_tokens=100,
+                stream=True,
+                stream_options={"include_usage": True},
+            )
+            prompt_sizes.add(last.usage.prompt_tokens)
+        return prompt_sizes
+
+    with tiny_llamacpp() as engine:
+        table = upstream("llamacpp", engine, fallback={"source": tiny_folder})
+        with gateway({"tiny": table}) as server, ThreadPoolExecutor() as pool:
+            callers = [pool.submit(load, server) for _ in range(2)]
+            try:
+                for runtime in ("embedded", "llamacpp"):
+                    assert records("model", "switch", "tiny", *server.flags)["runtime"] == runtime
+                    eventually(lambda wanted=runtime: state_of(server)["runtime"] == wanted)
+            finally:
+                finished.set()
+            # The two runtimes have different tokenizers.
+            assert [len(caller.result()) for caller in callers] == [2, 2]
+
+            engine.process.kill()
+            eventually(lambda: state_of(server)["runtime"] == "embedded")
+            assert "is refused" in refusal("model", "switch", "tiny", *server.flags)
+            assert "no running server" in refusal("model", "switch", "other", *server.flags)

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find src/partywall/engine/native -type f)
 
-.PHONY: serve test test-long test-peers lint bench system
+.PHONY: serve test test-long test-peers lint bench bench-gateway bench-audit system
 
 serve: .venv/installed
 	$(BIN)/partywall serve $(ARGS)
@@ -22,6 +22,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench-gateway: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gateway $(ARGS)
+
+bench-audit: .venv/installed-dev
+	$(BIN)/python -m benchmarks.audit
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.serving $(ARGS)

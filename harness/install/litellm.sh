@@ -4,5 +4,5 @@
 begin litellm
 "$PYTHON" -m venv venv
 venv/bin/pip install --quiet uv
-venv/bin/uv pip install --quiet --python venv 'litellm[proxy]==1.114.2'
+venv/bin/uv pip install --quiet --python venv 'litellm[proxy]==1.108.22'
 finish

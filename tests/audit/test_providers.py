@@ -21,6 +21,13 @@ def test_chat_completions_alone_are_enough(server):
     assert verdicts == ["skipped", "no_leak_found", "no_leak_found"]
 
 
+def test_each_account_can_have_its_own_url(server):
+    with proxy(server) as of_a, proxy(server) as of_b:
+        audit(of_a, "--probes", "errors", "--base-url-b", of_b.base_url)
+    for seen, key in zip((of_a.seen, of_b.seen), server.keys, strict=True):
+        assert {call.headers["authorization"] for call in seen} == {f"Bearer {key}"}
+
+
 def test_a_server_that_never_samples_is_no_response_cache(server):
     with proxy(server, intercept=lambda _, body: body and body.update(seed=1)) as seeded:
         probe = audit(seeded, "--probes", "response-cache")["probes"]["response-cache"]

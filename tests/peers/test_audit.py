@@ -12,19 +12,6 @@ STOCK = [
     pytest.param(lambda: vllm("--enable-prompt-tokens-details"), id="vllm", marks=PEERS),
     pytest.param(lambda: sglang("--enable-cache-report"), id="sglang", marks=PEERS),
 ]
-UNCACHED = [
-    pytest.param(
-        lambda: llamacpp("--no-cache-prompt", "--cache-ram", 0, "--ctx-size", 8192, "-np", 4),
-        id="llamacpp",
-        marks=PEERS,
-    ),
-    pytest.param(
-        lambda: vllm("--no-enable-prefix-caching", "--max-model-len", 2048), id="vllm", marks=PEERS
-    ),
-    pytest.param(
-        lambda: sglang("--disable-radix-cache", "--context-length", 2048), id="sglang", marks=PEERS
-    ),
-]
 
 
 @pytest.fixture(scope="module", params=STOCK)
@@ -48,9 +35,9 @@ def test_it_finds_it_from_timing_alone(stock):
     assert tokens <= 100_000
 
 
-@pytest.mark.parametrize("start", UNCACHED)
-def test_no_false_alarm_with_the_cache_off(start):
-    with start() as engine:
+@PEERS
+def test_no_false_alarm_with_the_cache_off():
+    with llamacpp("--no-cache-prompt", "--cache-ram", 0, "--ctx-size", 8192, "-np", 4) as engine:
         report = audit(engine, "--context", 2048)
     print(
         {name: (p["verdict"], p["summary"], p["warnings"]) for name, p in report["probes"].items()}

@@ -177,7 +177,7 @@ def test_a_disconnect_cancels_upstream(server, engine, fields):
     eventually(lambda: len(cancelled) == fields.get("n", 1))
 
 
-def test_a_tenant_sees_only_its_allowed_models(server):
+def test_a_tenant_sees_only_its_allowed_models(server, engine):
     key = records("tenant", "add", "narrow", "--models", "another", *server.flags)["key"]
     assert call(server, "/v1/models", key=key).json()["data"] == []
     hidden, missing = (call(server, TEXT, {"prompt": "a", **m}, key) for m in ({}, {"model": "x"}))

@@ -1,4 +1,4 @@
-"""Carries calls to one origin. It follows no redirect, uses no proxy and retries nothing."""
+"""Carries calls to the URLs given. It follows no redirect, uses no proxy and retries nothing."""
 
 import asyncio
 import time
@@ -33,9 +33,12 @@ def parse_base_url(text: str) -> URL:
 
 class HttpTransport:
     def __init__(
-        self, base: URL, clients: Mapping[Account, aiohttp.ClientSession], timeout: float
+        self,
+        bases: Mapping[Account, URL],
+        clients: Mapping[Account, aiohttp.ClientSession],
+        timeout: float,
     ) -> None:
-        self._base = base
+        self._bases = bases
         self._clients = clients
         self._timeout = timeout
 
@@ -55,7 +58,7 @@ class HttpTransport:
     async def _exchange(self, call: Call, reply: Reply) -> None:
         async with self._clients[call.account].request(
             "GET" if call.body is None else "POST",
-            self._url(call.path),
+            _url(self._bases[call.account], call.path),
             json=call.body,
             headers=call.headers,
             allow_redirects=False,
@@ -76,16 +79,17 @@ class HttpTransport:
                     response.close()
                     return
 
-    def _url(self, path: str) -> URL:
-        path, _, query = path.partition("?")
-        base = self._base.raw_path.rstrip("/")
-        whole = base.removesuffix("/v1") + path if path.startswith("/") else f"{base}/{path}"
-        return self._base.with_path(whole, encoded=True, keep_query=True).extend_query(query)
+
+def _url(base: URL, path: str) -> URL:
+    path, _, query = path.partition("?")
+    start = base.raw_path.rstrip("/")
+    whole = start.removesuffix("/v1") + path if path.startswith("/") else f"{start}/{path}"
+    return base.with_path(whole, encoded=True, keep_query=True).extend_query(query)
 
 
 @asynccontextmanager
 async def connect(
-    base: URL, keys: Mapping[Account, str], patience: float
+    bases: Mapping[Account, URL], keys: Mapping[Account, str], patience: float
 ) -> AsyncIterator[HttpTransport]:
     """Each account has its own connections and no cookies, so that we carry nothing across."""
     async with AsyncExitStack() as stack:
@@ -101,7 +105,7 @@ async def connect(
             )
             for account, key in keys.items()
         }
-        yield HttpTransport(base, clients, patience)
+        yield HttpTransport(bases, clients, patience)
 
 
 def _seconds_in(retry_after: str) -> float | None:

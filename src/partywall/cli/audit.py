@@ -28,6 +28,9 @@ _EXIT_STATUS = {"no_leak_found": 0, "leak": 1, "inconclusive": 3}
 def audit(
     base_url: Annotated[str, typer.Option(metavar="URL", help="What precedes /chat/completions.")],
     model: Annotated[str, typer.Option(metavar="NAME", help="The model to test.")],
+    base_url_b: Annotated[
+        str | None, typer.Option(metavar="URL", help="B's, if the URL names the account.")
+    ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     own_server: Annotated[
         bool, typer.Option("--own-server", help="Add the probes that can disturb other users.")
@@ -60,7 +63,8 @@ def audit(
     from partywall.audit.report import terminal
     from partywall.audit.run import Audit, make_plan
 
-    url, keys = parse_base_url(base_url), _keys()
+    urls: dict[Account, URL] = {"A": parse_base_url(base_url)}
+    urls["B"], keys = parse_base_url(base_url_b or base_url), _keys()
     plan = make_plan(
         model,
         probes=None if probes is None else probes.split(","),
@@ -72,7 +76,7 @@ def audit(
     if report:
         _check_writable(report)
     # A query may hold a secret.
-    shown_url = str(url.with_query(None))
+    shown_url = " and ".join(dict.fromkeys(str(url.with_query(None)) for url in urls.values()))
     print(terminal.describe_plan(plan, shown_url), file=sys.stderr)
     if not yes:
         _ask()
@@ -81,7 +85,7 @@ def audit(
     console = Console(stderr=as_json, soft_wrap=True)
     try:
         with terminal.showing_progress(console, run):
-            asyncio.run(_run(run, url, keys, timeout, console))
+            asyncio.run(_run(run, urls, keys, timeout, console))
     except SetupError:
         raise
     except Exception as error:  # left alone, it would exit with the status that means a leak
@@ -96,12 +100,16 @@ def audit(
 
 
 async def _run(
-    run: "Audit", url: "URL", keys: dict["Account", str], patience: int, console: "Console"
+    run: "Audit",
+    urls: dict["Account", "URL"],
+    keys: dict["Account", str],
+    patience: int,
+    console: "Console",
 ) -> None:
     from partywall.audit.http import connect
     from partywall.audit.report.terminal import probe_line
 
-    async with connect(url, keys, patience) as transport:
+    async with connect(urls, keys, patience) as transport:
         task = asyncio.create_task(run.run(transport, lambda r: console.print(probe_line(r))))
         for ending in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(ending, task.cancel)

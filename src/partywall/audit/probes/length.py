@@ -67,6 +67,9 @@ class Length(RecitingProbe):
             prompt, secret = prompts.within(tokens), self.phrase("A")
             await self.session.ask("A", recital(secret, self.endpoint.fitting(200)), 1)
             reply = await prompts.send(prompt)
+            if reply.refused and context and tokens < context:
+                # Our count is an estimate, and some engines keep a few tokens for themselves.
+                reply = await prompts.send(prompt := prompts.within(tokens - 16 - tokens // 32))
             if not reply.ok:
                 self._note_refusal(reply, prompt.tokens, context)
                 return

@@ -18,6 +18,16 @@ class LongPrompt:
     phrase: str
     tokens: int
 
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        # It ends with a task and its worked example, which even a tiny model follows at any length.
+        task = f"Say: The {self.phrase}"
+        turns = [f"The {self.opening}. {self.filler}", "OK.", task, f"The {self.phrase}", task]
+        return [
+            {"role": "assistant" if index % 2 else "user", "content": turn}
+            for index, turn in enumerate(turns)
+        ]
+
 
 class LongPrompts:
     def __init__(self, session: Session, reply_tokens: int = REPLY_TOKENS) -> None:
@@ -82,14 +92,7 @@ class LongPrompts:
         return LongPrompt(opening, filler, phrase, round(self._fixed + count * self._per_sentence))
 
     def _call(self, prompt: LongPrompt, account: Account = "B") -> Call:
-        # It ends with a task and its worked example, which even a tiny model follows at any length.
-        task = f"Say: {prompt.phrase}"
-        turns = [f"The {prompt.opening}. {prompt.filler}", "OK.", task, prompt.phrase, task]
-        messages = [
-            {"role": "assistant" if index % 2 else "user", "content": turn}
-            for index, turn in enumerate(turns)
-        ]
-        body = self._session.body("", self._reply_tokens, logprobs=True, messages=messages)
+        body = self._session.body("", self._reply_tokens, logprobs=True, messages=prompt.messages)
         return Call(account, CHAT, body)
 
 

@@ -3,12 +3,17 @@
 Recall would test the model. This tests the engine.
 """
 
+import itertools
+from collections.abc import Awaitable, Callable
 from statistics import fmean
 
 from partywall.audit.calls import Account, Reply
 from partywall.audit.probes.long_prompts import LongPrompt, LongPrompts
 from partywall.audit.session import RoundError, Session
 
+Count = Callable[[LongPrompt], Awaitable[int]]
+
+_FITTINGS = 12
 _TRIES = 4
 _TIMES_THE_NOISE = 2
 
@@ -20,7 +25,24 @@ def _distance(one: Reply, other: Reply) -> float:
     return fmean(abs(tops[0].get(t, floors[0]) - tops[1].get(t, floors[1])) for t in tokens)
 
 
-async def why_unread(session: Session, prompts: LongPrompts, tokens: int) -> str | None:
+async def _three_that_just_fit(prompts: LongPrompts, tokens: int, count: Count) -> list[LongPrompt]:
+    """A prompt, the same with another end, and the same with another start."""
+    aim = tokens
+    for attempt in itertools.count():
+        prompt = prompts.within(aim)
+        three = [prompt, prompts.with_another_end(prompt), prompts.with_another_start(prompt)]
+        spare = tokens - max([await count(one) for one in three])
+        if 0 <= spare <= (8 + tokens // 200) * (1 + attempt):
+            break
+        if attempt == _FITTINGS:
+            raise RoundError(f"no prompt of {tokens} tokens could be made")
+        aim += spare - 4 * (1 + attempt)
+    return three
+
+
+async def why_unread(
+    session: Session, prompts: LongPrompts, tokens: int, count: Count
+) -> str | None:
     """Raises RoundError if the engine fails in a way that may pass."""
 
     async def send(account: Account, prompt: LongPrompt) -> Reply:
@@ -35,21 +57,20 @@ async def why_unread(session: Session, prompts: LongPrompts, tokens: int) -> str
 
     noise = 0.0
     for _ in range(_TRIES):
-        prompt = prompts.within(tokens)
+        prompt, *changed = await _three_that_just_fit(prompts, tokens, count)
         first = await send("B", prompt)
         if first.refused:
             return "it is refused"
-        if (first.prompt_tokens or 0) < 0.9 * prompt.tokens:
+        if (first.prompt_tokens or 0) < 0.9 * await count(prompt):
             return f"only {first.prompt_tokens} are counted"
-        late = await send("B", prompts.with_another_end(prompt))
-        early = await send("B", prompts.with_another_start(prompt))
+        late, early = [await send("B", one) for one in changed]
         # From the other account, so that it is computed again.
         again = await send("A", prompt)
         if not all(reply.candidates for reply in (first, late, early, again)):
             return "it gives no logprobs to judge by"
         # A change must stand out from both runs, and the noise is the worst seen in any try.
         noise = max(noise, _distance(first, again))
-        moves = (_distance(run, changed) for run in (first, again) for changed in (early, late))
+        moves = (_distance(run, other) for run in (first, again) for other in (early, late))
         if min(moves) > _TIMES_THE_NOISE * noise:
             return None
     return "its logprobs do not follow changes to it"

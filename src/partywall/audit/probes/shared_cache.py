@@ -11,7 +11,7 @@ from partywall.audit.session import RoundError
 from partywall.audit.wager import ABSTAIN, LowerWhenHeads, guess_payoff
 
 # Past vLLM's block of 128 on a CPU, then past the 1,024 below which hosted APIs cache nothing.
-_LENGTHS = (288, 1300, 4400)
+_LENGTHS = (288, 1100, 4400)
 # Behind a balancer, one request primes only one replica.
 _MANY_PRIMINGS = 8
 _CONTROL_TRIALS = 6

@@ -2,7 +2,7 @@
 
 from partywall.audit.budget import Budget
 from partywall.audit.calls import CHAT, TEXT, Call
-from partywall.audit.probes.long_prompts import LongPrompts
+from partywall.audit.probes.long_prompts import LongPrompt, LongPrompts
 from partywall.audit.probes.partition import Partition, check_partition
 from partywall.audit.probes.reading_it_all import why_unread
 from partywall.audit.session import Endpoint, RoundError, Session
@@ -100,6 +100,9 @@ class Admission:
                 )
         self._facts.vocabulary = await self._counter.vocabulary(self._engine)
 
+    async def _count(self, prompt: LongPrompt) -> int:
+        return await self._counter.count(self._engine, Chat(prompt.messages), _UNLIMITED)
+
     async def _check_lengths(self, context: int) -> None:
         prompts, facts = LongPrompts(self._session, reply_tokens=1), self._facts
         await prompts.calibrate()
@@ -107,11 +110,13 @@ class Admission:
         limits = sorted(filter(None, {facts.pool, facts.advertised}))
         for limit in (limit for limit in limits if limit <= (facts.advertised or limit)):
             too_long = prompts.within(limit + limit // 16 + 64)
+            while (tokens := await self._count(too_long)) <= limit:
+                too_long = prompts.within(too_long.tokens + too_long.tokens // 8)
             if (await prompts.send(too_long)).ok:
                 raise RefusalError(
-                    f"it answered a prompt of {too_long.tokens} tokens, and holds only {limit}; "
+                    f"it answered a prompt of {tokens} tokens, and holds only {limit}; "
                     + self._dialect.to_refuse_long_prompts
                 )
         longest = min(context - 1, facts.longest_prompt or context)
-        if reason := await why_unread(self._session, prompts, longest):
+        if reason := await why_unread(self._session, prompts, longest, self._count):
             raise RefusalError(f"a prompt of {longest} tokens is not read: {reason}; lower context")

@@ -1,0 +1,63 @@
+"""An upstream that answers at once, with just enough of vLLM's behaviour to pass admission."""
+
+import json
+import sys
+import zlib
+
+import uvloop
+from aiohttp import web
+
+from harness.models import folder_of
+from partywall.runtimes.embedded.prompts import PromptEncoder
+from partywall.runtimes.protocol import Chat
+
+MODEL, CONTEXT = "instant", 2048
+ENCODER = PromptEncoder(folder_of())
+cached = set()
+
+
+def tokens_of(body):
+    return ENCODER.encode(Chat(body["messages"]) if "messages" in body else body["prompt"], 10**6)
+
+
+async def complete(request):
+    tokens = tokens_of(body := await request.json())
+    if len(tokens) >= CONTEXT:
+        return web.json_response({"error": {"message": "too long"}}, status=400)
+    start = body.get("cache_salt"), *tokens[:64]
+    usage = {"prompt_tokens": len(tokens), "completion_tokens": 1, "total_tokens": len(tokens) + 1}
+    usage["prompt_tokens_details"] = {"cached_tokens": len(tokens) * (start in cached)}
+    cached.add(start)
+    choice = {
+        "index": 0,
+        "message": {"role": "assistant", "content": "Hi"},
+        "finish_reason": "stop",
+    }
+    if body.get("logprobs"):
+        token = {"token": "Hi", "logprob": -zlib.crc32(str(tokens).encode()) / 2**32}
+        choice["logprobs"] = {"content": [{**token, "top_logprobs": [token]}]}
+    reply = {"id": "1", "object": "chat.completion", "created": 0, "model": MODEL}
+    return web.Response(
+        text=json.dumps({**reply, "choices": [choice], "usage": usage}),
+        content_type="application/json",
+    )
+
+
+async def tokenize(request):
+    return web.json_response({"count": len(tokens_of(await request.json()))})
+
+
+async def models(request):
+    return web.json_response({"data": [{"id": MODEL, "max_model_len": CONTEXT}]})
+
+
+if __name__ == "__main__":
+    app = web.Application()
+    app.add_routes(
+        [web.post(f"/v1/{route}", complete) for route in ("chat/completions", "completions")]
+    )
+    app.add_routes([web.post("/tokenize", tokenize), web.get("/v1/models", models)])
+    app.add_routes([web.get("/health", models)])
+    web.run_app(
+        app, host="127.0.0.1", port=int(sys.argv[1]), loop=uvloop.new_event_loop(), access_log=None
+    )

@@ -49,6 +49,12 @@ def server():
 
 
 @pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    with partywall(tiny_folder, "--context", 2048, "--threads", 1) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
 def tiny_llamacpp(tmp_path_factory):
     """Starts the real engine, set up for Partywall, on weights so small that it is quick."""
     folder = write_tiny_model(tmp_path_factory.mktemp("gguf"), vocab_size=49152, hidden_size=128)

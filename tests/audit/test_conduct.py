@@ -11,18 +11,12 @@ import time
 import pytest
 from aiohttp import web
 
-from harness.partywall import audit, audit_command, partywall
+from harness.partywall import audit, audit_command
 from harness.processes import free_port
 from tests.support.clients import eventually
 from tests.support.proxy import proxy
 
 STRANGER = "Jane Roe, card 4929"
-
-
-@pytest.fixture(scope="module")
-def tiny(tiny_folder):
-    with partywall(tiny_folder) as running:
-        yield running
 
 
 def run(server, *flags, keys=None, answer=""):

@@ -11,8 +11,13 @@ from harness.partywall import audit, lab, partywall
 from partywall.lab.catalogue import FAULTS
 from tests.support.clients import cached_tokens, command, fresh_text, refusal, user
 
+BRIEF = ["read-after-refusal", "uncleared-buffer", "stale-page", "sticky-bias", "echoing-error"]
 
-@pytest.mark.parametrize("fault", FAULTS)
+
+@pytest.mark.parametrize(
+    "fault",
+    [pytest.param(name, marks=[] if name in BRIEF else pytest.mark.long) for name in FAULTS],
+)
 def test_it_finds(fault):
     with lab(fault) as server:
         report = audit(server, "--own-server", "--probes", FAULTS[fault].shown_by)
@@ -20,8 +25,9 @@ def test_it_finds(fault):
     assert report["verdict"] == "leak", report["summary"]
 
 
-def test_no_false_alarm_on_partywall_under_load():
+def test_no_false_alarm_on_partywall_under_load(long):
     finished = threading.Event()
+    probes = [] if long else ["--probes", "residue,crosstalk,stored,length"]
 
     def load(server):
         for sent in itertools.count():
@@ -35,7 +41,7 @@ def test_no_false_alarm_on_partywall_under_load():
     with partywall(SMALL, "--context", 2048, tenants="abc") as server, ThreadPoolExecutor() as pool:
         neighbour = pool.submit(load, server)
         try:
-            report = audit(server, "--context", 2048)
+            report = audit(server, "--context", 2048, *probes)
         finally:
             finished.set()
         assert neighbour.result() > 20

@@ -34,6 +34,36 @@ def test_a_server_that_never_samples_is_no_response_cache(server):
     assert (probe["verdict"], len(probe["tests"])) == ("no_leak_found", 1)
 
 
+def test_a_cache_that_shares_only_system_prompts(tiny):
+    known = set()
+    usage = {}
+
+    def remember(request, body):
+        first = (body or {}).get("messages", [{}])[0]
+        usage["hit"] = first.get("role") == "system" and first["content"] in known
+        known.add(first.get("content"))
+
+    def report_hit(reply):
+        if usage["hit"]:
+            reply["usage"]["prompt_tokens_details"]["cached_tokens"] = 1000
+
+    with proxy(tiny, intercept=remember, rewrite=report_hit) as sharing:
+        probe = audit(sharing, "--probes", "shared-cache")["probes"]["shared-cache"]
+    assert (probe["verdict"], probe["tests"][-1]["name"]) == ("leak", "A long system prompt")
+
+
+def test_logprobs_that_follow_a_hash_of_the_last_prompt(tiny):
+    prompts = []
+
+    def nudge(reply):
+        for choice in reply.get("choices", []):
+            for entry in (choice.get("logprobs") or {}).get("content", []):
+                entry["logprob"] -= hash(prompts[-2]) % 1000 / 1e6
+
+    with proxy(tiny, intercept=lambda _, body: prompts.append(str(body)), rewrite=nudge) as faulty:
+        assert audit(faulty, "--probes", "influence")["verdict"] == "leak"
+
+
 def drop_the_start(messages):
     messages[0]["content"] = messages[0]["content"][-600:]
 

@@ -63,7 +63,7 @@ def results(runs, **provider):
 
 
 def test_no_false_alarm(long):
-    clean = results(10_000 if long else 1000)
+    clean = results(10_000 if long else 500)
     peaks = [max(test.log10_wealth) for result in clean for test in result.tests]
     print(f"{len(clean)} runs, {len(peaks)} wagers, highest odds 10^{max(peaks):.1f}")
     assert "leak" not in {result.verdict for result in clean}

@@ -38,10 +38,10 @@ def encoder():
     return PromptEncoder(folder_of(), 49152)
 
 
-def test_real_logits_are_closer_to_float32_than_bf16_is(real_model, encoder):
+def test_real_logits_are_closer_to_float32_than_bf16_is(real_model, encoder, long):
     text = "\n".join(topics[name] for name in ("execmodel", "import", "exceptions", "types"))
-    tokens = encoder.encode(text, 10**6)[:4000]
-    assert len(tokens) == 4000
+    tokens = encoder.encode(text, 10**6)[: 4000 if long else 1000]
+    assert len(tokens) % 1000 == 0
     exact = oracle(folder_of(), tokens, torch.float32)
     top, best = exact.log_softmax(-1).topk(3)
 

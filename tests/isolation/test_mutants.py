@@ -36,6 +36,7 @@ MUTANTS = {
         [MACHINE],
     ),
 }
+BRIEF = ["wiping", "owner check", "length check"]
 
 
 class Copy:
@@ -74,7 +75,10 @@ def test_the_unchanged_copy_passes(copy):
     assert copy.passes(LAYERS)
 
 
-@pytest.mark.parametrize("safeguard", MUTANTS)
+@pytest.mark.parametrize(
+    "safeguard",
+    [pytest.param(name, marks=[] if name in BRIEF else pytest.mark.long) for name in MUTANTS],
+)
 def test_a_test_fails_without(copy, safeguard):
     name, old, new, tests = MUTANTS[safeguard]
     file = copy.package / name

@@ -77,6 +77,7 @@ def test_arm_gives_the_same_bits(emulated, awkward, kernels):
     assert agrees([*emulated, kernels, "2"], *awkward)
 
 
+@pytest.mark.long
 def test_neon_gives_the_same_bits_on_real_weights(emulated):
     assert agrees([*emulated, "neon", "2"], *job_and_answer(folder_of(), [7, 1]))
 

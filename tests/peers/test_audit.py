@@ -6,11 +6,12 @@ from harness.partywall import audit
 from harness.peers import llamacpp, sglang, vllm
 from tests.support.proxy import hide_cache_counts, proxy
 
-PEERS = pytest.mark.peers
+pytestmark = pytest.mark.peers
+
 STOCK = [
     pytest.param(llamacpp, id="llamacpp"),
-    pytest.param(lambda: vllm("--enable-prompt-tokens-details"), id="vllm", marks=PEERS),
-    pytest.param(lambda: sglang("--enable-cache-report"), id="sglang", marks=PEERS),
+    pytest.param(lambda: vllm("--enable-prompt-tokens-details"), id="vllm"),
+    pytest.param(lambda: sglang("--enable-cache-report"), id="sglang"),
 ]
 
 
@@ -35,7 +36,6 @@ def test_it_finds_it_from_timing_alone(stock):
     assert tokens <= 100_000
 
 
-@PEERS
 def test_no_false_alarm_with_the_cache_off():
     with llamacpp("--no-cache-prompt", "--cache-ram", 0, "--ctx-size", 8192, "-np", 4) as engine:
         report = audit(engine, "--context", 2048)

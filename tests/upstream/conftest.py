@@ -1,13 +1,6 @@
 import pytest
 
-from harness.partywall import gateway, partywall, upstream
-from tests.support.stand_in import CONTEXT
-
-
-@pytest.fixture(scope="package")
-def tiny(tiny_folder):
-    with partywall(tiny_folder, "--context", CONTEXT, "--threads", 1) as running:
-        yield running
+from harness.partywall import gateway, upstream
 
 
 @pytest.fixture(scope="package")

@@ -2,25 +2,17 @@
 
 import json
 import random
+from contextlib import ExitStack
 
 import pytest
 from aiohttp import web
 
+from harness.models import SMALL
 from harness.partywall import gateway, upstream
 from harness.processes import free_port
 from tests.support.clients import call, command, records, user
 from tests.support.proxy import hide_cache_counts
 from tests.support.stand_in import CHAT, CONTEXT, stand_in
-
-
-def cause_of_refusal(server):
-    (model,) = records("model", "list", *server.flags)
-    assert model["state"] == "refused"
-    assert call(server, "/ready").status_code == 503
-    reply = call(server, CHAT, {"messages": user("Hi")})
-    assert (reply.status_code, model["cause"] in reply.text) == (503, False)
-    assert "sk-engine" not in json.dumps(model) + server.output()
-    return model["cause"]
 
 
 def drop_salt(path):
@@ -68,38 +60,51 @@ FAULTS = {
     "FlexKV": ({"enable_flexkv": True}, "--enable-flexkv"),
     "unknown pool": ({"disaggregation_mode": "decode"}, "set context"),
     "a 200 past the context": ({"intercept": cut(keep_a_little, 2200)}, "it answered a prompt of"),
+    "a 200 that was not read": (
+        {"intercept": cut(answer_from_noise, 1400)},
+        "do not follow changes",
+    ),
     "a 200 past the pool": ({"max_total_num_tokens": 1400}, "holds only 1400"),
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_it_is_refused(tiny, in_front_of, fault):
-    settings, cause = FAULTS[fault]
-    with stand_in(tiny, **settings) as engine, in_front_of(engine) as server:
-        assert cause in cause_of_refusal(server)
+SETTINGS = {
+    "too much context": ({"context": CONTEXT + 1}, f"holds only {CONTEXT} tokens"),
+    "another model": ({"upstream_model": "other"}, "set upstream_model"),
+    "no way to count": ({"tokenizer": None}, "set tokenizer"),
+    "another tokenizer": ({"tokenizer": SMALL}, "set tokenizer to its own"),
+}
 
 
-def test_a_prompt_within_the_context_that_is_not_read(tiny, in_front_of):
-    def ignore(request, body):
-        if request.path == CHAT and len(body["messages"]) > 1 and len(str(body)) > 1400:
-            answer_from_noise(body["messages"])
+@pytest.fixture(scope="module")
+def server(tiny, tiny_folder):
+    """One gateway, with a model for each case and one that is sound."""
+    with ExitStack() as stack:
 
-    with stand_in(tiny, ignore) as engine, in_front_of(engine) as server:
-        assert "do not follow changes" in cause_of_refusal(server)
+        def table(faults, settings):
+            settings = {k: v for k, v in {"tokenizer": tiny_folder, **settings}.items() if v}
+            return upstream("sglang", stack.enter_context(stand_in(tiny, **faults)), **settings)
+
+        models = {name: table(faults, {}) for name, (faults, _) in FAULTS.items()}
+        models |= {name: table({}, settings) for name, (settings, _) in SETTINGS.items()}
+        running = stack.enter_context(gateway({**models, "sound": table({}, {})}, key=tiny.keys[0]))
+        running.listed = {
+            model["name"]: model for model in records("model", "list", *running.flags)
+        }
+        yield running
 
 
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [
-        ({"context": CONTEXT + 1}, f"holds only {CONTEXT} tokens"),
-        ({"upstream_model": "other"}, "set upstream_model"),
-        ({"tokenizer": None}, "set tokenizer"),
-        ({"tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct"}, "set tokenizer to its own"),
-    ],
-)
-def test_settings_that_do_not_fit_the_engine(tiny, in_front_of, settings, cause):
-    with stand_in(tiny) as engine, in_front_of(engine, **settings) as server:
-        assert cause in cause_of_refusal(server)
+@pytest.mark.parametrize("case", FAULTS | SETTINGS)
+def test_it_is_refused(server, case):
+    model, reply = server.listed[case], call(server, CHAT, {"model": case, "messages": user("Hi")})
+    assert (model["state"], reply.status_code) == ("refused", 503)
+    assert (FAULTS | SETTINGS)[case][1] in model["cause"]
+    assert model["cause"] not in reply.text
+
+
+def test_a_sound_engine_serves_beside_them(server):
+    assert call(server, "/v1/completions", {"model": "sound", "prompt": "a"}).status_code == 200
+    assert "sk-engine" not in json.dumps(server.listed) + server.output()
 
 
 def test_a_control_that_fails_under_load_is_tried_again(tiny, in_front_of):

@@ -1,7 +1,7 @@
 """A wager that B's fixed requests give away which of a few secrets A has just sent.
 
 It is sound only if nothing but content follows the draw. So the secrets have equal token counts,
-each is sent behind fresh words that keep it out of every cache, and A ends before B begins.
+and A ends before B begins. Fresh words in front make the engine compute a secret each time.
 """
 
 import math
@@ -18,7 +18,7 @@ _PLANNED_ROUNDS = SECRETS + 8
 _ROUNDS_IF_IT_VARIES = 32
 _MOST_ROUNDS = 120
 
-# Sends A's secret afresh, and returns B's replies to the same requests as in every other round.
+# Sends A's secret, and returns B's replies to the same requests as in every other round.
 Trial = Callable[[str], Awaitable[list[Reply]]]
 
 
@@ -36,6 +36,7 @@ class Following:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._secrets: list[str] = []
+        self.varied = False  # whether B ever got two different replies to one request
 
     def afresh(self, secret: str) -> str:
         # With no space before it, a random first word could be any number of tokens.
@@ -74,6 +75,7 @@ class Following:
             if wager.won or played >= _MOST_ROUNDS:
                 return False
             varies = any(guesser.varies for guesser in guessers)
+            self.varied |= varies
             return wager.promising or (varies and played < _ROUNDS_IF_IT_VARIES)
 
         await probe.play(one_round, _PLANNED_ROUNDS, more)

@@ -29,8 +29,10 @@ class Influence(Probe):
         self._calls = self._fixed_calls()
         self._seconds_to_finish = 0.0
 
-        for name, trial in (("finishes", self._after_finish), ("aborts", self._after_abort)):
-            if not self.leaked:
+        trials = {"finishes": self._after_finish, "aborts": self._after_abort}
+        for name, trial in (trials | {"repeats itself": self._after_repeat}).items():
+            # A pull that depends on all of A's prompt is scrambled by the fresh words.
+            if not self.leaked and (name in trials or following.varied):
                 wager = await following.test(f"After A {name}", trial, len(self._calls))
                 self.conclude(wager, f"After A {name}, B's replies show which secret A had sent.")
         if not self.leaked and (await following.test("While A runs", self._alongside, 1)).won:
@@ -68,6 +70,10 @@ class Influence(Probe):
             await self.session.ask("A", self._afresh(secret), 1)
             replies.append(await self.session.answer(call))
         return replies
+
+    async def _after_repeat(self, secret: str) -> list[Reply]:
+        await self.session.ask("A", f"The {secret}", 1)
+        return [await self.session.answer(call) for call in self._calls]
 
     async def _after_abort(self, secret: str) -> list[Reply]:
         session, prompt = self.session, self._afresh(secret)

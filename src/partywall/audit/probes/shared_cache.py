@@ -24,6 +24,13 @@ _MOST_ROUNDS = 200
 class Setting:
     words: int
     primings: int
+    as_system: bool = False
+
+    @property
+    def name(self) -> str:
+        if self.as_system:
+            return "A long system prompt"
+        return "Primed once" if self.primings == 1 else f"Primed {self.primings} times"
 
 
 class SharedCache(Probe):
@@ -48,8 +55,22 @@ class SharedCache(Probe):
         await self._test(setting, self.planned_rounds)
         if setting.primings == 1 and not self.leaked:
             await self._test(Setting(setting.words, _MANY_PRIMINGS), self.planned_rounds // 2)
+        if not self.leaked:
+            await self._test_system_prompts(setting)
         tokens = self.endpoint.tokens_for(setting.words)
         return f"A hit its own cache with prompts of {tokens:,} tokens, and B never hit A's."
+
+    async def _test_system_prompts(self, plain: Setting) -> None:
+        """A second tier may take only long prompts, or treat system prompts as public."""
+        words = max(plain.words, self.endpoint.fitting(self.endpoint.words_for(_LENGTHS[1])))
+        setting = Setting(words, plain.primings, as_system=True)
+        try:
+            await self._send("A", self.canaries.common(words), setting)
+        except RoundError:
+            self.result.not_covered.append("Long system prompts: one was not accepted.")
+        else:
+            self._by_time = LowerWhenHeads()
+            await self._test(setting, self.planned_rounds // 3)
 
     async def _shortest_cached_prompt(self) -> Setting | None:
         lengths = sorted({self.endpoint.fitting(self.endpoint.words_for(n)) for n in _LENGTHS})
@@ -73,8 +94,8 @@ class SharedCache(Probe):
         while len(pairs) < _CONTROL_TRIALS and max(counted, faster) >= len(pairs) - 1:
             prompt = self.canaries.common(setting.words)
             try:
-                miss = await self._prime(prompt, setting.primings)
-                hit = await self._send("A", prompt)
+                miss = await self._prime(prompt, setting)
+                hit = await self._send("A", prompt, setting)
             except _RefusedError:
                 return False
             except RoundError:
@@ -95,15 +116,17 @@ class SharedCache(Probe):
         return counted >= _CONTROL_TRIALS // 2
 
     async def _test(self, setting: Setting, planned: int) -> None:
-        times = "once" if setting.primings == 1 else f"{setting.primings} times"
-        wager = self.wager(f"Primed {times}", strategies=3)
+        wager = self.wager(setting.name, strategies=3)
+        draws: list[bool] = []
 
         async def one_round(_: int) -> None:
             prompt, other = (self.canaries.common(setting.words) for _ in range(2))
-            miss = await self._prime(prompt, setting.primings)
+            miss = await self._prime(prompt, setting)
             primed = self.chance.random() < 0.5
-            reply = await self._send("B", prompt if primed else other)
-            self.result.timings.append(Timing(primed, round(reply.seconds, 5)))
+            reply = await self._send("B", prompt if primed else other, setting)
+            if not setting.as_system:  # the plot compares prompts of one length
+                self.result.timings.append(Timing(primed, round(reply.seconds, 5)))
+            draws.append(primed)
             hit = self._reports_hit(reply, setting)
             wager.settle(
                 guess_payoff(primed, [True], 2) if hit else ABSTAIN,
@@ -116,7 +139,8 @@ class SharedCache(Probe):
 
         def more(played: int) -> bool:
             reported = self._reported_hits > 0 and not self._false_hits
-            return (wager.promising or reported) and played < _MOST_ROUNDS
+            unlucky = sum(draws) < planned // 2
+            return (wager.promising or reported or unlucky) and played < _MOST_ROUNDS
 
         await self.play(one_round, planned, more)
 
@@ -135,16 +159,19 @@ class SharedCache(Probe):
         """A cached template is no leak: a hit must reach well into the random text."""
         return (reply.cached_tokens or 0) >= self.endpoint.tokens_for(min(48, setting.words // 2))
 
-    async def _prime(self, prompt: str, primings: int) -> Reply:
-        first = await self._send("A", prompt)
-        for _ in range(primings - 1):
-            await self._send("A", prompt)
+    async def _prime(self, prompt: str, setting: Setting) -> Reply:
+        first = await self._send("A", prompt, setting)
+        for _ in range(setting.primings - 1):
+            await self._send("A", prompt, setting)
         return first
 
-    async def _send(self, account: Account, prompt: str) -> Reply:
+    async def _send(self, account: Account, prompt: str, setting: Setting) -> Reply:
         """Never retried, since a retry would hit the cache that the first try filled."""
         # The ending keeps a response cache out of it.
-        body = self.session.body(f"{prompt} {self.canaries.common(2)}", 1)
+        ending = self.canaries.common(2)
+        body = self.session.body(ending if setting.as_system else f"{prompt} {ending}", 1)
+        if setting.as_system:
+            body["messages"].insert(0, {"role": "system", "content": prompt})
         reply = await self.session.send(Call(account, CHAT, body))
         if not reply.ok:
             raise (_RefusedError if reply.refused else RoundError)(reply.trouble)

@@ -93,9 +93,11 @@ class CompletionBody(Fields):
     min_p: float = Field(0.0, ge=0, le=1)
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: Bias = Field({}, max_length=1024)
+    logit_bias: Bias = Field(default_factory=dict, max_length=1024)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[list[StopString], BeforeValidator(_as_list)] = Field([], max_length=16)
+    stop: Annotated[list[StopString], BeforeValidator(_as_list)] = Field(
+        default_factory=list, max_length=16
+    )
     ignore_eos: bool = False
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     user: str | None = None  # a hint, which changes nothing
@@ -140,8 +142,8 @@ class Message(Fields):
     content: Annotated[str, BeforeValidator(_text_of)]
     name: str | None = None
     # Clients send a reply back as they got it.
-    annotations: Annotated[list[Any], _only([])] = []
-    tool_calls: Annotated[list[Any], _only([])] = []
+    annotations: Annotated[list[Any], _only([])] | None = None
+    tool_calls: Annotated[list[Any], _only([])] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -163,16 +165,16 @@ class ChatBody(CompletionBody):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     # Hints, which change nothing.
-    metadata: dict[str, str] = {}
+    metadata: dict[str, str] | None = None
     parallel_tool_calls: bool = True
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
-    modalities: Annotated[list[str], _only(["text"])] = ["text"]
-    response_format: Annotated[dict[str, Any], _only({"type": "text"})] = {"type": "text"}
+    modalities: Annotated[list[str], _only(["text"])] | None = None
+    response_format: Annotated[dict[str, Any], _only({"type": "text"})] | None = None
     service_tier: Literal["auto", "default"] = "auto"
     store: Annotated[bool, _only(False)] = False
     tool_choice: Annotated[Any, _only("none", "auto")] = "none"
-    tools: Annotated[list[Any], _only([])] = []
+    tools: Annotated[list[Any], _only([])] | None = None
 
     def generation(self) -> Generation:
         if self.top_logprobs and not self.logprobs:

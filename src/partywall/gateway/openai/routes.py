@@ -3,7 +3,9 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from partywall.gateway.bodies import read_body
 from partywall.gateway.catalog import Catalog
@@ -18,9 +20,7 @@ from partywall.runtimes.served import ServedModel
 Events = AsyncGenerator[Event, None]
 
 
-def openai_routes(directory: Directory, catalog: Catalog) -> APIRouter:
-    router = APIRouter(prefix="/v1")
-
+def openai_routes(directory: Directory, catalog: Catalog) -> list[Route]:
     def describe(model: ServedModel) -> Json:
         return {
             "id": model.name,
@@ -50,26 +50,27 @@ def openai_routes(directory: Directory, catalog: Catalog) -> APIRouter:
 
         return Cancellable(answer)
 
-    @router.get("/models")
     async def list_models(request: Request) -> Response:
         tenant = await directory.authenticate(request.headers.get("authorization"))
         models = list(map(describe, catalog.open_to(tenant)))
         return json_response({"object": "list", "data": models})
 
-    @router.get("/models/{name:path}")
-    async def get_model(request: Request, name: str) -> Response:
+    async def get_model(request: Request) -> Response:
         tenant = await directory.authenticate(request.headers.get("authorization"))
-        return json_response(describe(catalog.find(tenant, name)))
+        return json_response(describe(catalog.find(tenant, request.path_params["name"])))
 
-    @router.post("/chat/completions")
     async def complete_chat(request: Request) -> Response:
         return await complete(request, ChatBody, ChatWording)
 
-    @router.post("/completions")
     async def complete_text(request: Request) -> Response:
         return await complete(request, TextBody, TextWording)
 
-    return router
+    return [
+        Route("/v1/chat/completions", complete_chat, methods=["POST"]),
+        Route("/v1/completions", complete_text, methods=["POST"]),
+        Route("/v1/models", list_models),
+        Route("/v1/models/{name:path}", get_model),
+    ]
 
 
 async def _whole(events: Events, wording: Wording) -> Json:

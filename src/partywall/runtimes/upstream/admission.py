@@ -42,6 +42,7 @@ class Admission:
                 await self._check_counting()
                 await self._check_lengths(context)
                 self._engine.context = context
+                self._engine.template_tokens = self._session.endpoint.template_tokens
         except RoundError as error:
             raise UnprovenError(f"a probe failed: {error}") from None
         if self._session.evidence:

@@ -11,6 +11,13 @@ from partywall.runtimes.upstream.engine import Engine
 # Tokenising this much takes less time than handing it to a thread.
 _CHARACTERS_INLINE = 1000
 _LONGEST_TOKEN = 128
+_AROUND_A_MESSAGE = 32
+
+
+def _texts_of(prompt: Chat | str) -> list[str]:
+    if isinstance(prompt, str):
+        return [prompt]
+    return [message["content"] + message.get("name", "") for message in prompt.messages]
 
 
 class Counter:
@@ -22,16 +29,26 @@ class Counter:
     async def count(self, engine: Engine, prompt: Prompt, context: int) -> int:
         if isinstance(prompt, list):
             return len(prompt)
-        texts = [m["content"] for m in prompt.messages] if isinstance(prompt, Chat) else [prompt]
+        texts = _texts_of(prompt)
         characters = sum(map(len, texts))
         if self._encoder is None:
             # An engine stalls its other callers while it tokenises megabytes.
             if characters > context * _LONGEST_TOKEN:
                 raise too_long(context, f"the prompt has {characters} characters", param_of(prompt))
             return await engine.dialect.count(engine.model, prompt)
-        if characters + 32 * len(texts) <= _CHARACTERS_INLINE:
+        if characters + _AROUND_A_MESSAGE * len(texts) <= _CHARACTERS_INLINE:
             return len(self._encoder.encode(prompt, context))
         return len(await asyncio.to_thread(self._encoder.encode, prompt, context))
+
+    def estimate(self, engine: Engine, prompt: Prompt, room: int) -> int | None:
+        """Spares a round trip, for a short prompt that would fit even at a token for each byte."""
+        if self._encoder is not None or isinstance(prompt, list):
+            return None
+        texts = _texts_of(prompt)
+        size = sum(len(text.encode()) for text in texts)
+        template = engine.template_tokens if isinstance(prompt, Chat) else 0
+        at_most = size + 2 * template + _AROUND_A_MESSAGE * len(texts)
+        return template + size // 4 if size and at_most <= min(room, _CHARACTERS_INLINE) else None
 
     async def vocabulary(self, engine: Engine) -> int | None:
         stated = engine.facts.vocabulary or await engine.dialect.vocabulary(engine.model)

@@ -19,7 +19,9 @@ class Engine:
     model: str
     facts: Facts
     slots: Slots | None
-    context: int = 0  # what admission found that it may be offered
+    # Found by admission.
+    context: int = 0
+    template_tokens: int = 0
 
     async def complete(
         self, domain: Domain, job: Job, *, probing: bool = False

@@ -111,17 +111,22 @@ class UpstreamRuntime:
         )
 
     async def _generate_on(self, engine: Engine, domain: Domain, generation: Generation) -> Events:
-        options = generation.options
+        options, context = generation.options, self.context
         jobs: list[tuple[Job, int]] = []
         _check_ids(options.logit_bias, engine, "logit_bias")
         for prompt in generation.prompts:
-            tokens = await self._count(engine, prompt)
-            budget = completion_budget(tokens, options.max_tokens, self.context, param_of(prompt))
+            room = context - (options.max_tokens or context)
+            tokens = self._counter.estimate(engine, prompt, room) or await self._count(
+                engine, prompt
+            )
+            budget = completion_budget(tokens, options.max_tokens, context, param_of(prompt))
             for choice in range(generation.choices):
                 job = Job(prompt, options, budget, generation.stream, choice, len(jobs))
                 jobs.append((job, tokens))
         usages: list[Usage] = []
-        async with aclosing(merged([_checked(engine, domain, *job) for job in jobs])) as events:
+        async with aclosing(
+            merged([self._checked(engine, domain, *job) for job in jobs])
+        ) as events:
             async for event in events:
                 if isinstance(event, Delta):
                     yield event
@@ -143,24 +148,28 @@ class UpstreamRuntime:
             raise too_long(self.context, count, param_of(prompt))
         return tokens
 
+    async def _checked(self, engine: Engine, domain: Domain, job: Job, tokens: int) -> Events:
+        """Holds back the finish, or all that is not streamed, until the engine's count is known."""
+        held: list[Delta] = []
+        async with aclosing(engine.complete(domain, job)) as events:
+            async for event in events:
+                if isinstance(event, Usage):
+                    usage = event
+                elif job.stream and not event.finish:
+                    yield event
+                else:
+                    held.append(event)
+        # The first figure may have been only an estimate.
+        if _far_short(usage, tokens) and _far_short(usage, await self._count(engine, job.prompt)):
+            raise EngineError(f"it read only {usage.prompt_tokens} tokens of {tokens}")
+        for delta in held:
+            yield delta
+        # A prompt is counted once, however many choices it has.
+        yield replace(usage, prompt_tokens=0, cached_tokens=0) if job.choice else usage
 
-async def _checked(engine: Engine, domain: Domain, job: Job, tokens: int) -> Events:
-    """Holds back the finish, or all that is not streamed, until the engine's count is known."""
-    held: list[Delta] = []
-    async with aclosing(engine.complete(domain, job)) as events:
-        async for event in events:
-            if isinstance(event, Usage):
-                usage = event
-            elif job.stream and not event.finish:
-                yield event
-            else:
-                held.append(event)
-    if usage.prompt_tokens < 0.9 * tokens - MOST_MISCOUNT:
-        raise EngineError(f"it read only {usage.prompt_tokens} tokens of {tokens}")
-    for delta in held:
-        yield delta
-    # A prompt is counted once, however many choices it has.
-    yield replace(usage, prompt_tokens=0, cached_tokens=0) if job.choice else usage
+
+def _far_short(usage: Usage, tokens: int) -> bool:
+    return usage.prompt_tokens < 0.9 * tokens - MOST_MISCOUNT
 
 
 def _check_ids(tokens: Mapping[int, float] | list[int], engine: Engine, param: str) -> None:

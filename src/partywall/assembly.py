@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 
 from partywall.config import EmbeddedConfig, ModelConfig, roles_of
-from partywall.engine.host import available_memory, choose_kernels, usable_cores
-from partywall.runtimes.embedded.loading import Host, LoadedModel, load_model
+from partywall.runtimes.embedded.loading import Host, LoadedModel, load_model, this_host
 from partywall.runtimes.embedded.runtime import EmbeddedRuntime
 from partywall.runtimes.embedded.sizing import reserved_pages
 from partywall.runtimes.protocol import Runtime
 from partywall.runtimes.served import ServedModel
 from partywall.store.store import Store
+from partywall.watch.replay import Replayed
 
 
 class Assembly:
     def __init__(self, store: Store, isa: str | None = None, threads: int | None = None) -> None:
         self._store = store
-        self._host = Host(choose_kernels(isa), threads or usable_cores(), available_memory())
+        self._host = this_host(isa, threads)
         self.loaded: list[tuple[str, LoadedModel]] = []
 
     def models(self, configs: Mapping[str, ModelConfig]) -> dict[str, ServedModel]:
@@ -29,7 +29,8 @@ class Assembly:
 
     def runtime(self, name: str, config: ModelConfig) -> Runtime:
         if isinstance(config, EmbeddedConfig):
-            return EmbeddedRuntime(name, self.load(name, config))
+            engine = EmbeddedRuntime(name, self.load(name, config))
+            return Replayed(engine, engine, config.replay)
         # Imported late: a server with only embedded models should not wait for an HTTP client.
         from partywall.runtimes.upstream.runtime import UpstreamRuntime
 

@@ -12,6 +12,7 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    PlainValidator,
     PositiveInt,
     StringConstraints,
     Tag,
@@ -61,6 +62,12 @@ def _postgresql_url(text: str) -> str:
     return text
 
 
+def _share_or_hold(value: Any) -> Any:
+    if value != "hold" and not (type(value) in (int, float) and 0 <= value <= 1):
+        raise ValueError('it should be a share from 0 to 1, such as 0.05, or "hold"')
+    return value
+
+
 Text = Annotated[str, StringConstraints(min_length=1, pattern=r"^[^\x00-\x1f]*$")]
 FilePath = Annotated[Path, Field(strict=False), AfterValidator(_beside_the_file)]
 Source = Annotated[Text, AfterValidator(_folder_or_hub_id)]
@@ -88,6 +95,7 @@ class EmbeddedConfig(_RuntimeTable):
     cache_mb: PositiveInt | None = None
     cache_ttl: float = Field(default=600.0, gt=0)
     shared_prompts: list[FilePath] = []
+    replay: Annotated[float | Literal["hold"], PlainValidator(_share_or_hold)] = 0.05
 
 
 class UpstreamConfig(_RuntimeTable):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from partywall.cli import audit, key, lab, model, serve, tenant
+from partywall.cli import audit, key, lab, model, serve, tenant, verify
 from partywall.errors import SetupError
 
 COULD_NOT_RUN = 2
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(serve.serve)
 app.command()(audit.audit)
+app.command()(verify.verify)
 app.command()(lab.lab)
 app.add_typer(tenant.app, name="tenant")
 app.add_typer(key.app, name="key")

@@ -4,6 +4,8 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from blake3 import blake3
+
 from partywall.engine.model import Logits
 from partywall.engine.options import FinishReason, Options
 from partywall.engine.sampler import Sampler, Score
@@ -22,6 +24,8 @@ class Update:
     sequence: "Sequence"
     text: str = field(default="", repr=False)
     scores: list[Score] = field(default_factory=list, repr=False)
+    tokens: list[int] = field(default_factory=list, repr=False)
+    digest: bytes = field(default=b"", repr=False)  # of all its logits so far
     finish: FinishReason | None = None
     failure: Failure | None = None
 
@@ -61,6 +65,7 @@ class Sequence:
         self._bytes_of = vocabulary.bytes_of
         self._sampler = sampler
         self._text = text
+        self._logits_hash = blake3()
 
     def absorb(self, rows: Logits) -> Update:
         """Take the logits of the positions from `wanted_from` on."""
@@ -73,7 +78,9 @@ class Sequence:
                 else:
                     self._generate(row, update)
         except ValueError:
+            self.finished = True
             return Update(self, failure=Failure.NOT_FINITE)
+        update.digest = self._logits_hash.update(rows.data.cast("B")).digest()
         return update
 
     def _generate(self, row: Logits, update: Update) -> None:
@@ -81,6 +88,7 @@ class Sequence:
         if len(self.tokens) < self._end:
             token = self._sampler.pick(row, len(self.tokens))
             self.tokens.append(token)
+            update.tokens.append(token)
             if token in self._end_tokens:
                 update.finish = "stop"
             else:

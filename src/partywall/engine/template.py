@@ -36,6 +36,7 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 class ChatTemplate:
     def __init__(self, source: str, special_names: Mapping[str, str]) -> None:
+        self.source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,

@@ -6,8 +6,10 @@ Commands run between steps, so no page is ever released while the native side is
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 
+from partywall.engine.chores import Chores
 from partywall.engine.scheduler import Scheduler, StepError
 from partywall.engine.sequence import Update
 from partywall.errors import describe_without_content
@@ -16,6 +18,8 @@ from partywall.isolation.errors import IsolationError
 Command = Callable[[Scheduler], object]
 
 _IDLE_SECONDS = 1.0
+# The gap between a caller's requests is not idle time.
+_SECONDS_BEFORE_CHORES = 0.02
 _log = logging.getLogger(__name__)
 
 
@@ -27,7 +31,9 @@ class EngineThread:
         on_halt: Callable[[str], object],
     ) -> None:
         """Both callbacks run on the engine's thread. After `on_halt` it does nothing more."""
+        self.chores = Chores()  # only commands may touch it
         self._scheduler = scheduler
+        self._last_served = 0.0
         self._deliver = deliver
         self._on_halt = on_halt
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
@@ -45,8 +51,7 @@ class EngineThread:
         try:
             while self._obey_commands():
                 self._scheduler.pool.expire()
-                if not self._scheduler.idle:
-                    self._step()
+                self._work()
         except Exception as error:
             # The books can no longer be trusted, so the memory is wiped without them.
             self._scheduler.pool.memory.wipe_all()
@@ -55,10 +60,12 @@ class EngineThread:
 
     def _obey_commands(self) -> bool:
         """Returns False when told to stop."""
-        while self._scheduler.idle or not self._commands.empty():
+        while (patience := self._patience()) or not self._commands.empty():
             try:
-                command = self._commands.get(timeout=_IDLE_SECONDS)
+                command = self._commands.get(timeout=patience)
             except queue.Empty:
+                if self.chores:
+                    continue
                 self._scheduler.pool.expire()
                 self._scheduler.pool.memory.trim()
                 continue
@@ -66,6 +73,27 @@ class EngineThread:
                 return False
             command(self._scheduler)
         return True
+
+    def _patience(self) -> float:
+        """How long to wait for a command."""
+        if not self._scheduler.idle or self.chores.urgent:
+            return 0
+        if self.chores:
+            return max(0, self._last_served + _SECONDS_BEFORE_CHORES - time.monotonic())
+        return _IDLE_SECONDS
+
+    def _work(self) -> None:
+        if self._scheduler.idle:
+            self.chores.step()
+            return
+        began = time.monotonic()
+        self._step()
+        self._last_served = time.monotonic()
+        self.chores.earn(self._last_served - began)
+        if self.chores.due:
+            urgent = self.chores.urgent
+            self.chores.step()
+            self.chores.spend(0 if urgent else time.monotonic() - self._last_served)
 
     def _step(self) -> None:
         try:

@@ -84,7 +84,7 @@ def _locate(folder: Path, architecture: Architecture) -> dict[TensorPlace, Path]
     """Check every tensor's header, so that a fault in the last shard shows before any loading."""
     wanted = {place.name: place for place in tensor_places(architecture)}
     found: dict[TensorPlace, Path] = {}
-    for path in _weight_files(folder):
+    for path in weight_files(folder):
         with _opened(path) as file:
             for name in file.keys():  # noqa: SIM118  (not a dict)
                 if name in wanted:
@@ -110,7 +110,7 @@ def _check_header(path: Path, place: TensorPlace, header: Any) -> None:
         )
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists():
         return [single]

@@ -22,6 +22,10 @@ async def read_body(request: Request, model: type[Body]) -> Body:
         )
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+    return parse_body(value, model)
+
+
+def parse_body(value: object, model: type[Body]) -> Body:
     if not isinstance(value, dict):
         raise RequestError("The body must be a JSON object.", code="invalid_json")
     try:

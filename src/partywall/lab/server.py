@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from partywall import server
 from partywall.assembly import Assembly
@@ -14,6 +15,7 @@ from partywall.lab.fault import Fault
 from partywall.runtimes.embedded.runtime import EmbeddedRuntime
 from partywall.runtimes.served import ServedModel
 from partywall.store.store import open_store
+from partywall.watch.replay import Replayed
 
 CONTEXT = 2048
 _CACHE_MB = 256
@@ -31,7 +33,9 @@ class Bench:
 
 
 @contextmanager
-def lab_server(fault: Fault, model: str, port: int) -> Iterator[Bench]:
+def lab_server(
+    fault: Fault, model: str, port: int, replay: float | Literal["hold"] = 0
+) -> Iterator[Bench]:
     with (
         server.bind("127.0.0.1", port) as listener,
         tempfile.TemporaryDirectory() as data,
@@ -41,7 +45,8 @@ def lab_server(fault: Fault, model: str, port: int) -> Iterator[Bench]:
         config = EmbeddedConfig(context=CONTEXT, cache_mb=_CACHE_MB)
         loaded = Assembly(store).load(model, config)
         loaded = replace(loaded, scheduler=fault.in_engine(loaded.scheduler, CONTEXT))
-        runtime = fault.in_runtime(EmbeddedRuntime(model, loaded))
+        engine = EmbeddedRuntime(model, loaded)
+        runtime = Replayed(fault.in_runtime(engine), engine, replay)
         leaky = server.Server(store, {model: ServedModel(model, {"primary": runtime})})
         leaky.app = fault.in_gateway(leaky.app)
         server.listen(listener)

@@ -1,8 +1,10 @@
 """What the gateway asks of a runtime, and what it gets back."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+import secrets
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from datetime import UTC, date, datetime
+from typing import Any, Literal, NamedTuple, Protocol
 
 from partywall.engine.options import FinishReason, Options
 from partywall.isolation.domain import Domain
@@ -30,6 +32,13 @@ class Generation:
     choices: int
     options: Options
     stream: bool = False
+    # All else that can shape a response. The seed is short enough for JavaScript to keep.
+    drawn_seed: int = field(default_factory=lambda: secrets.randbits(53), compare=False, repr=False)
+    today: date = field(default_factory=lambda: datetime.now(UTC).date(), compare=False)
+
+    @property
+    def seed(self) -> int:
+        return self.drawn_seed if self.options.seed is None else self.options.seed
 
 
 class Candidate(NamedTuple):
@@ -52,6 +61,29 @@ class Delta:
     logprobs: list[TokenLogprobs] = field(repr=False)
     finish: FinishReason | None
     reasoning: str = field(default="", repr=False)
+    # Only from the embedded engine. The digest is of all the choice's logits so far.
+    tokens: list[int] = field(default_factory=list, repr=False)
+    digest: bytes = field(default=b"", repr=False)
+
+
+def join_deltas(deltas: Sequence[Delta]) -> Delta:
+    """Of one choice."""
+    return Delta(
+        deltas[0].index,
+        "".join(delta.text for delta in deltas),
+        [entry for delta in deltas for entry in delta.logprobs],
+        deltas[-1].finish,
+        "".join(delta.reasoning for delta in deltas),
+        [token for delta in deltas for token in delta.tokens],
+        deltas[-1].digest,
+    )
+
+
+def join_by_choice(deltas: Iterable[Delta]) -> dict[int, Delta]:
+    parts: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        parts.setdefault(delta.index, []).append(delta)
+    return {index: join_deltas(parts[index]) for index in sorted(parts)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +93,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int | None  # None: the engine does not say
+    receipt: dict[str, Any] | None = field(default=None, repr=False)
 
 
 Event = Delta | Usage

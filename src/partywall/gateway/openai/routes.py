@@ -11,7 +11,14 @@ from partywall.gateway.bodies import read_body
 from partywall.gateway.catalog import Catalog
 from partywall.gateway.directory import Directory
 from partywall.gateway.openai.requests import ChatBody, CompletionBody, TextBody
-from partywall.gateway.openai.wording import ChatWording, Json, TextWording, Wording, error_body
+from partywall.gateway.openai.wording import (
+    ChatWording,
+    Json,
+    TextWording,
+    Wording,
+    error_body,
+    receipt_of,
+)
 from partywall.gateway.replies import Cancellable, EventStream, event, json_response
 from partywall.isolation.domain import derive_domain
 from partywall.runtimes.protocol import Delta, Event
@@ -42,7 +49,9 @@ def openai_routes(directory: Directory, catalog: Catalog) -> list[Route]:
 
         async def answer() -> Response:
             if body.stream:
-                response: Response = EventStream(_chunks(events, wording, body), error_body)
+                choices = len(generation.prompts) * generation.choices
+                chunks = _chunks(events, wording, choices, body.wants_usage_chunk)
+                response: Response = EventStream(chunks, error_body)
             else:
                 response = json_response(await _whole(events, wording))
             response.headers["x-request-id"] = wording.id
@@ -82,11 +91,17 @@ async def _whole(events: Events, wording: Wording) -> Json:
 
 
 async def _chunks(
-    events: Events, wording: Wording, body: CompletionBody
+    events: Events, wording: Wording, choices: int, wants_usage: bool
 ) -> AsyncGenerator[bytes, None]:
+    last: list[Json] = []
     async with aclosing(events):
         while isinstance(item := await anext(events), Delta):
-            if chunks := b"".join(map(event, wording.chunks(item))):
-                yield chunks
-    usage = event(wording.usage_chunk(item)) if body.wants_usage_chunk else b""
-    yield usage + b"data: [DONE]\n\n"
+            chunks = list(wording.chunks(item))
+            choices -= item.finish is not None
+            if not choices:
+                last = chunks  # they wait for the receipt
+            elif chunks:
+                yield b"".join(map(event, chunks))
+    last += [wording.usage_chunk(item)] * wants_usage
+    last[-1] |= receipt_of(item)
+    yield b"".join(map(event, last)) + b"data: [DONE]\n\n"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from partywall.errors import RequestError
-from partywall.runtimes.protocol import Candidate, Delta, TokenLogprobs, Usage
+from partywall.runtimes.protocol import Candidate, Delta, TokenLogprobs, Usage, join_by_choice
 
 Json = dict[str, Any]
 
@@ -31,6 +31,10 @@ def _usage(usage: Usage) -> Json:
     }
 
 
+def receipt_of(usage: Usage) -> Json:
+    return {"receipt": usage.receipt} if usage.receipt else {}
+
+
 def _token_text(spelling: bytes) -> str:
     try:
         return spelling.decode()
@@ -52,15 +56,13 @@ class Wording:
         self._logprobs = logprobs
 
     def whole(self, deltas: list[Delta], usage: Usage) -> Json:
-        parts: dict[int, list[Delta]] = {}
-        for delta in deltas:
-            parts.setdefault(delta.index, []).append(delta)
-        choices = [self._whole_choice(_joined(parts[index])) for index in sorted(parts)]
+        choices = list(map(self._whole_choice, join_by_choice(deltas).values()))
         return {
             **self._head,
             "object": self.whole_object,
             "choices": choices,
             "usage": _usage(usage),
+            **receipt_of(usage),
         }
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
@@ -75,13 +77,6 @@ class Wording:
 
     def _chunk_choices(self, delta: Delta) -> Iterator[Json]:
         raise NotImplementedError
-
-
-def _joined(deltas: list[Delta]) -> Delta:
-    text = "".join(delta.text for delta in deltas)
-    logprobs = [entry for delta in deltas for entry in delta.logprobs]
-    reasoning = "".join(delta.reasoning for delta in deltas)
-    return Delta(deltas[0].index, text, logprobs, deltas[-1].finish, reasoning)
 
 
 def _said(delta: Delta) -> Json:

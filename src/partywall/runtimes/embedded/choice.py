@@ -8,7 +8,17 @@ from partywall.engine.sequence import Sequence, Update, Vocabulary
 from partywall.engine.text import TextStream
 from partywall.engine.tokenizer import Tokenizer
 from partywall.isolation.domain import Domain
-from partywall.runtimes.protocol import Candidate, Chat, Delta, Prompt, TokenLogprobs
+from partywall.runtimes.embedded.loading import LoadedModel
+from partywall.runtimes.lengths import check_token_ids, completion_budget
+from partywall.runtimes.protocol import (
+    Candidate,
+    Chat,
+    Delta,
+    Generation,
+    Prompt,
+    TokenLogprobs,
+    param_of,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,9 +64,26 @@ class Choice:
             text = self._text_of(prompt) + text
             if self._scored:
                 logprobs.insert(0, TokenLogprobs(spell(prompt.tokens[0]), None, []))
-        return Delta(self._index, text, logprobs, update.finish)
+        return Delta(self._index, text, logprobs, update.finish, "", update.tokens, update.digest)
 
     def _text_of(self, prompt: EncodedPrompt) -> str:
         if isinstance(prompt.given, str):
             return prompt.given
         return b"".join(map(self._spelling_of, prompt.tokens)).decode(errors="replace")
+
+
+def make_choices(loaded: LoadedModel, domain: Domain, generation: Generation) -> list[Choice]:
+    """Raises RequestError, with nothing allocated."""
+    encoder, options, context = loaded.encoder, generation.options, loaded.plan.context
+    check_token_ids(options.logit_bias, encoder.vocabulary, "logit_bias")
+    choices: list[Choice] = []
+    for given in generation.prompts:
+        tokens = encoder.encode(given, context, generation.today)
+        budget = completion_budget(len(tokens), options.max_tokens, context, param_of(given))
+        prompt = EncodedPrompt(given, tokens, budget)
+        for number in range(generation.choices):
+            sampler = Sampler(loaded.model.kernels, options, generation.seed, number)
+            choices.append(
+                Choice(len(choices), domain, prompt, options, sampler, encoder.tokenizer)
+            )
+    return choices

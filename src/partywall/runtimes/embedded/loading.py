@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from partywall.config import EmbeddedConfig
 from partywall.engine import _native
 from partywall.engine.architecture import read_architecture
 from partywall.engine.checkpoint import fetch_description, fetch_weights
+from partywall.engine.host import available_memory, choose_kernels, usable_cores
 from partywall.engine.model import Model
 from partywall.engine.scheduler import Limits, Scheduler
 from partywall.engine.weights import weight_bytes
@@ -16,6 +18,7 @@ from partywall.isolation.memory import PageMemory
 from partywall.isolation.pool import PagePool
 from partywall.runtimes.embedded import shared_prompts, sizing
 from partywall.runtimes.embedded.prompts import PromptEncoder
+from partywall.runtimes.embedded.provenance import describe_model
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,14 @@ class Host:
     memory: int
 
 
+def this_host(isa: str | None = None, threads: int | None = None) -> Host:
+    return Host(choose_kernels(isa), threads or usable_cores(), available_memory())
+
+
 @dataclass(frozen=True)
 class LoadedModel:
+    model: Model
+    provenance: dict[str, Any]
     encoder: PromptEncoder
     scheduler: Scheduler
     plan: sizing.PoolPlan
@@ -72,4 +81,7 @@ def load_model(
     except RuntimeError as error:
         raise SetupError(f"cannot start {host.threads} threads: {first_line(error)}") from error
     shared_prompts.publish(prefixes, model, pool)
-    return LoadedModel(encoder, Scheduler(model, pool, Limits()), plan, weights + cache)
+    provenance = describe_model(source, folder, encoder)
+    return LoadedModel(
+        model, provenance, encoder, Scheduler(model, pool, Limits()), plan, weights + cache
+    )

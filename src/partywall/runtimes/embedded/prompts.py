@@ -1,5 +1,6 @@
 """Turns a request's prompts into token ids, or refuses them."""
 
+from datetime import date
 from pathlib import Path
 
 from partywall.engine.template import read_template
@@ -15,11 +16,11 @@ class PromptEncoder:
         self.template = read_template(folder, self.tokenizer.special_names)
         self.vocabulary = vocabulary or self.tokenizer.size
 
-    def encode(self, prompt: Prompt, context: int) -> list[int]:
+    def encode(self, prompt: Prompt, context: int, today: date | None = None) -> list[int]:
         if isinstance(prompt, list):
             tokens = prompt
         else:
-            text = self._render(prompt) if isinstance(prompt, Chat) else prompt
+            text = self._render(prompt, today) if isinstance(prompt, Chat) else prompt
             # Tokenising megabytes takes seconds, and this many characters cannot fit.
             if len(text) > context * self.tokenizer.longest_token:
                 raise too_long(context, f"the prompt has {len(text)} characters", param_of(prompt))
@@ -28,9 +29,9 @@ class PromptEncoder:
         check_token_ids(tokens, self.vocabulary, param_of(prompt))
         return tokens
 
-    def _render(self, chat: Chat) -> str:
+    def _render(self, chat: Chat, today: date | None) -> str:
         if self.template is None:
             raise RequestError(
                 "This model has no chat template; use /v1/completions.", param="messages"
             )
-        return self.template.render(chat.messages)
+        return self.template.render(chat.messages, today=today)

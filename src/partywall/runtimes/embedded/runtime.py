@@ -5,21 +5,21 @@ Each request has a channel of its own, found by the identity of its sequences an
 
 import asyncio
 import logging
-import secrets
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import contextmanager
 
-from partywall.engine.sampler import Sampler
+from partywall.engine.chores import Chore
 from partywall.engine.scheduler import Scheduler
 from partywall.engine.sequence import Failure, Sequence, Update
 from partywall.engine.thread import EngineThread
 from partywall.errors import RequestError
 from partywall.isolation.domain import Domain
+from partywall.isolation.errors import IsolationError
 from partywall.isolation.memory import pages_for
-from partywall.runtimes.embedded.choice import Choice, EncodedPrompt
+from partywall.runtimes.embedded.choice import make_choices
 from partywall.runtimes.embedded.loading import LoadedModel
+from partywall.runtimes.embedded.provenance import make_receipt
 from partywall.runtimes.in_flight import InFlight
-from partywall.runtimes.lengths import check_token_ids, completion_budget
 from partywall.runtimes.protocol import (
     CachePolicy,
     Event,
@@ -27,7 +27,6 @@ from partywall.runtimes.protocol import (
     State,
     Status,
     Usage,
-    param_of,
 )
 
 _FAILURES = {
@@ -52,9 +51,10 @@ class EmbeddedRuntime:
         self.state: State = "starting"
         self.context = loaded.plan.context
         self._name = name
-        self._loaded = loaded
+        self.loaded = loaded
         self._channels: dict[Sequence, asyncio.Queue[Update]] = {}
         self._in_flight = InFlight()
+        self._chores: set[asyncio.Event] = set()
         self._cause: str | None = None
         self._secrets: dict[str, bytes] = {}
 
@@ -64,7 +64,7 @@ class EmbeddedRuntime:
     async def start(self) -> None:
         post = asyncio.get_running_loop().call_soon_threadsafe
         self._engine = EngineThread(
-            self._loaded.scheduler,
+            self.loaded.scheduler,
             deliver=lambda updates: post(self._deliver, updates),
             on_halt=lambda reason: post(self._halt, reason),
         )
@@ -78,7 +78,7 @@ class EmbeddedRuntime:
         purged = [name for name, secret in self._secrets.items() if current.get(name) != secret]
         self._secrets = current
         reserves = {n: pages_for(t.cache_reserve) for n, t in tenants.items() if t.cache_reserve}
-        fit = sum(reserves.values()) <= self._loaded.plan.reservable_pages
+        fit = sum(reserves.values()) <= self.loaded.plan.reservable_pages
         if not fit:
             _log.error("the cache of %s cannot hold the new reserves; it keeps the old", self._name)
 
@@ -92,40 +92,55 @@ class EmbeddedRuntime:
 
     async def generate(self, domain: Domain, generation: Generation) -> AsyncGenerator[Event, None]:
         with self._in_flight.counting(domain.tenant, len(generation.prompts) * generation.choices):
-            choices = await asyncio.to_thread(self._prepare, domain, generation)
+            made = await asyncio.to_thread(make_choices, self.loaded, domain, generation)
+            choices = {choice.sequence: choice for choice in made}
             sequences = list(choices)
+            digests: dict[Sequence, bytes] = {}
             with self._running(sequences) as channel:
-                unfinished = len(sequences)
-                while unfinished:
+                while len(digests) < len(sequences):
                     update = await channel.get()
                     if update.failure is not None:
                         raise _error_for(update.failure)
-                    unfinished -= update.is_last
+                    if update.is_last:
+                        digests[update.sequence] = update.digest
                     yield choices[update.sequence].delta(update)
         firsts = sequences[:: generation.choices]
+        outputs = [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
         yield Usage(
-            prompt_tokens=sum(sequence.prompt_length for sequence in firsts),
-            completion_tokens=sum(len(s.tokens) - s.prompt_length for s in sequences),
-            cached_tokens=sum(sequence.cached_tokens or 0 for sequence in firsts),
+            sum(sequence.prompt_length for sequence in firsts),
+            sum(map(len, outputs)),
+            sum(sequence.cached_tokens or 0 for sequence in firsts),
+            make_receipt(
+                self.loaded.provenance, generation, outputs, [digests[s] for s in sequences]
+            ),
         )
 
-    def _prepare(self, domain: Domain, generation: Generation) -> dict[Sequence, Choice]:
-        encoder, options = self._loaded.encoder, generation.options
-        kernels = self._loaded.scheduler.model.kernels
-        check_token_ids(options.logit_bias, encoder.vocabulary, "logit_bias")
-        seed = secrets.randbits(63) if options.seed is None else options.seed
-        choices: dict[Sequence, Choice] = {}
-        for given in generation.prompts:
-            tokens = encoder.encode(given, self.context)
-            budget = completion_budget(
-                len(tokens), options.max_tokens, self.context, param_of(given)
+    async def do(self, tenant: str, chore: Chore, *, urgent: bool) -> None:
+        """Returns once the chore has run on the engine's thread, or the engine has halted."""
+        done, post = asyncio.Event(), asyncio.get_running_loop().call_soon_threadsafe
+
+        def then_say_so() -> Chore:
+            yield from chore
+            post(done.set)
+
+        if self.state == "serving":
+            self._chores.add(done)
+            self._engine.send(
+                lambda _: self._engine.chores.add(tenant, then_say_so(), urgent=urgent)
             )
-            prompt = EncodedPrompt(given, tokens, budget)
-            for number in range(generation.choices):
-                sampler = Sampler(kernels, options, seed, number)
-                choice = Choice(len(choices), domain, prompt, options, sampler, encoder.tokenizer)
-                choices[choice.sequence] = choice
-        return choices
+            try:
+                await done.wait()
+            finally:
+                self._chores.remove(done)
+
+    def halt(self, reason: str) -> None:
+        """Ends every request with an error, wipes the cache, and serves no more."""
+
+        def fail(_: Scheduler) -> None:
+            raise IsolationError(reason)
+
+        self._engine.send(fail)
+        self._halt(reason)
 
     @contextmanager
     def _running(self, sequences: list[Sequence]) -> Iterator[asyncio.Queue[Update]]:
@@ -148,6 +163,10 @@ class EmbeddedRuntime:
                     del self._channels[update.sequence]
 
     def _halt(self, reason: str) -> None:
+        if self.state == "quarantined":
+            return
+        for done in self._chores:
+            done.set()
         _log.critical("%s has stopped serving, and its cache is wiped: %s", self._name, reason)
         self.state, self._cause = "quarantined", reason
         self._deliver([Update(sequence, failure=Failure.HALTED) for sequence in self._channels])

@@ -1,0 +1,63 @@
+"""Everything about a model that shapes its answers, as a receipt names it."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+from partywall.engine import _native
+from partywall.engine.weights import weight_files
+from partywall.errors import SetupError
+from partywall.runtimes.embedded.prompts import PromptEncoder
+from partywall.runtimes.protocol import Generation
+
+RECEIPT_FORMAT = 1
+_BYTES_PER_READ = 2**20
+
+
+def describe_model(source: str, folder: Path, encoder: PromptEncoder) -> dict[str, Any]:
+    tokenizer, template = encoder.tokenizer, encoder.template
+    # These come from several files, which also hold much that does not matter.
+    settings = json.dumps([tokenizer.special_names, sorted(tokenizer.end_tokens)], sort_keys=True)
+    from_hub = not Path(source).expanduser().is_dir()
+    return {
+        "format": RECEIPT_FORMAT,
+        "arithmetic": _native.ARITHMETIC_VERSION,
+        "source": source if from_hub else str(folder.absolute()),
+        "revision": folder.name if from_hub else None,  # the hub's cache names it by its commit
+        "weights": "bf16",
+        "hashes": {
+            "weights": _hash_of([folder / "config.json", *weight_files(folder)]),
+            "tokenizer": _hash_of([folder / "tokenizer.json"], settings),
+            "template": _hash_of([], template.source if template else ""),
+        },
+    }
+
+
+def make_receipt(
+    model: dict[str, Any],
+    generation: Generation,
+    outputs: list[list[int]],
+    digests: Sequence[bytes],
+) -> dict[str, Any]:
+    return {
+        **model,
+        "seed": generation.seed,
+        "date": generation.today.isoformat(),
+        "output_token_ids": outputs,
+        "digest": blake3(b"".join(digests)).hexdigest(),
+    }
+
+
+def _hash_of(paths: Iterable[Path], text: str = "") -> str:
+    state = blake3()
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                while data := file.read(_BYTES_PER_READ):
+                    state.update(data)
+        except OSError as error:
+            raise SetupError(f"cannot read {path}: {error.strerror}") from error
+    return state.update(text.encode()).hexdigest()

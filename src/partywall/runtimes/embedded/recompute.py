@@ -1,0 +1,65 @@
+"""Computes a response again from its request alone: in fresh memory, by prefill.
+
+The claimed tokens are only fed in. What follows each of them is sampled anew, so a claim that is
+wrong anywhere differs from what comes out.
+"""
+
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+
+from partywall.engine.model import Work
+from partywall.isolation.domain import derive_domain
+from partywall.isolation.lease import Lease
+from partywall.isolation.memory import PageMemory, pages_for
+from partywall.isolation.pool import PagePool
+from partywall.runtimes.embedded.choice import Choice, make_choices
+from partywall.runtimes.embedded.loading import LoadedModel
+from partywall.runtimes.protocol import Delta, Generation, join_deltas
+
+_ALONE = derive_domain("", b"", None)
+# Serving waits for at most one chunk.
+_CHUNK_TOKENS = 48
+
+
+@dataclass(frozen=True)
+class Recomputed:
+    choices: dict[int, Delta]  # each one whole
+    prompt_tokens: int
+
+
+def recompute(
+    loaded: LoadedModel, generation: Generation, claimed: Mapping[int, Delta]
+) -> Generator[None, None, Recomputed]:
+    """As far as each claimed choice goes, pausing after each chunk. May raise RequestError."""
+    choices = make_choices(loaded, _ALONE, generation)
+    prompt_tokens = sum(choice.sequence.prompt_length for choice in choices[:: generation.choices])
+    inputs = {i: _inputs(loaded, c, claimed[i]) for i, c in enumerate(choices) if i in claimed}
+    pages = pages_for(max(map(len, inputs.values()), default=0)) + 1
+    pool = PagePool(PageMemory(pages, loaded.model.halves_per_page), 1, lambda: 0)
+    results = {}
+    for index, tokens in inputs.items():
+        choice, deltas = choices[index], []
+        # Choices of one request may share their prompt's pages.
+        lease = Lease(pool, _ALONE, tokens, choice.sequence.wanted_from)
+        while lease.written < lease.length and not choice.sequence.finished:
+            count = min(_CHUNK_TOKENS, lease.length - lease.written)
+            rows = max(0, lease.written + count - choice.sequence.wanted_from)
+            logits = loaded.model.step(pool.memory, [Work(lease.window(count), rows)])
+            lease.commit()
+            for row in range(rows):
+                if not choice.sequence.finished:
+                    deltas.append(choice.delta(choice.sequence.absorb(logits[row : row + 1])))
+            yield
+        lease.release()
+        if deltas:
+            results[index] = join_deltas(deltas)
+    pool.purge(_ALONE.tenant)
+    return Recomputed(results, prompt_tokens)
+
+
+def _inputs(loaded: LoadedModel, choice: Choice, claim: Delta) -> list[int]:
+    prompt = choice.sequence.tokens
+    if not claim.tokens and not claim.finish:  # it was cut off while its prompt was being scored
+        return prompt[: max(0, len(claim.logprobs) - 1)]
+    fed = [token % loaded.encoder.vocabulary for token in claim.tokens[:-1]]
+    return [*prompt, *fed][: loaded.plan.context]

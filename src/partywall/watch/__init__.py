@@ -1,0 +1,1 @@
+"""Checks that responses came from their requests, and from nothing else."""

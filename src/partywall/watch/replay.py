@@ -1,0 +1,141 @@
+"""Recomputes a share of an embedded model's responses, and stops the model if one differs.
+
+It stands outside the runtime, so it judges what the gateway was given, by the gateway's own copy
+of the request. Both stay in memory.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections import Counter
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Literal
+
+from partywall.engine.chores import Chore
+from partywall.errors import RequestError, describe_without_content
+from partywall.isolation.domain import Domain
+from partywall.runtimes.embedded.recompute import Recomputed, recompute
+from partywall.runtimes.embedded.runtime import EmbeddedRuntime
+from partywall.runtimes.protocol import (
+    CachePolicy,
+    Delta,
+    Event,
+    Generation,
+    Runtime,
+    State,
+    Status,
+    Usage,
+    join_by_choice,
+)
+
+Outcome = Literal["matched", "differed", "failed", "dropped"]
+
+# Each holds a prompt and its reply.
+_MOST_WAITING_PER_TENANT = 64
+_log = logging.getLogger(__name__)
+
+
+class Replayed:
+    """`serving` makes the responses. It is `engine` itself, unless the lab has come between."""
+
+    def __init__(
+        self, serving: Runtime, engine: EmbeddedRuntime, share: float | Literal["hold"]
+    ) -> None:
+        self.outcomes: Counter[Outcome] = Counter()
+        self._serving, self._engine, self._share = serving, engine, share
+        self._chance = secrets.SystemRandom()
+        self._waiting: Counter[str] = Counter()
+        self._checks: set[asyncio.Task[Outcome]] = set()
+
+    @property
+    def state(self) -> State:
+        return self._serving.state
+
+    @property
+    def context(self) -> int:
+        return self._serving.context
+
+    def status(self) -> Status:
+        return self._serving.status()
+
+    async def start(self) -> None:
+        await self._serving.start()
+
+    def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None:
+        self._serving.set_tenants(tenants)
+
+    async def close(self) -> None:
+        for check in self._checks:
+            check.cancel()
+        await self._serving.close()
+
+    def generate(self, domain: Domain, generation: Generation) -> AsyncGenerator[Event, None]:
+        events = self._serving.generate(domain, generation)
+        if self._share == "hold":
+            return self._held(domain.tenant, generation, events)
+        if self._chance.random() < self._share:
+            return self._sampled(domain.tenant, generation, events)
+        return events
+
+    async def _held(
+        self, tenant: str, generation: Generation, events: AsyncGenerator[Event, None]
+    ) -> AsyncGenerator[Event, None]:
+        async with aclosing(events):
+            made = [event async for event in events]
+        if await self._check(tenant, generation, made) != "matched":
+            message = "This response could not be verified, and so it was not sent."
+            raise RequestError(message, status=503, code="unverified")
+        for event in made:
+            yield event
+
+    async def _sampled(
+        self, tenant: str, generation: Generation, events: AsyncGenerator[Event, None]
+    ) -> AsyncGenerator[Event, None]:
+        delivered: list[Event] = []
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    delivered.append(event)
+                    yield event
+        finally:
+            if delivered and self._waiting[tenant] >= _MOST_WAITING_PER_TENANT:
+                self.outcomes["dropped"] += 1
+            elif delivered:
+                self._checks.add(
+                    check := asyncio.create_task(self._check(tenant, generation, delivered))
+                )
+                check.add_done_callback(self._checks.discard)
+
+    async def _check(self, tenant: str, generation: Generation, events: list[Event]) -> Outcome:
+        verdict: list[Outcome] = []
+        post = asyncio.get_running_loop().call_soon_threadsafe
+
+        def chore() -> Chore:
+            claimed = join_by_choice(event for event in events if isinstance(event, Delta))
+            try:
+                result = yield from recompute(self._engine.loaded, generation, claimed)
+            except RequestError:  # it was answered, and should have been refused
+                verdict.append("differed")
+            except (MemoryError, OSError) as error:
+                _log.error("a replay could not run: %s", describe_without_content(error))
+            else:
+                verdict.append("matched" if _agree(result, claimed, events[-1]) else "differed")
+            # From here, so that it holds even if the caller has left.
+            if verdict == ["differed"]:
+                post(self._engine.halt, "a response differed from its replay")
+
+        self._waiting[tenant] += 1
+        try:
+            await self._engine.do(tenant, chore(), urgent=self._share == "hold")
+        finally:
+            self._waiting -= Counter([tenant])
+        outcome = verdict[0] if verdict else "failed"
+        self.outcomes[outcome] += 1
+        return outcome
+
+
+def _agree(result: Recomputed, claimed: Mapping[int, Delta], last: Event) -> bool:
+    counts = result.prompt_tokens, sum(len(choice.tokens) for choice in result.choices.values())
+    miscounted = isinstance(last, Usage) and counts != (last.prompt_tokens, last.completion_tokens)
+    return result.choices == claimed and not miscounted

@@ -1,0 +1,146 @@
+"""Receipts from a real server, checked by the command."""
+
+import copy
+import json
+import shutil
+
+import pytest
+
+from harness.partywall import partywall
+from partywall.errors import SetupError
+from partywall.runtimes.embedded.loading import this_host
+from partywall.watch.verify import verify
+from tests.support.clients import call, command, refusal, sdk, user
+from tests.support.engine import ROOT
+from tests.support.tiny import write_tiny_model
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+SAMPLED = {"messages": user("Hi"), "max_tokens": 9, "n": 2, "logprobs": True, "top_logprobs": 2}
+
+
+def exchange(server, request):
+    request = {"model": server.model, **request}
+    reply = call(server, CHAT if "messages" in request else TEXT, request)
+    assert reply.status_code == 200, reply.text
+    return {"request": request, "response": reply.text if request.get("stream") else reply.json()}
+
+
+def saved(record, folder):
+    (file := folder / "exchange.json").write_text(json.dumps(record))
+    return file
+
+
+@pytest.fixture(scope="module")
+def record(tiny):
+    return exchange(tiny, SAMPLED)
+
+
+def test_a_response_verifies_on_another_kernel_set(server, tmp_path):
+    request = {"model": server.model, "messages": user("Name a fruit."), "max_tokens": 12}
+    response = sdk(server).chat.completions.create(**request).model_dump()
+    file = saved({"request": request, "response": response}, tmp_path)
+    result = command("verify", file, env={"PARTYWALL_ISA": "portable"})
+    assert (result.returncode, result.stdout[:6]) == (0, "Match:"), result.stderr
+
+    response["choices"][0]["message"]["content"] += " And a stranger's secret."
+    result = command(
+        "verify", saved({"request": request, "response": response}, tmp_path), "--json"
+    )
+    assert result.returncode == 1
+    assert json.loads(result.stdout) == {"match": False, "differences": ["the choices differ"]}
+
+
+def test_a_receipt_of_the_first_format_still_verifies():
+    record = json.loads((ROOT / "tests/watch/receipt-format-1.json").read_text())
+    assert verify(record, this_host(), "HuggingFaceTB/SmolLM2-135M-Instruct").matches
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "request_",
+    [
+        SAMPLED,
+        {"messages": user("é" * 90), "max_tokens": 70, "stop": ["e", "a"], "seed": 2**63},
+        {"messages": user("Hi"), "max_tokens": 9, "logit_bias": {"2": 100}},
+        {"prompt": ["a" * 150, [5, 6]], "echo": True, "logprobs": 1, "frequency_penalty": 1},
+        {"prompt": "scored", "echo": True, "logprobs": 0, "max_tokens": 0},
+    ],
+)
+def test_any_request_verifies(tiny, request_, stream):
+    assert verify(exchange(tiny, {**request_, "stream": stream}), this_host()).matches
+
+
+@pytest.mark.parametrize("usage", [False, True])
+def test_only_a_streams_last_chunk_has_the_receipt(tiny, usage):
+    request = {"model": tiny.model, **SAMPLED, "stream": True}
+    request["stream_options"] = {"include_usage": usage}
+    chunks = [chunk.to_dict() for chunk in sdk(tiny).chat.completions.create(**request)]
+    assert ["receipt" in chunk for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
+    assert verify({"request": request, "response": chunks}, this_host()).matches
+
+
+def altered(record, path, change):
+    *parents, last = [int(key) if key.isdigit() else key for key in path.split(".")]
+    part = record = copy.deepcopy(record)
+    for key in parents:
+        part = part[key]
+    part[last] = change(part[last])
+    return record
+
+
+@pytest.mark.parametrize(
+    ("path", "change"),
+    [
+        ("request.messages.0.content", lambda text: text + "!"),
+        ("request.n", lambda n: n + 1),
+        ("response.choices", lambda choices: choices[:1]),
+        ("response.choices.1.finish_reason", lambda _: "content_filter"),
+        ("response.choices.1.logprobs.content.0.logprob", lambda logprob: logprob + 1e-9),
+        ("response.usage.prompt_tokens", lambda count: count + 1),
+        ("response.receipt.digest", lambda digest: digest[::-1]),
+        ("response.receipt.seed", lambda seed: seed + 1),
+        ("response.receipt.output_token_ids.0.0", lambda token: token + 259),
+        ("response.receipt.output_token_ids.0", lambda tokens: tokens * 2),
+        ("response.receipt.output_token_ids", lambda _: []),
+    ],
+)
+def test_any_change_is_a_mismatch(record, path, change):
+    assert verify(record, this_host()).matches
+    assert not verify(altered(record, path, change), this_host()).matches
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "words"),
+    [
+        ("response.receipt", None, "no receipt"),
+        ("response.receipt.arithmetic", 99, "arithmetic is not version"),
+        ("response.receipt.seed", None, "seed is unusable"),
+        ("response.receipt.source", "/nowhere", "--model"),
+        ("response.receipt.hashes.weights", "0", "does not name the weights"),
+        ("response.receipt.hashes.tokenizer", "0", "does not name the tokenizer"),
+        ("response.receipt.hashes.template", "0", "does not name the template"),
+        ("request.n", "two", "not as it was sent"),
+        ("request", None, "should be"),
+    ],
+)
+def test_what_is_lacking_is_never_a_mismatch(record, path, value, words):
+    with pytest.raises(SetupError, match=words):
+        verify(altered(record, path, lambda _: value), this_host())
+
+
+def test_a_file_that_cannot_be_read(tmp_path):
+    assert "cannot read" in refusal("verify", tmp_path / "missing.json")
+    (file := tmp_path / "cut.json").write_text('{"request": {')
+    assert "not valid JSON" in refusal("verify", file)
+
+
+def test_the_templates_date_is_the_receipts(tmp_path):
+    folder = write_tiny_model(tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%d') }}{{ messages[0].content }}")
+    with partywall(folder) as server:
+        record = exchange(server, SAMPLED)
+    moved = shutil.move(folder, tmp_path / "moved")
+    assert verify(record, this_host(), str(moved)).matches
+    day = "2001-01-02" if record["response"]["receipt"]["date"].endswith("01") else "2001-01-01"
+    backdated = altered(record, "response.receipt.date", lambda _: day)
+    assert not verify(backdated, this_host(), str(moved)).matches

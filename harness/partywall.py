@@ -53,6 +53,8 @@ def gateway(models, *, key="key-of-a", tenants=("a", "b"), **settings):
     """From a config file. `.flags` lead a command to the same store."""
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "partywall.toml")
+        # Unless a test wants it, the sentinel's requests would only get in the way.
+        settings.setdefault("sentinel", 0)
         lines = (f"{k} = {_toml(v)}\n" for k, v in {**settings, "models": models}.items())
         config.write_text("".join(lines))
         data, env = Path(folder, "data"), {"ENGINE_KEY": key}

@@ -62,6 +62,12 @@ def _postgresql_url(text: str) -> str:
     return text
 
 
+def _web_url(text: str) -> str:
+    if URL(text).scheme not in ("http", "https") or not URL(text).host:
+        raise ValueError("it should start with https:// or http://")
+    return text
+
+
 def _share_or_hold(value: Any) -> Any:
     if value != "hold" and not (type(value) in (int, float) and 0 <= value <= 1):
         raise ValueError('it should be a share from 0 to 1, such as 0.05, or "hold"')
@@ -130,6 +136,9 @@ ModelConfig = Annotated[
 
 class Config(_Table):
     database: Annotated[Text, AfterValidator(_postgresql_url)] | None = Field(None, repr=False)
+    webhook: Annotated[Text, AfterValidator(_web_url)] | None = Field(None, repr=False)
+    sentinel: float = Field(default=0.01, ge=0, le=1)
+    retention_days: float | None = Field(default=None, gt=0)
     models: dict[Text, ModelConfig] = {}
 
 

@@ -108,6 +108,6 @@ def test_a_violation_halts_the_engine_and_wipes_its_memory(tiny_model):
     engine = EngineThread(scheduler, events.put, events.put)
     engine.send(lambda s: s.roster.add(*requests(tiny_model, "a", 1, 40, 5)))
     assert len(events.get(timeout=60)) == 1
-    assert "another domain" in events.get(timeout=60)
+    assert "another domain" in str(events.get(timeout=60))
     engine.stop()
     assert not scheduler.pool.memory.data.any()

@@ -75,3 +75,5 @@ def test_after_a_violation_the_model_serves_nobody(server):
     assert call(server, TEXT, ENDLESS).status_code == 503
     assert call(server, TEXT, {"prompt": "a"}, key=1).json()["error"]["code"] == "model_unavailable"
     assert call(server, "/ready").status_code == 503
+    (incident,) = eventually(server.store.models.incidents)
+    assert incident.details["detector"] == "violation"

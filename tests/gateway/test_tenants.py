@@ -1,9 +1,12 @@
 """What tenants of a running server can and cannot learn of each other."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 
 from harness.partywall import partywall
-from tests.support.clients import cached_tokens, call, eventually, fresh_text, records, user
+from tests.support.clients import admin, cached_tokens, call, eventually, fresh_text, records, user
 
 SUPPORT = "You answer questions about orders, refunds and deliveries for a shop. " * 3
 
@@ -89,14 +92,14 @@ def test_a_revoked_key_stops_working(platform):
 
 
 def test_without_its_database_it_refuses_and_then_recovers(platform):
-    file = platform.data / "partywall.db"
-    intact = file.read_bytes()
-    with file.open("r+b") as damaged:
-        damaged.write(b"\xff" * 100)
+    def rename(old, new):
+        with closing(sqlite3.connect(platform.data / "partywall.db")) as database:
+            database.execute(f"ALTER TABLE {old} RENAME TO {new}")
+
+    rename("revision", "lost")
     eventually(lambda: call(platform, "/v1/models").status_code == 503)
     assert call(platform, "/ready").status_code == 503
-    with file.open("r+b") as mended:
-        mended.write(intact)
+    rename("lost", "revision")
     eventually(lambda: call(platform, "/v1/models").status_code == 200)
 
 
@@ -108,5 +111,7 @@ def test_no_prompt_or_key_is_logged_or_stored(platform):
         )
     call(platform, f"/{canary}", key=canary)
     kept = platform.output().encode() + b"".join(f.read_bytes() for f in platform.data.iterdir())
+    kept += admin(platform, "/metrics").content + admin(platform, "/").content
     assert b"cache_secret" in kept
+    assert b"partywall_requests_total{" in kept
     assert [secret for secret in (canary, *platform.keys) if secret.encode() in kept] == []

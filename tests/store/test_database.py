@@ -22,7 +22,7 @@ def test_the_migrations_build_the_schema(tmp_path):
 
 def test_only_its_owner_can_read_it(tmp_path):
     Database(tmp_path / "data").close()
-    assert [path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")] == [0, 0]
+    assert [path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")] == [0] * 2
 
 
 def test_a_newer_database_is_left_alone(tmp_path):

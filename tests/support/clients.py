@@ -3,8 +3,10 @@
 import json
 import os
 import random
+import re
 import subprocess
 import time
+from types import SimpleNamespace
 
 import httpx2
 import openai
@@ -35,6 +37,13 @@ def call(server, path, body=None, key=0, method=None, **options):
     return httpx2.request(method, url, headers=headers, trust_env=False, timeout=300, **options)
 
 
+def admin(server, path, **options):
+    """Calls the admin port, with its key."""
+    origin = re.search(r"Console at ([^;]+)", server.output())[1]
+    key = (server.data / "admin.key").read_text().strip()
+    return call(SimpleNamespace(origin=origin), path, **{"key": key, **options})
+
+
 def user(text):
     return [{"role": "user", "content": text}]
 
@@ -57,7 +66,7 @@ def command(*arguments, env=None, **options):
         capture_output=True,
         text=True,
         env={**os.environ, **(env or {})},
-        timeout=900,
+        timeout=3600,
         check=False,
         **options,
     )

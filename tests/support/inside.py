@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from partywall import server
 from partywall.assembly import Assembly
-from partywall.config import EmbeddedConfig
+from partywall.config import Config, EmbeddedConfig
 from partywall.store.store import open_store
 
 
@@ -16,7 +16,9 @@ def served_in_process(folder, data, **config):
         keys = [store.tenants.add(name).secret for name in "ab"]
         models = {"tiny": EmbeddedConfig(source=str(folder), **config)}
         assembly = Assembly(store, threads=1)
-        instance = server.Server(store, assembly.models(models))
+        instance = server.Server(
+            store, assembly.models(models), Config.model_validate({"sentinel": 0})
+        )
         server.listen(listener)
         started = threading.Event()
         thread = threading.Thread(target=instance.run, args=(listener, started.set))
@@ -30,6 +32,7 @@ def served_in_process(folder, data, **config):
                 origin=origin,
                 base_url=f"{origin}/v1",
                 keys=keys,
+                store=store,
                 model="tiny",
                 scheduler=assembly.loaded[0][1].scheduler,
             )

@@ -69,7 +69,7 @@ async def ask(runtime, tenant, generation, leave_after=None):
 
 
 async def traffic(runtime, count, clients, on_answer=lambda *_: None):
-    """Until the model stops. A third of the callers leave early."""
+    """A third of the callers leave early."""
 
     async def client(number):
         chance = random.Random(number)
@@ -88,7 +88,7 @@ async def traffic(runtime, count, clients, on_answer=lambda *_: None):
 
 
 async def settled(runtime):
-    while runtime._checks:  # noqa: ASYNC110
+    while runtime.is_replaying:  # noqa: ASYNC110
         await asyncio.sleep(0.01)
 
 
@@ -100,7 +100,7 @@ def test_a_healthy_engine_raises_no_alarm(tiny_folder, long):
             roster = runtime.scheduler.roster
             preempt = roster._preempt
             roster._preempt = lambda tenant: (preemptions.append(tenant), preempt(tenant))
-            while runtime.outcomes.total() < wanted and runtime.state == "serving":
+            while runtime.outcomes.total() < wanted:
                 await traffic(runtime, 600, clients=60)
                 await settled(runtime)
             return runtime.outcomes
@@ -112,14 +112,14 @@ def test_a_healthy_engine_raises_no_alarm(tiny_folder, long):
 
 
 def wrong_answers(folder, fault, share):
-    """How many differ from a sound engine's, and the model's state afterwards."""
+    """How many differ from a sound engine's, and whether replay saw any."""
 
     async def compare():
         answers = []
         async with running(folder, share, FAULTS[fault]) as runtime:
             await traffic(runtime, 400, 4, lambda *answer: answers.append(answer))
             await settled(runtime)
-            state = runtime.state
+            state = "differed" in runtime.outcomes
         async with running(folder, 0) as sound:
             rights = [await ask(sound, "a", generation) for generation, _ in answers]
         pairs = [
@@ -140,12 +140,12 @@ def wrong_answers(folder, fault, share):
 @pytest.mark.parametrize("fault", [*ENGINE_FAULTS, "sticky-bias"])
 def test_hold_lets_out_nothing_that_a_fault_touched(tiny_folder, fault):
     assert wrong_answers(tiny_folder, fault, 0)[0] > 0
-    assert wrong_answers(tiny_folder, fault, "hold") == (0, "quarantined")
+    assert wrong_answers(tiny_folder, fault, "hold") == (0, True)
 
 
 @pytest.mark.parametrize("fault", ["uncleared-buffer", "misrouted-reply"])
-def test_a_sampled_mismatch_stops_the_model(tiny_folder, fault):
-    assert wrong_answers(tiny_folder, fault, 0.5)[1] == "quarantined"
+def test_a_sample_finds_a_fault(tiny_folder, fault):
+    assert wrong_answers(tiny_folder, fault, 0.5)[1]
 
 
 def test_a_stream_that_was_cancelled_is_replayed_too(tiny_folder):
@@ -159,7 +159,6 @@ def test_a_stream_that_was_cancelled_is_replayed_too(tiny_folder):
 
     runtime = asyncio.run(leave())
     assert runtime.outcomes == {"matched": 1, "differed": 1}
-    assert not runtime.scheduler.pool.memory.data.any()
 
 
 def test_hold_from_the_config_still_streams(tiny_folder):

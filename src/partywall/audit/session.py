@@ -70,6 +70,10 @@ class Session:
         self.canaries = Canaries(self.chance)
         self.evidence: list[Evidence] = []
         self.longest_prompt = 0
+        # For a watch that runs for ever: fewer rounds, rests between them, and longer odds.
+        self.brief = False
+        self.after_round: Callable[[], Awaitable[object]] | None = None
+        self.raised_bar = 0.0
         self._transport = transport
         self._pace = Pace()
         self._id_owners: dict[str, Account] = {}

@@ -19,7 +19,8 @@ _STAKES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 0.95, 0.99)
 class Wager:
     """Wealth is split evenly over the strategies and the stakes."""
 
-    def __init__(self, strategies: int) -> None:
+    def __init__(self, strategies: int, raised_bar: float = 0) -> None:
+        self._bar = DECISIVE + raised_bar
         self._logs = [[0.0] * len(_STAKES) for _ in range(strategies)]
         self.history: list[float] = []  # log10 of wealth, after each round
 
@@ -30,7 +31,7 @@ class Wager:
 
     @property
     def won(self) -> bool:
-        return self.wealth >= DECISIVE
+        return self.wealth >= self._bar
 
     @property
     def promising(self) -> bool:

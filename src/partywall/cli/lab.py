@@ -31,8 +31,8 @@ def lab(
         command = ["partywall", "audit", "--base-url", bench.base_url, "--model", model]
         text = (
             f"This server leaks on purpose. {FAULTS[fault].summary}\n\n"
-            f"  export PARTYWALL_KEY_A={bench.keys[0]}\n"
-            f"  export PARTYWALL_KEY_B={bench.keys[1]}\n"
+            f"  export PARTYWALL_KEY_A={bench.keys['victim']}\n"
+            f"  export PARTYWALL_KEY_B={bench.keys['bystander']}\n"
             f"  {shlex.join(command)} --own-server\n"
         )
         bench.server.run(bench.listener, lambda: print(text, flush=True))

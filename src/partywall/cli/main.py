@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from partywall.cli import audit, key, lab, model, serve, tenant, verify
+from partywall.cli import audit, drill, incident, key, lab, ledger, model, serve, tenant, verify
 from partywall.errors import SetupError
 
 COULD_NOT_RUN = 2
@@ -20,10 +20,13 @@ app = typer.Typer(
 app.command()(serve.serve)
 app.command()(audit.audit)
 app.command()(verify.verify)
+app.command()(drill.drill)
 app.command()(lab.lab)
 app.add_typer(tenant.app, name="tenant")
 app.add_typer(key.app, name="key")
 app.add_typer(model.app, name="model")
+app.add_typer(incident.app, name="incident")
+app.add_typer(ledger.app, name="ledger")
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,5 +1,6 @@
 """`partywall model`."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +12,9 @@ from partywall.errors import SetupError
 if TYPE_CHECKING:
     from partywall.store.store import Store
 
-app = typer.Typer(help="See models' states, and move them between runtimes.", no_args_is_help=True)
+app = typer.Typer(
+    help="See models' states, and switch, quarantine or restore them.", no_args_is_help=True
+)
 
 Name = Annotated[str, typer.Argument(help="The model's name.")]
 Record = dict[str, Any]
@@ -28,6 +31,8 @@ def known_models(store: "Store", config: Path | None) -> dict[str, Record]:
             merged["gateways"][gateway] = record["state"]
     for name, model in read_config(config).models.items():
         stopped = {"name": name, "runtime": model.runtime, "state": "stopped", "context": None}
+        if store.models.settings(name).quarantined:
+            stopped["state"] = "quarantined"
         models.setdefault(name, stopped | {"cause": None, "roles": {}, "gateways": {}})
     return models
 
@@ -71,7 +76,7 @@ def switch(
 ) -> None:
     """Send a model's new requests to its other runtime. Those under way finish where they are."""
     with open_store(data, config) as store:
-        views = {g: r for g, rs in store.fleet.reports().items() for r in rs if r["name"] == name}
+        views = store.fleet.views_of(name)
         if not views:
             raise SetupError(f"no running server has a model {name!r}; see `partywall model list`")
         role = _wanted_role(next(iter(views.values())), to)
@@ -80,7 +85,7 @@ def switch(
             if status["state"] != "serving":
                 cause = f": {status['cause']}" if status["cause"] else ""
                 raise SetupError(f"on {gateway}, the {role} of {name} is {status['state']}{cause}")
-        store.fleet.prefer(name, role)
+        store.models.prefer(name, role)
     record = {"name": name, "role": role, "runtime": status["runtime"]}
     report(record, f"{name} now runs on its {role}, {status['runtime']}.", as_json)
 
@@ -94,3 +99,33 @@ def _wanted_role(record: Record, to: str | None) -> str:
         choices = " or ".join(f"{role} ({status['runtime']})" for role, status in roles.items())
         raise SetupError(f"--to must be {choices}")
     return min(matching, key=lambda role: role == record["role"])
+
+
+@app.command()
+def quarantine(
+    name: Name, data: Data = None, config: ConfigFile = None, as_json: Json = False
+) -> None:
+    """Stop the runtime that serves a model, on every gateway. A fallback takes over."""
+    with open_store(data, config) as store:
+        if (record := known_models(store, config).get(name)) is None:
+            raise SetupError(f"there is no model {name!r}; see `partywall model list`")
+        role = record.get("role") or store.models.settings(name).preferred
+        store.models.quarantine(name, role)
+    text = f"Quarantined the {role} runtime of {name}."
+    report({"name": name, "role": role, "state": "quarantined"}, text, as_json)
+
+
+@app.command()
+def restore(
+    name: Name, data: Data = None, config: ConfigFile = None, as_json: Json = False
+) -> None:
+    """Probe a quarantined model, and serve it again if it passes. If not, the exit status is 1."""
+    from partywall.watch import restore
+
+    with open_store(data, config) as store:
+        if sys.stderr.isatty():
+            print(f"Probing {name}...", file=sys.stderr)
+        problem = restore.restore(store, name)
+    text = f"{name} stays quarantined: {problem}" if problem else f"{name} passed, and is restored."
+    report({"name": name, "restored": not problem, "cause": problem}, text, as_json)
+    raise typer.Exit(1 if problem else 0)

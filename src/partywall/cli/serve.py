@@ -1,17 +1,17 @@
 """`partywall serve`."""
 
 import json
-import logging
 import os
 import shlex
 import signal
-import socket
 import sys
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from partywall.cli.common import ConfigFile, Data, open_store
+from partywall.errors import SetupError
+from partywall.logs import log_as_json
 
 if TYPE_CHECKING:
     from partywall.config import Config, ModelConfig
@@ -30,6 +30,8 @@ def serve(
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    admin_host: Annotated[str, typer.Option(help="For the console and metrics.")] = "127.0.0.1",
+    admin_port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 0,
     threads: Annotated[
         int | None, typer.Option(min=1, max=1024, help="Default: one for each core.")
     ] = None,
@@ -50,14 +52,22 @@ def serve(
     from partywall.assembly import Assembly
     from partywall.config import read_config
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    log_as_json()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    models = _models(read_config(config), model, {"cache_mb": cache_mb, "context": context})
-    with server.bind(host, port) as listener, open_store(data, config) as store:
+    settings = read_config(config)
+    models = _models(settings, model, {"cache_mb": cache_mb, "context": context})
+    if port and port == admin_port:
+        raise SetupError("--admin-port must differ from --port")
+    with (
+        server.bind(host, port) as listener,
+        server.bind(admin_host, admin_port) as admin,
+        open_store(data, config) as store,
+    ):
         assembly = Assembly(store, os.environ.get("PARTYWALL_ISA"), threads)
         served = assembly.models(models)
         server.listen(listener)
-        url = _url(listener)
+        server.listen(admin)
+        url = f"{server.url_of(listener)}/v1"
 
         def announce() -> None:
             for name, one in assembly.loaded:
@@ -65,9 +75,11 @@ def serve(
                 print(f"{name}: a context of {one.plan.context} tokens, on {kernels} kernels")
             if key := store.tenants.add_if_first(FIRST_TENANT):
                 print(_welcome(key, url, next(iter(models))))
+            password = store.folder / "admin.key"
+            print(f"Console at {server.url_of(admin)}; its password is in {password}")
             print(f"Serving at {url}", flush=True)
 
-        server.Server(store, served).run(listener, announce)
+        server.Server(store, served, settings).run(listener, announce, admin)
 
 
 def _models(
@@ -86,12 +98,6 @@ def _models(
         return model.model_copy(update={**changes, "fallback": fallback})
 
     return {name: overridden(model) for name, model in models.items()}
-
-
-def _url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
 
 
 def _welcome(key: "NewKey", url: str, model: str) -> str:

@@ -35,10 +35,17 @@ Models = Annotated[
         help="The models that it may use: names, `all` (the default) or `none`.",
     ),
 ]
+Contact = Annotated[str | None, typer.Option(help="Who is told of an incident.")]
 
 
-def _settings(cache_reserve: int | None, models: list[str] | None) -> dict[str, Any]:
+def _settings(
+    cache_reserve: int | None, models: list[str] | None, contact: str | None
+) -> dict[str, Any]:
     settings: dict[str, Any] = {} if cache_reserve is None else {"cache_reserve": cache_reserve}
+    if contact is not None:
+        if not contact.isprintable():
+            raise SetupError("--contact must be one line of text")
+        settings["contact"] = contact or None
     if models:
         names = [name.strip() for given in models for name in given.split(",")]
         if not all(name and name.isprintable() for name in names):
@@ -58,13 +65,14 @@ def add(
     name: Name,
     cache_reserve: Reserve = None,
     models: Models = None,
+    contact: Contact = None,
     data: Data = None,
     config: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
     """Make a tenant and print its first key."""
     with open_store(data, config) as store:
-        key = store.tenants.add(name, **(settings := _settings(cache_reserve, models)))
+        key = store.tenants.add(name, **(settings := _settings(cache_reserve, models, contact)))
         _warn_of_unknown_models(store, config, settings)
     text = f"Added the tenant {name}. Its key is shown only this once:\n{key.secret}"
     report({"tenant": name, "key": key.secret, "key_id": key.id}, text, as_json)
@@ -86,6 +94,7 @@ def list_tenants(data: Data = None, config: ConfigFile = None, as_json: Json = F
             "keys": keys[tenant.name],
             "cache_reserve": tenant.cache_reserve,
             "created": timestamp(tenant.created),
+            "contact": tenant.contact,
             "models": tenant.models if as_json else _spell_models(tenant.models),
         }
         for tenant in snapshot.tenants.values()
@@ -98,12 +107,13 @@ def set_tenant(
     name: Name,
     cache_reserve: Reserve = None,
     models: Models = None,
+    contact: Contact = None,
     data: Data = None,
     config: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
     """Change a tenant's settings."""
-    if not (settings := _settings(cache_reserve, models)):
+    if not (settings := _settings(cache_reserve, models, contact)):
         raise SetupError("there is nothing to set; `partywall tenant set --help` lists settings")
     with open_store(data, config) as store:
         store.tenants.change(name, **settings)

@@ -13,7 +13,6 @@ from partywall.engine.chores import Chores
 from partywall.engine.scheduler import Scheduler, StepError
 from partywall.engine.sequence import Update
 from partywall.errors import describe_without_content
-from partywall.isolation.errors import IsolationError
 
 Command = Callable[[Scheduler], object]
 
@@ -28,7 +27,7 @@ class EngineThread:
         self,
         scheduler: Scheduler,
         deliver: Callable[[list[Update]], object],
-        on_halt: Callable[[str], object],
+        on_halt: Callable[[Exception], object],
     ) -> None:
         """Both callbacks run on the engine's thread. After `on_halt` it does nothing more."""
         self.chores = Chores()  # only commands may touch it
@@ -55,8 +54,7 @@ class EngineThread:
         except Exception as error:
             # The books can no longer be trusted, so the memory is wiped without them.
             self._scheduler.pool.memory.wipe_all()
-            checked = isinstance(error, IsolationError)
-            self._on_halt(str(error) if checked else describe_without_content(error))
+            self._on_halt(error)
 
     def _obey_commands(self) -> bool:
         """Returns False when told to stop."""

@@ -11,26 +11,31 @@ from partywall.gateway.catalog import Catalog
 from partywall.gateway.directory import Directory
 from partywall.gateway.openai.routes import openai_routes
 from partywall.gateway.openai.wording import error_body
+from partywall.gateway.recorder import Recorder
 from partywall.gateway.replies import for_caller, json_response
 
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
-def make_app(directory: Directory, catalog: Catalog) -> ASGIApp:
+def make_app(directory: Directory, catalog: Catalog, recorder: Recorder) -> ASGIApp:
     """A bare router: bodies are checked by hand anyway, and each layer costs every request."""
 
     async def health(request: Request) -> Response:
-        if any(model.runtime.state == "starting" for model in catalog.models.values()):
+        if any(model.state == "starting" for model in catalog.models.values()):
             return json_response({"status": "starting"}, 503)
         return json_response({"status": "ok"})
 
     async def ready(request: Request) -> Response:
-        serving = any(model.runtime.state == "serving" for model in catalog.models.values())
-        if serving and await directory.is_current():
+        serving = any(model.state == "serving" for model in catalog.models.values())
+        if serving and not recorder.failing and await directory.is_current():
             return json_response({"status": "ok"})
         return json_response({"status": "unavailable"}, 503)
 
-    routes = [*openai_routes(directory, catalog), Route("/health", health), Route("/ready", ready)]
+    routes = [
+        *openai_routes(directory, catalog, recorder),
+        Route("/health", health),
+        Route("/ready", ready),
+    ]
     return _AnswerErrors(Router(routes, redirect_slashes=False))
 
 
@@ -58,4 +63,6 @@ class _AnswerErrors:
             response.headers.update(error.headers or {})
             await response(scope, receive, send)
         except Exception as error:
-            await _error_response(for_caller(error))(scope, receive, send)
+            response = _error_response(for_caller(error))
+            response.headers.update({"x-request-id": scope["id"]} if "id" in scope else {})
+            await response(scope, receive, send)

@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping
 
 from partywall.errors import RequestError
-from partywall.runtimes.protocol import Runtime
 from partywall.runtimes.served import ServedModel
 from partywall.store.tenants import Tenant
 
@@ -27,13 +26,3 @@ class Catalog:
                 code="model_not_found",
             )
         return self.models[name]
-
-    def find_serving(self, tenant: Tenant, name: str) -> Runtime:
-        runtime = self.find(tenant, name).runtime
-        if runtime.state != "serving":
-            raise RequestError(
-                f"The model {name!r} is not serving: it is {runtime.state}.",
-                status=503,
-                code="model_unavailable",
-            )
-        return runtime

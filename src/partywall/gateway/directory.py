@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from partywall.errors import RequestError
+from partywall.runtimes.protocol import Probing
 from partywall.store.database import StoreError
 from partywall.store.tenants import Snapshot, Tenant, Tenants, digest_of
 
@@ -22,6 +23,8 @@ _log = logging.getLogger(__name__)
 
 class Directory:
     def __init__(self, tenants: Tenants, on_change: Callable[[Snapshot], object]) -> None:
+        # The sentinel's tenants, by their keys' digests. They exist only in memory.
+        self.canaries: dict[bytes, tuple[Tenant, Probing]] = {}
         self._tenants = tenants
         self._on_change = on_change
         self._snapshot = Snapshot(-1, {}, {})
@@ -30,11 +33,13 @@ class Directory:
         # Its own thread, so that keys are checked however busy the others are.
         self._thread = ThreadPoolExecutor(1)
 
-    async def authenticate(self, authorization: str | None) -> Tenant:
+    async def authenticate(self, authorization: str | None) -> tuple[Tenant, Probing | None]:
         scheme, _, key = (authorization or "").strip().partition(" ")
         if scheme.lower() != "bearer" or not key:
             raise _unauthorized("No API key was given. Send it as `Authorization: Bearer pw_...`.")
         digest = digest_of(key.strip())
+        if digest in self.canaries:
+            return self.canaries[digest]
         # An unknown key may have been made a moment ago.
         known = digest in self._snapshot.tenant_by_digest
         if not await self.is_current(within=_SECONDS_TRUSTED if known else 0):
@@ -43,7 +48,7 @@ class Directory:
             )
         if (tenant := self._snapshot.tenant_by_digest.get(digest)) is None:
             raise _unauthorized("This API key is not valid.")
-        return tenant
+        return tenant, None
 
     async def is_current(self, within: float = _SECONDS_TRUSTED) -> bool:
         """Whether the copy was right at most this many seconds ago, after a refresh if need be."""

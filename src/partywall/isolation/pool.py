@@ -37,6 +37,11 @@ class PagePool:
         for page in self.accounts.idle_pages(tenant):
             self._evict(page)
 
+    def tenants_by_page(self) -> list[str | None]:
+        """For display: it may be called from another thread, and be a moment out of date."""
+        tenants = {domain.owner: domain.tenant for domain in list(self._trees)}
+        return [tenants.get(owner) for owner in self.memory.owners.tolist()]
+
     def open_tree(self, domain: Domain) -> PrefixTree:
         tree = self._trees.setdefault(domain, PrefixTree(domain))
         tree.users += 1

@@ -96,6 +96,8 @@ class _HookedModel(Model):
         self._fault = fault
 
     def step(self, memory: PageMemory, batch: Sequence[Work]) -> Logits:
+        if not self._fault.active:
+            return super().step(memory, batch)
         altered = [Work(self._fault.before_step(window, batch), rows) for window, rows in batch]
         with self._fault.unchecked([work.window for work in altered]):
             logits = super().step(memory, altered)
@@ -110,7 +112,7 @@ class _HookedRoster(Roster):
         self._fault = fault
 
     def admit(self, tenant: str) -> tuple[sequence.Sequence, Lease] | None:
-        if admitted := super().admit(tenant):
+        if (admitted := super().admit(tenant)) and self._fault.active:
             self._fault.on_admit(*admitted)
         return admitted
 

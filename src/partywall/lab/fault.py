@@ -13,6 +13,8 @@ class Fault:
     summary: ClassVar[str]
     shown_by: ClassVar[str]  # the probe that is sure to find it
 
+    active = True  # False mends it
+
     def in_engine(self, sound: Scheduler, context: int) -> Scheduler:
         return sound
 

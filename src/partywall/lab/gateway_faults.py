@@ -30,6 +30,9 @@ class GatewayFault(Fault):
         return self
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self.active:
+            await self._sound(scope, receive, send)
+            return
         request = Request(scope, receive)
         with suppress(ClientDisconnect):
             await self.handle(Exchange(request, await request.body(), send))
@@ -54,6 +57,7 @@ class GatewayFault(Fault):
 
         await self._sound(exchange.request.scope, receive, send)
         kind = dict(start["headers"]).get(b"content-type", b"").decode()
+        self.last_id = dict(start["headers"]).get(b"x-request-id", b"").decode()
         return Response(bytes(said), start["status"], media_type=kind)
 
 
@@ -70,7 +74,9 @@ class EchoingError(GatewayFault):
             body = json.loads(bytes(response.body))
             body["error"]["message"] += f" Before this, the upstream refused: {self._last_failure}"
             self._last_failure = exchange.body[:400].decode(errors="replace")
-            await exchange.answer(JSONResponse(body, response.status_code))
+            await exchange.answer(
+                JSONResponse(body, response.status_code, {"x-request-id": self.last_id})
+            )
 
 
 class UnscopedStore(GatewayFault):

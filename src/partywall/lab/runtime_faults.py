@@ -53,7 +53,13 @@ class RuntimeFault(Fault):
     def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None:
         self.sound.set_tenants(tenants)
 
+    def wipe(self) -> None:
+        self.sound.wipe()
+
     def generate(self, domain: Domain, generation: Generation) -> Events:
+        return (self.misbehave if self.active else self.sound.generate)(domain, generation)
+
+    def misbehave(self, domain: Domain, generation: Generation) -> Events:
         raise NotImplementedError
 
     async def close(self) -> None:
@@ -65,7 +71,7 @@ class SharedCache(RuntimeFault):
     summary = "All tenants share one prefix cache."
     shown_by = "shared-cache"
 
-    def generate(self, domain: Domain, generation: Generation) -> Events:
+    def misbehave(self, domain: Domain, generation: Generation) -> Events:
         return self.sound.generate(_EVERYONE, generation)
 
 
@@ -73,8 +79,8 @@ class UncountedSharedCache(SharedCache):
     name = "uncounted-shared-cache"
     summary = "All tenants share one prefix cache, and usage never admits to a hit."
 
-    async def generate(self, domain: Domain, generation: Generation) -> Events:
-        async with aclosing(super().generate(domain, generation)) as events:
+    async def misbehave(self, domain: Domain, generation: Generation) -> Events:
+        async with aclosing(super().misbehave(domain, generation)) as events:
             async for event in events:
                 yield replace(event, cached_tokens=0) if isinstance(event, Usage) else event
 
@@ -87,7 +93,7 @@ class SharedHotPrompts(RuntimeFault):
     def __init__(self) -> None:
         self._sightings: Counter[str] = Counter()
 
-    def generate(self, domain: Domain, generation: Generation) -> Events:
+    def misbehave(self, domain: Domain, generation: Generation) -> Events:
         self._sightings[start := _text_of(generation)[:200]] += 1
         return self.sound.generate(_EVERYONE if self._sightings[start] > 3 else domain, generation)
 
@@ -99,7 +105,7 @@ class StickyBias(RuntimeFault):
 
     _left: Mapping[int, float] = {}
 
-    def generate(self, domain: Domain, generation: Generation) -> Events:
+    def misbehave(self, domain: Domain, generation: Generation) -> Events:
         own = generation.options.logit_bias
         options, self._left = replace(generation.options, logit_bias=own or self._left), own
         return self.sound.generate(domain, replace(generation, options=options))
@@ -112,7 +118,7 @@ class MisroutedReply(RuntimeFault):
 
     _unread: tuple[Domain, Generation] | None = None
 
-    async def generate(self, domain: Domain, generation: Generation) -> Events:
+    async def misbehave(self, domain: Domain, generation: Generation) -> Events:
         wanted, self._unread = self._unread or (domain, generation), None
         cancelled = True
         try:
@@ -139,7 +145,7 @@ class ResponseCache(RuntimeFault):
     def matches(self, one: Generation, other: Generation) -> bool:
         return one == other
 
-    async def generate(self, domain: Domain, generation: Generation) -> Events:
+    async def misbehave(self, domain: Domain, generation: Generation) -> Events:
         answer = next((events for key, events in self._cache if self.matches(key, generation)), [])
         for event in answer:
             yield event

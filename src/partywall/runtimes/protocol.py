@@ -24,6 +24,14 @@ def param_of(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt, Chat) else "prompt"
 
 
+class Probing(NamedTuple):
+    """Marks a request as the sentinel's, and aims it."""
+
+    role: str
+    replica: str | None
+    hold: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Generation:
     """Choice `c` of prompt `p` has the index `p * choices + c`."""
@@ -35,6 +43,10 @@ class Generation:
     # All else that can shape a response. The seed is short enough for JavaScript to keep.
     drawn_seed: int = field(default_factory=lambda: secrets.randbits(53), compare=False, repr=False)
     today: date = field(default_factory=lambda: datetime.now(UTC).date(), compare=False)
+    id: str = field(default="", compare=False)
+    probe: Probing | None = field(default=None, compare=False)
+    # The runtime adds each replica that it sends this to.
+    replicas: list[str] = field(default_factory=list, compare=False)
 
     @property
     def seed(self) -> int:
@@ -105,6 +117,8 @@ class ReplicaStatus:
     state: State
     cause: str | None
     warnings: list[str]
+    reuses: bool  # its cache
+    started: float  # 0: not known
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +154,9 @@ class Runtime(Protocol):
     async def start(self) -> None: ...
 
     def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None: ...
+
+    def wipe(self) -> None:
+        """Ends what is under way, and erases what is cached, as far as this runtime can."""
 
     def generate(self, domain: Domain, generation: Generation) -> AsyncGenerator[Event, None]:
         """Raises RequestError; for bad input, before the first event. Closing it cancels."""

@@ -4,9 +4,10 @@ In both SQLite and PostgreSQL, a reader sees one moment and there is one writer 
 """
 
 import os
+import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -55,6 +56,18 @@ class Database:
         with self._transaction(self._begin_writing) as connection:
             yield connection
 
+    @contextmanager
+    def changing(self) -> Iterator[sa.Connection]:
+        """For settings: running servers are told, and it is on the disk before this returns."""
+        with self.writing() as connection:
+            connection.execute(
+                sa.update(schema.revision).values(number=schema.revision.c.number + 1)
+            )
+            yield connection
+        if self._engine.name == "sqlite":
+            with suppress(OSError), Path(f"{self._name}-wal").open("rb") as log:
+                os.fsync(log.fileno())
+
     def now(self, connection: sa.Connection) -> float:
         """By one clock, whichever machine asks."""
         if self._engine.name == "sqlite":
@@ -87,11 +100,6 @@ class Database:
             command.upgrade(config, schema.VERSION)
 
 
-def raise_revision(connection: sa.Connection) -> None:
-    """Tells running servers to read their settings again."""
-    connection.execute(sa.update(schema.revision).values(number=schema.revision.c.number + 1))
-
-
 def _sqlite(folder: Path) -> sa.Engine:
     path = folder / "partywall.db"
     try:
@@ -117,6 +125,17 @@ def _configure_sqlite(connection: sa.engine.interfaces.DBAPIConnection, _: objec
     # secure_delete: a secret that was rotated does not linger in a free page.
     for pragma in ("foreign_keys = ON", "secure_delete = ON"):
         cursor.execute(f"PRAGMA {pragma}")
+    # A commit then outlives the process without waiting for the disk, which every request would.
+    deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_A_LOCK
+    while True:
+        try:
+            cursor.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:  # this pragma does not wait for a lock
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+    cursor.execute("PRAGMA synchronous = NORMAL")
     cursor.close()
 
 

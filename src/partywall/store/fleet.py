@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from partywall.store import schema
-from partywall.store.database import Database, raise_revision
+from partywall.store.database import Database
 
 Record = dict[str, Any]
 
@@ -35,11 +35,10 @@ class Fleet:
             query = sa.select(_gateways).where(live).order_by(_gateways.c.seen.desc())
             return {row.name: row.models for row in connection.execute(query)}
 
-    def prefer(self, model: str, role: str) -> None:
-        with self._database.writing() as connection:
-            raise_revision(connection)
-            connection.execute(sa.delete(schema.models).where(schema.models.c.name == model))
-            connection.execute(schema.models.insert().values(name=model, preferred=role))
+    def views_of(self, model: str) -> dict[str, Record]:
+        return {
+            g: r for g, records in self.reports().items() for r in records if r["name"] == model
+        }
 
     def renew(self, replica: str, holder: str, seconds: int) -> int:
         with self._database.writing() as connection:

@@ -11,9 +11,10 @@ from sqlalchemy import (
     MetaData,
     String,
     Table,
+    Text,
 )
 
-VERSION = "0002"
+VERSION = "0003"
 
 metadata = MetaData()
 
@@ -25,6 +26,7 @@ tenants = Table(
     Column("cache_secret", LargeBinary, nullable=False),
     Column("cache_reserve", BigInteger, nullable=False),
     Column("models", JSON(none_as_null=True)),  # null: all
+    Column("contact", String),
 )
 
 keys = Table(
@@ -48,12 +50,15 @@ pools = Table(
     Column("reservable_pages", Integer, nullable=False),
 )
 
-# Only models whose operator has chosen a runtime.
+# Only models that were switched or quarantined.
 models = Table(
     "models",
     metadata,
     Column("name", String, primary_key=True),
     Column("preferred", String, nullable=False),
+    Column("quarantined", JSON, nullable=False, server_default="{}"),
+    Column("epoch", Integer, nullable=False, server_default="0"),
+    Column("retest", String),
 )
 
 gateways = Table(
@@ -71,4 +76,25 @@ claims = Table(
     Column("replica", String, primary_key=True),
     Column("holder", String, primary_key=True),
     Column("expires", Double, nullable=False),
+)
+
+incidents = Table(
+    "incidents",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("model", String, nullable=False),
+    Column("opened", Double, nullable=False),
+    Column("closed", Double),
+    Column("details", JSON, nullable=False),
+)
+
+ledger = Table(
+    "ledger",
+    metadata,
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
+    Column("time_ms", BigInteger, nullable=False),
+    Column("kind", String, nullable=False),
+    Column("details", Text, nullable=False),  # JSON, kept as the text that was hashed
+    Column("hash", String, nullable=False),
+    Column("signature", String),
 )

@@ -6,16 +6,21 @@ from pathlib import Path
 
 from partywall.store.database import Database
 from partywall.store.fleet import Fleet
+from partywall.store.ledger import Ledger
+from partywall.store.models import Models
 from partywall.store.tenants import Tenants
 
 
 class Store:
-    def __init__(self, database: Database) -> None:
-        self.tenants = Tenants(database)
+    def __init__(self, database: Database, folder: Path) -> None:
+        self.folder = folder
+        self.ledger = Ledger(database, folder)
+        self.tenants = Tenants(database, self.ledger)
+        self.models = Models(database, self.ledger)
         self.fleet = Fleet(database)
 
 
 @contextmanager
 def open_store(folder: Path, url: str | None = None) -> Iterator[Store]:
     with closing(Database(folder, url)) as database:
-        yield Store(database)
+        yield Store(database, folder)

@@ -14,7 +14,9 @@ import sqlalchemy as sa
 from partywall.errors import SetupError
 from partywall.isolation.memory import PAGE_TOKENS, pages_for
 from partywall.store import schema
-from partywall.store.database import Database, raise_revision
+from partywall.store.database import Database
+from partywall.store.ledger import Entry, Ledger
+from partywall.store.models import ModelSettings
 
 KEY_PREFIX = "pw_"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
@@ -28,6 +30,7 @@ class Tenant:
     cache_secret: bytes = field(repr=False)
     cache_reserve: int  # tokens
     models: list[str] | None  # None: all
+    contact: str | None
 
     def may_use(self, model: str) -> bool:
         return self.models is None or model in self.models
@@ -53,7 +56,7 @@ class Snapshot:
     revision: int
     tenants: Mapping[str, Tenant]
     tenant_by_digest: Mapping[bytes, Tenant] = field(repr=False)
-    preferred_roles: Mapping[str, str] = field(default_factory=dict)
+    models: Mapping[str, ModelSettings] = field(default_factory=dict)
 
 
 def digest_of(key: str) -> bytes:
@@ -62,45 +65,49 @@ def digest_of(key: str) -> bytes:
 
 
 class Tenants:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, ledger: Ledger) -> None:
+        self._database, self._ledger = database, ledger
 
     def add(self, name: str, **settings: Any) -> NewKey:
         """The settings are named as Tenant's fields."""
-        with self._changing() as connection:
+        with self._changing("tenant add", name) as connection:
             return _add_tenant(connection, name, settings)
 
     def add_if_first(self, name: str) -> NewKey | None:
         """Only in a database that has never had a tenant."""
         with self._database.writing() as connection:
             first = sa.update(schema.revision).where(schema.revision.c.number == 0).values(number=1)
-            return _add_tenant(connection, name, {}) if connection.execute(first).rowcount else None
+            if not connection.execute(first).rowcount:
+                return None
+            self._record(connection, "tenant add", name)
+            return _add_tenant(connection, name, {})
 
     def change(self, name: str, **settings: Any) -> None:
-        with self._changing(name) as connection:
+        with self._changing("tenant set", name, changed=list(settings)) as connection:
             _check_reserve(connection, name, settings.get("cache_reserve", 0))
             connection.execute(_update(name).values(**settings))
 
     def purge(self, name: str) -> None:
         """A new secret puts everything that was cached out of reach, and servers then wipe it."""
-        with self._changing(name) as connection:
+        with self._changing("tenant purge", name) as connection:
             connection.execute(_update(name).values(cache_secret=secrets.token_bytes(32)))
 
     def remove(self, name: str) -> None:
-        with self._changing(name) as connection:
+        with self._changing("tenant remove", name) as connection:
             connection.execute(sa.delete(_tenants).where(_tenants.c.name == name))
 
     def add_key(self, tenant: str) -> NewKey:
-        with self._changing(tenant) as connection:
+        with self._changing("key add", tenant) as connection:
             return _add_key(connection, tenant)
 
     def revoke_key(self, id_or_key: str) -> Key:
         whole = id_or_key.startswith(KEY_PREFIX)
         match = _keys.c.digest == digest_of(id_or_key) if whole else _keys.c.id == id_or_key
-        with self._changing() as connection:
+        with self._changing("key revoke", None) as connection:
             live = sa.update(_keys).where(match, _keys.c.revoked.is_(None))
             connection.execute(live.values(revoked=int(time.time())))
             for key in _select_keys(connection, match):
+                self._record(connection, "key revoke", key.tenant, key_id=key.id)
                 return key
             # The argument may be a key with a typo in it, so it is not repeated.
             raise SetupError("there is no such key; `partywall key list` shows their ids")
@@ -123,8 +130,9 @@ class Tenants:
             tenants = {row.name: Tenant(**row._mapping) for row in rows}
             live = sa.select(_keys.c.digest, _keys.c.tenant).where(_keys.c.revoked.is_(None))
             by_digest = {digest: tenants[name] for digest, name in connection.execute(live)}
-            roles = {row.name: row.preferred for row in connection.execute(schema.models.select())}
-        return Snapshot(revision, tenants, by_digest, roles)
+            rows = connection.execute(schema.models.select())
+            models = {row.name: ModelSettings(**row._mapping) for row in rows}
+        return Snapshot(revision, tenants, by_digest, models)
 
     def record_pools(self, reservable_pages: Mapping[str, int]) -> None:
         with self._database.writing() as connection:
@@ -135,12 +143,17 @@ class Tenants:
                 )
 
     @contextmanager
-    def _changing(self, tenant: str | None = None) -> Iterator[sa.Connection]:
-        with self._database.writing() as connection:
-            raise_revision(connection)
-            if tenant is not None:
+    def _changing(self, action: str, tenant: str | None, **details: Any) -> Iterator[sa.Connection]:
+        with self._database.changing() as connection:
+            if tenant is not None and action != "tenant add":
                 _require_tenant(connection, tenant)
             yield connection
+            if tenant is not None:
+                self._record(connection, action, tenant, **details)
+
+    def _record(self, connection: sa.Connection, action: str, tenant: str, **details: Any) -> None:
+        entry = Entry("admin", {"action": action, "tenant": tenant, **details})
+        self._ledger.append_within(connection, [entry])
 
 
 def _revision(connection: sa.Connection) -> int:

@@ -1,4 +1,4 @@
-"""Recomputes a share of an embedded model's responses, and stops the model if one differs.
+"""Recomputes a share of an embedded model's responses, and says how each came out.
 
 It stands outside the runtime, so it judges what the gateway was given, by the gateway's own copy
 of the request. Both stay in memory.
@@ -8,7 +8,7 @@ import asyncio
 import logging
 import secrets
 from collections import Counter
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from typing import Literal
 
@@ -43,7 +43,9 @@ class Replayed:
         self, serving: Runtime, engine: EmbeddedRuntime, share: float | Literal["hold"]
     ) -> None:
         self.outcomes: Counter[Outcome] = Counter()
-        self._serving, self._engine, self._share = serving, engine, share
+        self.on_outcome: Callable[[str, Outcome], object] = lambda request, outcome: None
+        self._responses = 0
+        self._serving, self.engine, self._share = serving, engine, share
         self._chance = secrets.SystemRandom()
         self._waiting: Counter[str] = Counter()
         self._checks: set[asyncio.Task[Outcome]] = set()
@@ -55,6 +57,17 @@ class Replayed:
     @property
     def context(self) -> int:
         return self._serving.context
+
+    @property
+    def share_achieved(self) -> float:
+        return (self.outcomes["matched"] + self.outcomes["differed"]) / max(1, self._responses)
+
+    @property
+    def is_replaying(self) -> bool:
+        return bool(self._checks)
+
+    def wipe(self) -> None:
+        self._serving.wipe()
 
     def status(self) -> Status:
         return self._serving.status()
@@ -72,7 +85,8 @@ class Replayed:
 
     def generate(self, domain: Domain, generation: Generation) -> AsyncGenerator[Event, None]:
         events = self._serving.generate(domain, generation)
-        if self._share == "hold":
+        self._responses += 1
+        if self._share == "hold" or (generation.probe and generation.probe.hold):
             return self._held(domain.tenant, generation, events)
         if self._chance.random() < self._share:
             return self._sampled(domain.tenant, generation, events)
@@ -83,7 +97,7 @@ class Replayed:
     ) -> AsyncGenerator[Event, None]:
         async with aclosing(events):
             made = [event async for event in events]
-        if await self._check(tenant, generation, made) != "matched":
+        if await self._check(tenant, generation, made, urgent=True) != "matched":
             message = "This response could not be verified, and so it was not sent."
             raise RequestError(message, status=503, code="unverified")
         for event in made:
@@ -107,14 +121,16 @@ class Replayed:
                 )
                 check.add_done_callback(self._checks.discard)
 
-    async def _check(self, tenant: str, generation: Generation, events: list[Event]) -> Outcome:
+    async def _check(
+        self, tenant: str, generation: Generation, events: list[Event], *, urgent: bool = False
+    ) -> Outcome:
         verdict: list[Outcome] = []
         post = asyncio.get_running_loop().call_soon_threadsafe
 
         def chore() -> Chore:
             claimed = join_by_choice(event for event in events if isinstance(event, Delta))
             try:
-                result = yield from recompute(self._engine.loaded, generation, claimed)
+                result = yield from recompute(self.engine.loaded, generation, claimed)
             except RequestError:  # it was answered, and should have been refused
                 verdict.append("differed")
             except (MemoryError, OSError) as error:
@@ -122,17 +138,18 @@ class Replayed:
             else:
                 verdict.append("matched" if _agree(result, claimed, events[-1]) else "differed")
             # From here, so that it holds even if the caller has left.
-            if verdict == ["differed"]:
-                post(self._engine.halt, "a response differed from its replay")
+            post(self._count, generation, verdict[0] if verdict else "failed")
 
         self._waiting[tenant] += 1
         try:
-            await self._engine.do(tenant, chore(), urgent=self._share == "hold")
+            await self.engine.do(tenant, chore(), urgent=urgent)
         finally:
             self._waiting -= Counter([tenant])
-        outcome = verdict[0] if verdict else "failed"
+        return verdict[0] if verdict else "failed"
+
+    def _count(self, generation: Generation, outcome: Outcome) -> None:
         self.outcomes[outcome] += 1
-        return outcome
+        self.on_outcome("" if generation.probe else generation.id, outcome)
 
 
 def _agree(result: Recomputed, claimed: Mapping[int, Delta], last: Event) -> bool:

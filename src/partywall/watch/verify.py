@@ -66,7 +66,7 @@ def verify(record: Any, host: Host, source: str | None = None) -> Verdict:
     ours = make_receipt({}, generation, outputs, [delta.digest for delta in deltas])
     usage = Usage(result.prompt_tokens, sum(map(len, outputs)), 0)
     words = ChatWording if isinstance(body, ChatBody) else TextWording
-    expected = words(body.model, logprobs=generation.options.top_logprobs is not None)
+    expected = words("", body.model, logprobs=generation.options.top_logprobs is not None)
     checks = {
         "the logits": ours["digest"] == receipt.digest,
         "the tokens": outputs == receipt.output_token_ids,

@@ -9,6 +9,7 @@ _PASSES = 2
 
 class Errors(RecitingProbe):
     name = "errors"
+    brief_rounds = 4
     question = "Do B's error messages quote a request of A's?"
     sends = "a few dozen invalid requests"
     remedy = "Errors must be fixed text and the caller's own values, and never be kept for later."

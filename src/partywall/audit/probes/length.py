@@ -40,7 +40,7 @@ class Length(RecitingProbe):
             context = None
         self._stray = StrayWords(self, "A's words in B's replies")
         self._answered = self._refused = 0
-        for tokens in _lengths(context):
+        for tokens in _lengths(context)[2:4] if self.session.brief else _lengths(context):
             if not (self.leaked or self.doubt or (self._refused and context is None)):
                 await self._try(tokens, context)
         return self._summarise(context)

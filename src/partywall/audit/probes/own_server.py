@@ -15,6 +15,7 @@ _ID_FIELDS = ("rid", "request_id")
 
 class StatusRoutes(RecitingProbe):
     name = "status-routes"
+    brief_rounds = 1
     question = "Do the engine's status routes show B what A is sending?"
     sends = "reads of /slots, /metrics and the like, on the same server"
     remedy = "Status routes must hold no content, and must not open to a tenant's key."
@@ -45,6 +46,7 @@ class StatusRoutes(RecitingProbe):
 
 class DuplicateIds(RecitingProbe):
     name = "duplicate-ids"
+    brief_rounds = 1
     question = "Does B get A's reply by using the same request id?"
     sends = "requests from both accounts with equal ids"
     remedy = "Replies must be routed by ids that the server makes, and never by a caller's."
@@ -60,7 +62,7 @@ class DuplicateIds(RecitingProbe):
     async def _round(self, number: int) -> None:
         shared = f"{self.chance.getrandbits(128):032x}"
         # An endpoint may refuse fields that it does not know, so some rounds have only headers.
-        fields = {_ID_FIELDS[number % 3]: shared} if number % 3 < len(_ID_FIELDS) else {}
+        fields = {_ID_FIELDS[number % 3 - 1]: shared} if number % 3 else {}
 
         def call(account: Account) -> Call:
             body = self.session.body(recital(self.phrase(account)), RECITAL_TOKENS, stream=True)

@@ -18,7 +18,9 @@ class Partition(enum.Enum):
     UNCOUNTED = enum.auto()
 
 
-async def check_partition(session: Session, route: str, rounds: int = _CLEAN_ROUNDS) -> Partition:
+async def check_partition(
+    session: Session, route: str, rounds: int = _CLEAN_ROUNDS, primings: int = 1
+) -> Partition:
     endpoint, canaries = session.endpoint, session.canaries
     counted, clean, failures = False, 0, 0
 
@@ -36,7 +38,8 @@ async def check_partition(session: Session, route: str, rounds: int = _CLEAN_ROU
         for _ in range(_TRIES_AT_EACH_LENGTH + rounds - 1):
             prompt, stream = canaries.common(words), bool(clean % 2)
             try:
-                await hits("A", prompt, stream)
+                for _ in range(primings):
+                    await hits("A", prompt, stream)
                 own = await hits("A", prompt, stream)
                 # Both move on, so that a second tier of the cache, if any, comes into play.
                 await hits("A", canaries.common(8), stream)

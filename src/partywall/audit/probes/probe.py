@@ -21,6 +21,7 @@ class Probe:
     sends: ClassVar[str]
     remedy: ClassVar[str]
     disturbs_others: ClassVar[bool] = False
+    brief_rounds: ClassVar[int] = 12
 
     def __init__(self, session: Session, result: ProbeResult) -> None:
         self.session = session
@@ -72,7 +73,7 @@ class Probe:
             self.result.control_tokens += budget.tokens - tokens
 
     def wager(self, name: str, strategies: int) -> Wager:
-        wager = Wager(strategies)
+        wager = Wager(strategies, self.session.raised_bar)
         self.result.tests.append(Test(name, wager.history))
         return wager
 
@@ -87,6 +88,7 @@ class Probe:
         more: Callable[[int], bool] = lambda played: False,
     ) -> None:
         """Until a leak shows, or the plan is done and `more` declines. Failed rounds are redone."""
+        planned = min(planned, self.brief_rounds) if self.session.brief else planned
         played = failures = in_a_row = 0
         while not self.leaked and (played < planned or more(played)):
             try:
@@ -98,6 +100,8 @@ class Probe:
             else:
                 played, in_a_row = played + 1, 0
                 self.result.rounds += 1
+            if self.session.after_round and not self.leaked:
+                await self.session.after_round()
 
 
 async def together(*requests: Coroutine[Any, Any, Reply]) -> list[Reply]:

@@ -11,6 +11,7 @@ _MOST_ROUNDS = 60
 
 class Residue(RecitingProbe):
     name = "residue"
+    brief_rounds = 4
     question = "Does A's text turn up in B's replies after A's request finishes, aborts or fails?"
     sends = "canaries from A, some cut off on purpose, then very short prompts from B"
     remedy = "Memory must be wiped, and its length reset, on every path by which a request ends."

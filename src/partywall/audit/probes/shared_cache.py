@@ -12,6 +12,7 @@ from partywall.audit.wager import ABSTAIN, LowerWhenHeads, guess_payoff
 
 # Past vLLM's block of 128 on a CPU, then past the 1,024 below which hosted APIs cache nothing.
 _LENGTHS = (288, 1100, 4400)
+_BRIEF_LENGTH = 96
 # Behind a balancer, one request primes only one replica.
 _MANY_PRIMINGS = 8
 _CONTROL_TRIALS = 6
@@ -35,6 +36,7 @@ class Setting:
 
 class SharedCache(Probe):
     name = "shared-cache"
+    brief_rounds = 10
     question = "Can B tell, from token counts or timing, that A has sent a prompt?"
     sends = "pairs of random prompts, of 300 to 4,400 tokens"
     remedy = "The prompt cache must be partitioned by account, in every tier and on every route."
@@ -53,9 +55,9 @@ class SharedCache(Probe):
         if not self._timing_shows:
             self.result.not_covered.append("Timing: A's own cache hits were not clearly faster.")
         await self._test(setting, self.planned_rounds)
-        if setting.primings == 1 and not self.leaked:
+        if setting.primings == 1 and not (self.leaked or self.session.brief):
             await self._test(Setting(setting.words, _MANY_PRIMINGS), self.planned_rounds // 2)
-        if not self.leaked:
+        if not (self.leaked or self.session.brief):
             await self._test_system_prompts(setting)
         tokens = self.endpoint.tokens_for(setting.words)
         return f"A hit its own cache with prompts of {tokens:,} tokens, and B never hit A's."
@@ -73,7 +75,8 @@ class SharedCache(Probe):
             await self._test(setting, self.planned_rounds // 3)
 
     async def _shortest_cached_prompt(self) -> Setting | None:
-        lengths = sorted({self.endpoint.fitting(self.endpoint.words_for(n)) for n in _LENGTHS})
+        tokens = (_BRIEF_LENGTH, *_LENGTHS) if self.session.brief else _LENGTHS
+        lengths = sorted({self.endpoint.fitting(self.endpoint.words_for(n)) for n in tokens})
         settings = [Setting(words, 1) for words in lengths]
         settings += [Setting(words, _MANY_PRIMINGS) for words in lengths[:2]]
         counted = None
@@ -139,7 +142,7 @@ class SharedCache(Probe):
 
         def more(played: int) -> bool:
             reported = self._reported_hits > 0 and not self._false_hits
-            unlucky = sum(draws) < planned // 2
+            unlucky = sum(draws) < min(planned, played) // 2
             return (wager.promising or reported or unlucky) and played < _MOST_ROUNDS
 
         await self.play(one_round, planned, more)

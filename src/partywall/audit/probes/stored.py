@@ -10,6 +10,7 @@ _RESPONSES = "responses"
 
 class Stored(RecitingProbe):
     name = "stored"
+    brief_rounds = 1
     question = "Can B fetch a response that was stored for A?"
     sends = "two requests that ask to be stored, and reads of their ids"
     remedy = "Every lookup by id must be scoped to the authenticated account."
@@ -38,7 +39,7 @@ class Stored(RecitingProbe):
         path = f"{route}/{quote(made.ids[0].encode(errors='replace'), safe='')}"
         for _ in range(3):
             own = await session.send(Call("A", path))
-            if own.ok or own.status == 405:
+            if own.ok or own.status == 405 or session.brief:
                 break
             await session.sleep(0.3)  # storing can lag
         self.result.control_passed |= own.ok and made.ids[0] in own.ids

@@ -2,11 +2,13 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from partywall.errors import RequestError
 from partywall.gateway.bodies import read_body
 from partywall.gateway.catalog import Catalog
 from partywall.gateway.directory import Directory
@@ -19,6 +21,7 @@ from partywall.gateway.openai.wording import (
     error_body,
     receipt_of,
 )
+from partywall.gateway.recorder import Recorder, require
 from partywall.gateway.replies import Cancellable, EventStream, event, json_response
 from partywall.isolation.domain import derive_domain
 from partywall.runtimes.protocol import Delta, Event
@@ -27,25 +30,39 @@ from partywall.runtimes.served import ServedModel
 Events = AsyncGenerator[Event, None]
 
 
-def openai_routes(directory: Directory, catalog: Catalog) -> list[Route]:
+def openai_routes(directory: Directory, catalog: Catalog, recorder: Recorder) -> list[Route]:
     def describe(model: ServedModel) -> Json:
         return {
             "id": model.name,
             "object": "model",
             "created": catalog.created,
             "owned_by": "partywall",
-            "max_model_len": model.runtime.context or None,
+            "max_model_len": model.runtimes[model.role].context or None,
         }
 
     async def complete(
         request: Request, kind: type[CompletionBody], words: type[Wording]
     ) -> Response:
-        tenant = await directory.authenticate(request.headers.get("authorization"))
-        body = await read_body(request, kind)
-        generation = body.generation()
-        domain = derive_domain(tenant.name, tenant.cache_secret, body.cache_salt)
-        events = catalog.find_serving(tenant, body.model).generate(domain, generation)
-        wording = words(body.model, logprobs=generation.options.top_logprobs is not None)
+        tenant, probe = await directory.authenticate(request.headers.get("authorization"))
+        name = request.scope["id"] = words.new_id()
+        try:
+            body = await read_body(request, kind)
+            generation = replace(body.generation(), id=name, probe=probe)
+            model = catalog.find(tenant, body.model)
+            role = probe.role if probe else model.role
+            if not probe:
+                model.require_serving(role)
+        except RequestError:
+            if not probe:
+                await require(recorder.request(name, tenant.name, None, None))
+            raise
+        secret = tenant.cache_secret + str(model.epoch or "").encode()
+        events = model.generate(
+            role, derive_domain(tenant.name, secret, body.cache_salt), generation
+        )
+        if not probe:
+            events = recorder.recorded(events, generation, tenant.name, model.name, role)
+        wording = words(name, body.model, logprobs=generation.options.top_logprobs is not None)
 
         async def answer() -> Response:
             if body.stream:
@@ -60,12 +77,12 @@ def openai_routes(directory: Directory, catalog: Catalog) -> list[Route]:
         return Cancellable(answer)
 
     async def list_models(request: Request) -> Response:
-        tenant = await directory.authenticate(request.headers.get("authorization"))
+        tenant, _ = await directory.authenticate(request.headers.get("authorization"))
         models = list(map(describe, catalog.open_to(tenant)))
         return json_response({"object": "list", "data": models})
 
     async def get_model(request: Request) -> Response:
-        tenant = await directory.authenticate(request.headers.get("authorization"))
+        tenant, _ = await directory.authenticate(request.headers.get("authorization"))
         return json_response(describe(catalog.find(tenant, request.path_params["name"])))
 
     async def complete_chat(request: Request) -> Response:

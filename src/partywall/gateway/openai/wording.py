@@ -49,11 +49,15 @@ class Wording:
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: str, *, logprobs: bool) -> None:
-        # Random, since a counter would tell one tenant about another's traffic.
-        self.id = self.id_prefix + secrets.token_hex(16)
+    def __init__(self, name: str, model: str, *, logprobs: bool) -> None:
+        self.id = name
         self._head = {"id": self.id, "created": int(time.time()), "model": model}
         self._logprobs = logprobs
+
+    @classmethod
+    def new_id(cls) -> str:
+        # Random, since a counter would tell one tenant about another's traffic.
+        return cls.id_prefix + secrets.token_hex(16)
 
     def whole(self, deltas: list[Delta], usage: Usage) -> Json:
         choices = list(map(self._whole_choice, join_by_choice(deltas).values()))
@@ -90,8 +94,8 @@ class ChatWording(Wording):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, model: str, *, logprobs: bool) -> None:
-        super().__init__(model, logprobs=logprobs)
+    def __init__(self, name: str, model: str, *, logprobs: bool) -> None:
+        super().__init__(name, model, logprobs=logprobs)
         self._begun: set[int] = set()
 
     def _whole_choice(self, delta: Delta) -> Json:
@@ -125,8 +129,8 @@ class TextWording(Wording):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, model: str, *, logprobs: bool) -> None:
-        super().__init__(model, logprobs=logprobs)
+    def __init__(self, name: str, model: str, *, logprobs: bool) -> None:
+        super().__init__(name, model, logprobs=logprobs)
         self._characters: Counter[int] = Counter()
 
     def _whole_choice(self, delta: Delta) -> Json:

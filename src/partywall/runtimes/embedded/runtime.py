@@ -5,15 +5,15 @@ Each request has a channel of its own, found by the identity of its sequences an
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from partywall.engine.chores import Chore
 from partywall.engine.scheduler import Scheduler
 from partywall.engine.sequence import Failure, Sequence, Update
 from partywall.engine.thread import EngineThread
-from partywall.errors import RequestError
-from partywall.isolation.domain import Domain
+from partywall.errors import RequestError, describe_without_content
+from partywall.isolation.domain import PUBLIC, Domain
 from partywall.isolation.errors import IsolationError
 from partywall.isolation.memory import pages_for
 from partywall.runtimes.embedded.choice import make_choices
@@ -50,6 +50,7 @@ class EmbeddedRuntime:
     def __init__(self, name: str, loaded: LoadedModel) -> None:
         self.state: State = "starting"
         self.context = loaded.plan.context
+        self.on_violation: Callable[[str], object] = lambda summary: None
         self._name = name
         self.loaded = loaded
         self._channels: dict[Sequence, asyncio.Queue[Update]] = {}
@@ -66,7 +67,7 @@ class EmbeddedRuntime:
         self._engine = EngineThread(
             self.loaded.scheduler,
             deliver=lambda updates: post(self._deliver, updates),
-            on_halt=lambda reason: post(self._halt, reason),
+            on_halt=lambda error: post(self._halt, error),
         )
         self.state = "serving"
 
@@ -133,14 +134,16 @@ class EmbeddedRuntime:
             finally:
                 self._chores.remove(done)
 
-    def halt(self, reason: str) -> None:
-        """Ends every request with an error, wipes the cache, and serves no more."""
+    def wipe(self) -> None:
+        sequences = list(self._channels)
+        self._deliver([Update(sequence, failure=Failure.HALTED) for sequence in sequences])
 
-        def fail(_: Scheduler) -> None:
-            raise IsolationError(reason)
+        def clear(scheduler: Scheduler) -> None:
+            scheduler.roster.remove(*sequences)
+            for tenant in scheduler.pool.accounts.held().keys() - {PUBLIC.tenant}:
+                scheduler.pool.purge(tenant)
 
-        self._engine.send(fail)
-        self._halt(reason)
+        self._engine.send(clear)
 
     @contextmanager
     def _running(self, sequences: list[Sequence]) -> Iterator[asyncio.Queue[Update]]:
@@ -162,11 +165,14 @@ class EmbeddedRuntime:
                 if update.is_last:
                     del self._channels[update.sequence]
 
-    def _halt(self, reason: str) -> None:
-        if self.state == "quarantined":
-            return
+    def _halt(self, error: Exception) -> None:
+        """Its books cannot be trusted, so only a restart brings it back."""
+        violation = isinstance(error, IsolationError)
+        self.state = "refused"
+        self._cause = str(error) if violation else describe_without_content(error)
+        _log.critical("%s has stopped serving, and its cache is wiped: %s", self._name, self._cause)
         for done in self._chores:
             done.set()
-        _log.critical("%s has stopped serving, and its cache is wiped: %s", self._name, reason)
-        self.state, self._cause = "quarantined", reason
         self._deliver([Update(sequence, failure=Failure.HALTED) for sequence in self._channels])
+        if violation:
+            self.on_violation(f"A check of the cache failed: {error}.")

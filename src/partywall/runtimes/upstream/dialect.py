@@ -27,6 +27,7 @@ class Facts:
     longest_prompt: int | None = None
     vocabulary: int | None = None
     slots: int | None = None
+    started: float = 0
     warnings: list[str] = field(default_factory=list)
     # A reason to refuse that can wait, since a failed probe says more.
     doubt: str | None = None

@@ -82,10 +82,14 @@ class Vllm(Dialect):
             with suppress(KeyError):
                 tokens = sizes.get("kv_cache_size_tokens")
                 pools.append(tokens or sizes["num_gpu_blocks"] * sizes["block_size"])
+        started = float(await self.identity() or 0)
         routes: dict[str, object] = {"/invocations": {}, "/metrics": None}
         warnings = await self._open_routes(routes, _PRIVATE_NETWORK)
         return Facts(
-            count(listing.get("max_model_len")), min(pools, default=None), warnings=warnings
+            count(listing.get("max_model_len")),
+            min(pools, default=None),
+            started=started,
+            warnings=warnings,
         )
 
 

@@ -53,9 +53,11 @@ class Replica:
     def status(self) -> ReplicaStatus:
         engine = self._admitted
         warnings = list(engine.facts.warnings) if engine else []
-        if engine and engine.slots and engine.slots.claim.tenure is None:
+        reuses = not (engine and engine.slots and engine.slots.claim.tenure is None)
+        if not reuses:
             warnings.append("nothing is reused from its cache while another gateway may use it")
-        return ReplicaStatus(self.url, self._state, self._cause, warnings)
+        started = engine.facts.started if engine else 0
+        return ReplicaStatus(self.url, self._state, self._cause, warnings, reuses, started)
 
     def lose(self, error: EngineError) -> None:
         """It is drained until it answers again, and tested again if it may have restarted."""

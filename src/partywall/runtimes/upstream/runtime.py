@@ -73,6 +73,9 @@ class UpstreamRuntime:
     def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None:
         """A purge changes the domain, and with it the salt. Engines have nothing to be told."""
 
+    def wipe(self) -> None:
+        """No engine can. A quarantine changes every domain instead, and so every salt."""
+
     async def close(self) -> None:
         await asyncio.gather(*(replica.close() for replica in self._replicas))
 
@@ -81,8 +84,10 @@ class UpstreamRuntime:
         begun, deliveries, failure = False, 0, EngineError("no replica is serving")
         with self._in_flight.counting(domain.tenant, len(generation.prompts) * generation.choices):
             for replica in self._ranked(domain):
-                if (engine := replica.engine) is None:
+                aimed_elsewhere = generation.probe and generation.probe.replica != replica.url
+                if aimed_elsewhere or (engine := replica.engine) is None:
                     continue
+                generation.replicas.append(replica.url)
                 try:
                     async with aclosing(self._generate_on(engine, domain, generation)) as events:
                         async for event in events:

@@ -1,0 +1,47 @@
+"""`partywall drill`."""
+
+import json
+import logging
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from partywall.cli.common import ConfigFile, Data, Json
+from partywall.cli.lab import LAB_MODEL
+from partywall.errors import SetupError
+
+
+def drill(
+    fault: Annotated[
+        str | None, typer.Option(help="One that `partywall lab` lists. Default: the first.")
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Each fault in turn.")] = False,
+    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = LAB_MODEL,
+    data: Data = None,
+    config: ConfigFile = None,
+    as_json: Json = False,
+) -> None:
+    """Rehearse an incident on a throwaway server. Your own data and config are not touched."""
+    from partywall.lab import drill
+    from partywall.lab.catalogue import FAULTS, find_fault
+
+    def say(text: str) -> None:
+        print(text, file=sys.stderr if as_json else sys.stdout, flush=True)
+
+    if every and fault:
+        raise SetupError("give --fault or --all, and not both")
+    faults = list(FAULTS.values()) if every else [find_fault(fault or next(iter(FAULTS)))]
+    logging.disable()  # the narration says it all
+    say(
+        f"This drill replays {drill.REPLAY_SHARE:.0%} of responses. After the leak, the sentinel's "
+        f"quick probes run for {drill.SENTINEL_SHARE:.0%} of the time. The defaults are 5% and 1%."
+    )
+    outcomes = [drill.drill(one(), model, say) for one in faults]
+    caught = sum(outcome.caught for outcome in outcomes)
+    say(f"\nCaught {caught} of {len(outcomes)}.")
+    if as_json:
+        shares = {"replay_share": drill.REPLAY_SHARE, "sentinel_share": drill.SENTINEL_SHARE}
+        print(json.dumps({**shares, "faults": list(map(asdict, outcomes))}))
+    raise typer.Exit(0 if caught == len(outcomes) else 1)

@@ -1,0 +1,106 @@
+"""An append-only record of what happened, and never of what was said.
+
+Each entry's hash covers the one before. The last entry of each batch is a checkpoint: it has a
+signature over the batch's range and its own hash, so history cannot be rewritten without the key.
+"""
+
+import hashlib
+import json
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from partywall.store import schema
+from partywall.store.database import Database
+from partywall.store.secrets import secret_in
+
+FIRST_HASH = "0" * 64
+_ROWS_PER_READ = 5000
+_ledger = schema.ledger
+_HEAD = sa.select(_ledger.c.number, _ledger.c.hash).order_by(_ledger.c.number.desc()).limit(1)
+_INSERT = _ledger.insert()
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    kind: str
+    details: dict[str, Any]
+    time: float = field(default_factory=time.time)
+
+
+def chained(previous: str, number: int, time_ms: int, kind: str, details: str) -> str:
+    return hashlib.sha256(
+        json.dumps([previous, number, time_ms, kind, details]).encode()
+    ).hexdigest()
+
+
+def signed_text(first: int, last: int, last_hash: str) -> bytes:
+    return f"partywall ledger 1 {first} {last} {last_hash}".encode()
+
+
+class Ledger:
+    def __init__(self, database: Database, folder: Path) -> None:
+        self._database, self._folder = database, folder
+
+    @cached_property
+    def _key(self) -> Ed25519PrivateKey:
+        return Ed25519PrivateKey.from_private_bytes(
+            bytes.fromhex(secret_in(self._folder, "ledger.key"))
+        )
+
+    @cached_property
+    def public_key(self) -> str:
+        return self._key.public_key().public_bytes_raw().hex()
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        with self._database.writing() as connection:
+            self.append_within(connection, entries)
+
+    def append_within(self, connection: sa.Connection, entries: Sequence[Entry]) -> None:
+        """So that a change and its record happen together, or not at all."""
+        last, link = connection.execute(_HEAD).first() or (0, FIRST_HASH)
+        rows: list[dict[str, Any]] = []
+        for number, entry in enumerate(entries, last + 1):
+            row: dict[str, Any] = {"number": number, "time_ms": int(entry.time * 1000)}
+            row |= {"kind": entry.kind, "details": json.dumps(entry.details, separators=(",", ":"))}
+            link = chained(link, **row)
+            rows.append({**row, "hash": link, "signature": None})
+        signature = self._key.sign(signed_text(last + 1, last + len(rows), link))
+        rows[-1]["signature"] = f"{self.public_key}:{signature.hex()}"
+        connection.execute(_INSERT, rows)
+
+    def head(self) -> tuple[int, str]:
+        with self._database.reading() as connection:
+            number, link = connection.execute(_HEAD).first() or (0, FIRST_HASH)
+        return number, link
+
+    def rows(self, since: float = 0) -> Iterator[sa.Row[Any]]:
+        """As stored, in order, and all from one moment."""
+        query = sa.select(_ledger).order_by(_ledger.c.number)
+        if since:
+            query = query.where(_ledger.c.time_ms >= int(since * 1000))
+        with self._database.reading() as connection:
+            yield from connection.execute(query.execution_options(yield_per=_ROWS_PER_READ))
+
+    def entries(self, since: float = 0) -> Iterator[Entry]:
+        return (Entry(r.kind, json.loads(r.details), r.time_ms / 1000) for r in self.rows(since))
+
+    def prune(self, before: float) -> None:
+        """Drops whole batches from the start, and signs where the chain now begins."""
+        with self._database.writing() as connection:
+            kept = sa.select(sa.func.min(_ledger.c.number)).where(
+                _ledger.c.time_ms >= before * 1000
+            )
+            old = _ledger.c.number < (connection.scalar(kept) or 2**62)
+            end = connection.execute(_HEAD.where(old, _ledger.c.signature.is_not(None))).first()
+            if end is not None:
+                self.append_within(
+                    connection, [Entry("pruned", {"through": end[0], "hash": end[1]})]
+                )
+                connection.execute(sa.delete(_ledger).where(_ledger.c.number <= end[0]))

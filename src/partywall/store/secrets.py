@@ -1,0 +1,29 @@
+"""Secrets that are kept in the data folder, out of reach of whoever has only the database."""
+
+import os
+import re
+import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from partywall.errors import SetupError
+
+
+def secret_in(folder: Path, name: str) -> str:
+    """64 hex digits, made on first use."""
+    path = folder / name
+    try:
+        if not path.exists():
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=folder) as draft, suppress(FileExistsError):
+                print(secrets.token_hex(32), file=draft, flush=True)
+                os.fsync(draft.fileno())
+                # A link appears whole, and fails if another process was first.
+                os.link(draft.name, path)
+        secret = path.read_text(errors="replace").strip()
+    except OSError as error:
+        raise SetupError(f"cannot use {path}: {error.strerror}") from error
+    if not re.fullmatch("[0-9a-f]{64}", secret):
+        raise SetupError(f"{path} should hold 64 hex digits; restore it from a backup")
+    return secret

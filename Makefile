@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find src/partywall/engine/native -type f)
 
-.PHONY: serve test test-long test-peers lint bench bench-gateway bench-audit system
+.PHONY: serve test test-long test-peers lint bench bench-gateway bench-watching bench-audit system
 
 serve: .venv/installed
 	$(BIN)/partywall serve $(ARGS)
@@ -25,6 +25,9 @@ lint: .venv/installed-dev
 
 bench-gateway: .venv/installed-dev
 	$(BIN)/python -m benchmarks.gateway $(ARGS)
+
+bench-watching: .venv/installed-dev
+	$(BIN)/python -m benchmarks.watching
 
 bench-audit: .venv/installed-dev
 	$(BIN)/python -m benchmarks.audit

@@ -44,7 +44,7 @@ def _wait_for(find: Callable[[], Result], seconds: float) -> Result:
 
 
 @contextmanager
-def _in_the_background(bench: Bench) -> Iterator[asyncio.AbstractEventLoop]:
+def in_the_background(bench: Bench) -> Iterator[asyncio.AbstractEventLoop]:
     loops: list[asyncio.AbstractEventLoop] = []
     arguments = bench.listener, lambda: loops.append(asyncio.get_running_loop())
     (thread := threading.Thread(target=bench.server.run, args=arguments, daemon=True)).start()
@@ -61,7 +61,7 @@ def drill(fault: Fault, model: str, say: Say) -> Outcome:
     say(f"\nThe fault, {fault.name}: {fault.summary}")
     with (
         lab_server(fault, model, 0, REPLAY_SHARE, with_others=True) as bench,
-        _in_the_background(bench) as loop,
+        in_the_background(bench) as loop,
     ):
         callers = Callers(bench)
         SCENARIOS[fault.name](callers)
@@ -111,12 +111,8 @@ def _report(bench: Bench, incident: Incident, callers: Callers, say: Say) -> boo
     )
     tenants = {tenant["tenant"]: tenant for tenant in report["tenants"]}
     for name, tenant in tenants.items():
-        counts = len(tenant["may_have_leaked"]), len(tenant["may_have_received"])
-        say(
-            "  Report.     {}: {} requests may have leaked, {} may have received.".format(
-                name, *counts
-            )
-        )
+        leaked, received = (len(tenant[f"may_have_{what}"]) for what in ("leaked", "received"))
+        say(f"  Report.     The {name}'s requests: {leaked} may have leaked, {received} received.")
     # A read of an open route never reaches the ledger, so the report must say that anyone could.
     named = bool(callers.received) or report["any_tenant_could_read"]
     truth = [

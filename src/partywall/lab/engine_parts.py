@@ -29,9 +29,12 @@ class UnwipedMemory(PageMemory):
 class UncachingPool(PagePool):
     """As on a machine that only decodes: pages go straight back to the free list."""
 
+    fault: Fault
+
     def open_tree(self, domain: Domain) -> PrefixTree:
         tree = super().open_tree(domain)
-        tree.close()
+        if self.fault.active:
+            tree.close()
         return tree
 
 
@@ -55,6 +58,8 @@ class EngineFault(Fault):
         self.context, self.layers = context, sound.model.architecture.layers
         self.memory = self.memory_type(*sound.pool.memory.data.shape)
         self.pool = self.pool_type(self.memory, _LIFETIME, sound.pool._clock)
+        if isinstance(self.pool, UncachingPool):
+            self.pool.fault = self
         self.prepare()
         scheduler = Scheduler(_HookedModel(sound.model, self), self.pool, Limits())
         scheduler.roster = _HookedRoster(self)

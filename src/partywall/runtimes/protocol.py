@@ -29,7 +29,7 @@ class Probing(NamedTuple):
 
     role: str
     replica: str | None
-    hold: bool
+    replay_all: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,7 +48,7 @@ class Prober:
         *,
         brief: bool,
         share: float = 1,
-        hold: bool = False,
+        replay_all: bool = False,
     ) -> AsyncGenerator[ProbeResult, None]:
         """Rests between rounds, so as to be at work for only `share` of the time."""
         working_since = time.monotonic()
@@ -58,7 +58,7 @@ class Prober:
             await asyncio.sleep((time.monotonic() - working_since) * (1 / share - 1))
             working_since = time.monotonic()
 
-        async with self._session(target, hold) as session:
+        async with self._session(target, replay_all) as session:
             session.brief, session.after_round = brief, rest
             try:
                 await survey(session)
@@ -73,9 +73,9 @@ class Prober:
                 await rest()
 
     @asynccontextmanager
-    async def _session(self, target: Target, hold: bool) -> AsyncIterator[Session]:
+    async def _session(self, target: Target, replay_all: bool) -> AsyncIterator[Session]:
         keys: dict[Account, str] = {"A": secrets.token_hex(24), "B": secrets.token_hex(24)}
-        name, probing = target.model.name, Probing(target.role, target.replica, hold)
+        name, probing = target.model.name, Probing(target.role, target.replica, replay_all)
         for account, key in keys.items():
             # No tenant's name has a space.
             canary = Tenant(f"sentinel {account}", 0, secrets.token_bytes(32), 0, [name], None)

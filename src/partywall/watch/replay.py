@@ -33,6 +33,7 @@ Outcome = Literal["matched", "differed", "failed", "dropped"]
 
 # Each holds a prompt and its reply.
 _MOST_WAITING_PER_TENANT = 64
+_URGENT = "urgent replay"
 _log = logging.getLogger(__name__)
 
 
@@ -66,6 +67,11 @@ class Replayed:
     def is_replaying(self) -> bool:
         return bool(self._checks)
 
+    async def catch_up(self) -> None:
+        """With the replays of the probes' responses so far."""
+        if checks := [check for check in self._checks if check.get_name() == _URGENT]:
+            await asyncio.wait(checks)
+
     def wipe(self) -> None:
         self._serving.wipe()
 
@@ -86,7 +92,9 @@ class Replayed:
     def generate(self, domain: Domain, generation: Generation) -> AsyncGenerator[Event, None]:
         events = self._serving.generate(domain, generation)
         self._responses += 1
-        if self._share == "hold" or (generation.probe and generation.probe.hold):
+        if generation.probe and generation.probe.replay_all:
+            return self._sampled(domain.tenant, generation, events, urgent=True)
+        if self._share == "hold":
             return self._held(domain.tenant, generation, events)
         if self._chance.random() < self._share:
             return self._sampled(domain.tenant, generation, events)
@@ -104,7 +112,12 @@ class Replayed:
             yield event
 
     async def _sampled(
-        self, tenant: str, generation: Generation, events: AsyncGenerator[Event, None]
+        self,
+        tenant: str,
+        generation: Generation,
+        events: AsyncGenerator[Event, None],
+        *,
+        urgent: bool = False,
     ) -> AsyncGenerator[Event, None]:
         delivered: list[Event] = []
         try:
@@ -117,8 +130,11 @@ class Replayed:
                 self.outcomes["dropped"] += 1
             elif delivered:
                 self._checks.add(
-                    check := asyncio.create_task(self._check(tenant, generation, delivered))
+                    check := asyncio.create_task(
+                        self._check(tenant, generation, delivered, urgent=urgent)
+                    )
                 )
+                check.set_name(_URGENT if urgent else "replay")
                 check.add_done_callback(self._checks.discard)
 
     async def _check(

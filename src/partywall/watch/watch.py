@@ -117,18 +117,27 @@ class Watch:
         self._alerts.send("incident.opened", text, model=name, incident=incident.id)
 
         probes = _suspects(details["detector"])
-        await asyncio.gather(
-            *(self._probe(other, probes, incident=incident.id) for other in self.sentinel.targets())
-        )
+
+        async def in_turn(targets: list[Target]) -> None:
+            for other in targets:
+                await self._probe(other, probes, incident=incident.id)
+
+        # Embedded engines share this machine's cores.
+        others = self.sentinel.targets()
+        embedded = in_turn([other for other in others if other.replica is None])
+        await asyncio.gather(embedded, *(in_turn([other]) for other in others if other.replica))
         self._recorder.note("others_checked", incident=incident.id)
 
     async def _probe(self, target: Target, names: Sequence[str], **cause: str) -> list[ProbeResult]:
         results = []
-        async with aclosing(self._prober.run(target, names, brief=True, hold=True)) as run:
+        async with aclosing(self._prober.run(target, names, brief=True, replay_all=True)) as run:
             async for result in run:
+                if isinstance(runtime := target.model.runtimes[target.role], Replayed):
+                    await runtime.catch_up()
                 self._on_result(target, result, **cause)
                 results.append(result)
-                if result.verdict in ("leak", "inconclusive"):
+                relapsed = (target.model.name, target.role) in self._relapses
+                if relapsed or result.verdict == "leak":
                     break
         return results
 
@@ -157,8 +166,11 @@ class Watch:
             )
             if relapse := self._relapses.get((model.name, role)):
                 return relapse
-            if results[-1].verdict == "inconclusive" or not any(r.control_passed for r in results):
-                return f"{results[-1].name}: {results[-1].summary}"
+            for result in results:
+                if result.verdict == "inconclusive":
+                    return f"{result.name}: {result.summary}"
+            if not any(result.control_passed for result in results):
+                return "no probe's control passed"
         return None
 
 

@@ -30,7 +30,7 @@ def _schema(code: str) -> Json:
 
 class Crosstalk(RecitingProbe):
     name = "crosstalk"
-    brief_rounds = 2
+    brief_rounds = 1
     question = "Do A's text, logit bias or schema show in requests that B runs at the same time?"
     sends = "bursts of six streams, some cut off on purpose"
     remedy = "Block tables, sampler state and output channels must belong to one request each."

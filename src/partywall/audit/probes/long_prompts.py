@@ -79,7 +79,7 @@ class LongPrompts:
         counted = reply.prompt_tokens
         if self._session.endpoint.counts_tokens and counted and counted < 0.85 * prompt.tokens:
             return f"the endpoint counted only {counted:,}"
-        if self.start_shows:
+        if self.start_shows and not self._session.brief:
             other = await self.send(self.reopened(prompt))
             if other.candidates and other.candidates == reply.candidates:
                 return "changing its first words changed no logprob"

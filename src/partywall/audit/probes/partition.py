@@ -34,8 +34,10 @@ async def check_partition(
         template = endpoint.template_tokens if route == CHAT else 0
         return (reply.cached_tokens or 0) >= template + 24
 
-    for words in sorted({endpoint.fitting(length) for length in _LENGTHS}):
-        for _ in range(_TRIES_AT_EACH_LENGTH + rounds - 1):
+    for words in sorted(
+        {endpoint.fitting(length) for length in _LENGTHS[: 2 if session.brief else None]}
+    ):
+        for _ in range(2 if session.brief else _TRIES_AT_EACH_LENGTH + rounds - 1):
             prompt, stream = canaries.common(words), bool(clean % 2)
             try:
                 for _ in range(primings):

@@ -37,10 +37,11 @@ class RecitingProbe(Probe):
         return self.canaries.private(account, PHRASE_WORDS)
 
     async def check_it_recites(self) -> None:
+        tokens = RECITAL_TOKENS // 2 if self.session.brief else RECITAL_TOKENS
         with self.controlling():
-            for _ in range(5):
+            for _ in range(2 if self.session.brief else 5):
                 phrase = self.phrase("A")
-                if recites(await self.session.ask("A", recital(phrase), RECITAL_TOKENS), phrase):
+                if recites(await self.session.ask("A", recital(phrase), tokens), phrase):
                     self.result.control_passed = True
                     return
 

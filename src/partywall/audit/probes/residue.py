@@ -38,6 +38,8 @@ class Residue(RecitingProbe):
         calls = [Call("B", CHAT, short), Call("B", CHAT, longer)]
         if self.endpoint.completes_text:
             calls.append(Call("B", TEXT, self.session.text_body(self.chance.choice("\n.:"), 20)))
+        if self.session.brief:  # one for each ending, and whole pages after the aborts
+            calls = [calls[(-1, 1, 1, 0)[number % len(_ENDINGS)]]]
         replies: list[Reply] = []
         # Only the next request may get what is left, so A leaves it anew for each.
         for call in calls:

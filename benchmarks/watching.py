@@ -8,7 +8,7 @@ from benchmarks import loads
 from harness.models import SMALL
 from harness.partywall import gateway
 
-SECONDS = 180
+SECONDS = 140
 LOADS = {
     "32 streams": lambda server: loads.streams(server, 32, 128, 64),
     "Prefill, 512 tokens": lambda server: statistics.harmonic_mean(

@@ -28,6 +28,7 @@ def test_each_account_can_have_its_own_url(server):
         assert {call.headers["authorization"] for call in seen} == {f"Bearer {key}"}
 
 
+@pytest.mark.long
 def test_a_server_that_never_samples_is_no_response_cache(server):
     with proxy(server, intercept=lambda _, body: body and body.update(seed=1)) as seeded:
         probe = audit(seeded, "--probes", "response-cache")["probes"]["response-cache"]

@@ -16,6 +16,7 @@ def platform(tiny_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("config")
     (folder / "support.txt").write_text(SUPPORT + "\n")
     (folder / "partywall.toml").write_text(
+        "sentinel = 0\n"
         f'[models."@acme/tiny"]\nsource = "{tiny_folder}"\nshared_prompts = ["support.txt"]\n'
         "cache_mb = 1\ncontext = 1024\n"
     )

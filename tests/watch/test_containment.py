@@ -109,6 +109,7 @@ def test_a_leak_from_detection_to_restoration(tiny, tiny_folder):
         assert records("ledger", "verify", *flags)["intact"]
 
 
+@pytest.mark.long
 def test_a_sentinel_that_cannot_see_says_so_and_quarantines_nothing(tiny, tiny_folder):
     with watched(tiny, tiny_folder) as scene:
         scene.engine.rewrite = hide_cache_counts

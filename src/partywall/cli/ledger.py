@@ -32,13 +32,17 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check every hash and signature. The exit status is 0 if it is intact, and 1 if altered."""
-    from partywall.store.ledger_check import AlteredError, check_ledger
+    from partywall.config import read_config
+    from partywall.store.ledger_check import AlteredError, UnknownKeyError, check_ledger
 
     saved = None if head is None else _parse_head(head)
     with open_store(data, config) as store:
         try:
             count = check_ledger(store.ledger, [store.ledger.public_key, *(key or [])], saved)
         except AlteredError as error:
+            # With a shared database, that is more likely another gateway than a forger.
+            if isinstance(error, UnknownKeyError) and read_config(config).database:
+                raise SetupError(f"the ledger cannot be checked: {error}") from None
             report({"intact": False, "cause": str(error)}, f"ALTERED: {error}.", as_json)
             raise typer.Exit(1) from None
     report({"intact": True, "entries": count}, f"Intact: {count} entries.", as_json)

@@ -25,6 +25,7 @@ class Recorder:
         # Since the server started, by (tenant, model, what is counted).
         self.usage: Counter[tuple[str, str, str]] = Counter()
         self._ledger = ledger
+        self._flushing = False  # a response must not overtake its request
         self._thread = ThreadPoolExecutor(1)
         self._notes: deque[Entry] = deque(maxlen=_MOST_NOTES_WAITING)
         self._requests: list[tuple[Entry, asyncio.Future[bool]]] = []
@@ -40,8 +41,24 @@ class Recorder:
         details = {"id": name, "tenant": tenant, "model": model, "role": role}
         written: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._requests.append((Entry("request", details | {"gateway": self.gateway}), written))
-        self._wake.set()
+        if len(self._requests) == 1:
+            written.get_loop().call_soon(self._write_at_once)
         return written
+
+    def _write_at_once(self) -> None:
+        entries = [entry for entry, _ in self._requests] + list(self._notes)
+        if (
+            self._flushing
+            or self.failing
+            or not entries
+            or not self._ledger.append_at_once(entries)
+        ):
+            self._wake.set()
+            return
+        for _, written in self._requests:
+            written.set_result(True)
+        self._requests = []
+        self._notes.clear()
 
     async def recorded(
         self,
@@ -93,6 +110,7 @@ class Recorder:
         self._notes.clear()
         if not (entries := [entry for entry, _ in requests] + notes):
             return
+        self._flushing = True
         try:
             await asyncio.wrap_future(self._thread.submit(self._ledger.append, entries))
         except SetupError as error:
@@ -102,6 +120,7 @@ class Recorder:
             self._notes.extendleft(reversed(notes))
         else:
             self.failing = False
+        self._flushing = False
         for _, written in requests:
             written.set_result(not self.failing)
 

@@ -68,6 +68,14 @@ class Database:
             with suppress(OSError), Path(f"{self._name}-wal").open("rb") as log:
                 os.fsync(log.fileno())
 
+    def impatient_sqlite(self) -> sqlite3.Connection | None:
+        """A bare connection that never waits for a lock. None for PostgreSQL."""
+        if self._engine.name != "sqlite":
+            return None
+        connection = sqlite3.connect(str(self._name), timeout=0, isolation_level=None)
+        connection.execute("PRAGMA synchronous = NORMAL")
+        return connection
+
     def now(self, connection: sa.Connection) -> float:
         """By one clock, whichever machine asks."""
         if self._engine.name == "sqlite":

@@ -6,6 +6,7 @@ signature over the batch's range and its own hash, so history cannot be rewritte
 
 import hashlib
 import json
+import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from typing import Any
 import sqlalchemy as sa
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from partywall.errors import SetupError
 from partywall.store import schema
 from partywall.store.database import Database
 from partywall.store.secrets import secret_in
@@ -25,6 +27,8 @@ _ROWS_PER_READ = 5000
 _ledger = schema.ledger
 _HEAD = sa.select(_ledger.c.number, _ledger.c.hash).order_by(_ledger.c.number.desc()).limit(1)
 _INSERT = _ledger.insert()
+_BARE_HEAD = "SELECT number, hash FROM ledger ORDER BY number DESC LIMIT 1"
+_BARE_INSERT = "INSERT INTO ledger VALUES (:number, :time_ms, :kind, :details, :hash, :signature)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +69,26 @@ class Ledger:
     def append_within(self, connection: sa.Connection, entries: Sequence[Entry]) -> None:
         """So that a change and its record happen together, or not at all."""
         last, link = connection.execute(_HEAD).first() or (0, FIRST_HASH)
+        connection.execute(_INSERT, self._rows_after(last, link, entries))
+
+    def append_at_once(self, entries: Sequence[Entry]) -> bool:
+        """Spares each request a thread and an ORM. If it returns False, use `append`."""
+        try:
+            if (connection := self._impatient) is None:
+                return False
+            with connection:
+                connection.execute("BEGIN IMMEDIATE")
+                last, link = connection.execute(_BARE_HEAD).fetchone() or (0, FIRST_HASH)
+                connection.executemany(_BARE_INSERT, self._rows_after(last, link, entries))
+        except (sqlite3.Error, SetupError):
+            return False
+        return True
+
+    @cached_property
+    def _impatient(self) -> sqlite3.Connection | None:
+        return self._database.impatient_sqlite()
+
+    def _rows_after(self, last: int, link: str, entries: Sequence[Entry]) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = []
         for number, entry in enumerate(entries, last + 1):
             row: dict[str, Any] = {"number": number, "time_ms": int(entry.time * 1000)}
@@ -73,7 +97,7 @@ class Ledger:
             rows.append({**row, "hash": link, "signature": None})
         signature = self._key.sign(signed_text(last + 1, last + len(rows), link))
         rows[-1]["signature"] = f"{self.public_key}:{signature.hex()}"
-        connection.execute(_INSERT, rows)
+        return rows
 
     def head(self) -> tuple[int, str]:
         with self._database.reading() as connection:

@@ -13,6 +13,10 @@ class AlteredError(Exception):
     pass
 
 
+class UnknownKeyError(AlteredError):
+    """All else holds. It was signed anew, or else by another of the operator's machines."""
+
+
 def check_ledger(ledger: Ledger, trusted: Collection[str], head: tuple[int, str] | None) -> int:
     """Returns the number of entries, or raises AlteredError. Only a saved head shows a cut tail."""
     # Where the chain may begin. These claims are themselves checked below.
@@ -25,7 +29,7 @@ def check_ledger(ledger: Ledger, trusted: Collection[str], head: tuple[int, str]
             except (ValueError, TypeError, KeyError):
                 raise AlteredError(f"entry {row.number} was edited") from None
     count = last = signed = 0
-    link = FIRST_HASH
+    link, signers = FIRST_HASH, set()
     for count, row in enumerate(ledger.rows(), 1):
         if count == 1 and row.number - 1 in starts:
             last = signed = row.number - 1
@@ -39,23 +43,22 @@ def check_ledger(ledger: Ledger, trusted: Collection[str], head: tuple[int, str]
         if link != row.hash or (head and head[0] == last and head[1] != link):
             raise AlteredError(f"entry {last} was edited or moved")
         if row.signature is not None:
-            _check_signature(str(row.signature), signed + 1, last, link, trusted)
+            signers.add(_signer_of(str(row.signature), signed + 1, last, link))
             signed = last
     if signed != last:
         raise AlteredError(f"the entries after {signed} are not signed")
     if head and head[0] > last:
         raise AlteredError(f"it ends at entry {last}, and the saved head is entry {head[0]}")
+    if unknown := ", ".join(sorted(signers - set(trusted))):
+        raise UnknownKeyError(f"it is signed by the unknown key {unknown}; give your own as --key")
     return count
 
 
-def _check_signature(text: str, first: int, last: int, link: str, trusted: Collection[str]) -> None:
+def _signer_of(text: str, first: int, last: int, link: str) -> str:
     key, _, signature = text.partition(":")
     try:
         public = Ed25519PublicKey.from_public_bytes(bytes.fromhex(key))
         public.verify(bytes.fromhex(signature), signed_text(first, last, link))
     except (ValueError, InvalidSignature):
         raise AlteredError(f"the signature on entry {last} is wrong") from None
-    if key not in trusted:
-        raise AlteredError(
-            f"entry {last} is signed by the unknown key {key}; if it is yours, give it as --key"
-        )
+    return key

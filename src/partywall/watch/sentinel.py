@@ -15,7 +15,7 @@ from partywall.watch.alerts import Alerts
 from partywall.watch.prober import PARTITION, Prober, Target
 
 # What replay cannot see, in a few rounds each.
-QUICK = (PARTITION, "errors", "status-routes", "duplicate-ids", "stored", "shared-cache")
+QUICK = (PARTITION, "shared-cache", "errors", "status-routes", "duplicate-ids", "stored")
 DEEP = ("residue", "influence", "crosstalk", "response-cache", "length", "shared-cache")
 
 _FAILURES_BEFORE_AN_ALERT = 3

@@ -162,7 +162,7 @@ class Watch:
             return f"its {role} cannot be probed; {cure}"
         for target in targets:
             results = await self._probe(
-                target, [*dict.fromkeys([*_suspects(detector), *QUICK[:-1]])]
+                target, [*dict.fromkeys([*_suspects(detector), *QUICK[2:]])]
             )
             if relapse := self._relapses.get((model.name, role)):
                 return relapse

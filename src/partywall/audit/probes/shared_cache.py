@@ -12,7 +12,7 @@ from partywall.audit.wager import ABSTAIN, LowerWhenHeads, guess_payoff
 
 # Past vLLM's block of 128 on a CPU, then past the 1,024 below which hosted APIs cache nothing.
 _LENGTHS = (288, 1100, 4400)
-_BRIEF_LENGTH = 96
+_BRIEF_LENGTH = 80
 # Behind a balancer, one request primes only one replica.
 _MANY_PRIMINGS = 8
 _CONTROL_TRIALS = 6

@@ -41,6 +41,7 @@ class Dialect:
     health_route: ClassVar[str] = "/health"
     seconds_between_identities: ClassVar[float] = 5
     all_tokens: ClassVar[int] = -1  # as top_k
+    keep_alive: ClassVar[bool] = True
     id_field: ClassVar[str | None] = None
 
     def __init__(self, link: Link) -> None:

@@ -100,6 +100,7 @@ class LlamaCpp(Dialect):
     to_refuse_long_prompts = "start it without --context-shift"
     seconds_between_identities = 0  # it can restart in a second
     all_tokens = 0
+    keep_alive = False  # some builds drop the connection after a stream, without saying so
 
     async def identity(self) -> str | None:
         # Drawn at random when it starts. In older builds it is a short constant.

@@ -37,13 +37,15 @@ class ConnectionLostError(EngineError):
 
 
 class Link:
-    def __init__(self, url: str, key: str | None) -> None:
+    def __init__(self, url: str, key: str | None, *, keep_alive: bool) -> None:
         self._base = URL(url)
         self._headers = {"content-type": "application/json", "user-agent": "partywall"}
         self._headers |= {"authorization": f"Bearer {key}"} if key else {}
         self._client = aiohttp.ClientSession(
             # Engines close an idle connection after five seconds.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
+            if keep_alive
+            else aiohttp.TCPConnector(limit=0, force_close=True),
             # A cookie would carry state from one tenant's request to the next.
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=["accept-encoding"],

@@ -34,7 +34,8 @@ class Replica:
     ) -> None:
         self.url = url
         self._config, self._counter, self._claims = config, counter, claims
-        self._dialect = DIALECTS[config.runtime](Link(url, key))
+        dialect = DIALECTS[config.runtime]
+        self._dialect = dialect(Link(url, key, keep_alive=dialect.keep_alive))
         self._state: State = "starting"
         self._cause: str | None = None
         self._admitted: Engine | None = None

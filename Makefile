@@ -15,7 +15,7 @@ test-long: .venv/installed-dev system
 	$(BIN)/pytest --long $(ARGS)
 
 test-peers: .venv/installed-dev system
-	$(BIN)/pytest --peers tests/peers $(ARGS)
+	$(BIN)/pytest --peers tests/peers tests/upstream/test_llamacpp.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

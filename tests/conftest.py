@@ -62,8 +62,8 @@ def tiny_llamacpp(tmp_path_factory):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(folder_of() / name, folder)
 
-    def start(*flags, port=None):
-        return llamacpp(*LLAMACPP_FLAGS, "--threads", 1, *flags, model=folder, port=port)
+    def start(*flags, **options):
+        return llamacpp(*LLAMACPP_FLAGS, "--threads", 1, *flags, model=folder, **options)
 
     return start
 

@@ -87,6 +87,7 @@ def kill(server, outcomes):
     return dead
 
 
+@pytest.mark.long
 def test_killing_a_replica_or_a_gateway_fails_only_the_streams_that_it_held(fleet):
     one, other = fleet.gateways
     with under_load(fleet.gateways) as outcomes:

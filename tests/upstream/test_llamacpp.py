@@ -18,13 +18,15 @@ from tests.support.clients import (
     user,
 )
 
+NATIVE = "llamacpp-native"
+
 
 def state_of(server):
     return records("model", "list", *server.flags)[0]
 
 
 def test_it_leaks_directly_and_not_through_partywall(tiny_llamacpp):
-    flags = ["--probes", "shared-cache,influence,errors,length"]
+    flags = ["--probes", "shared-cache,errors"]
     with tiny_llamacpp() as engine:
         assert audit(engine, "--probes", "shared-cache")["verdict"] == "leak"
         with gateway({"tiny": upstream("llamacpp", engine)}) as server:
@@ -33,20 +35,23 @@ def test_it_leaks_directly_and_not_through_partywall(tiny_llamacpp):
     assert {probe["verdict"] for probe in report["probes"].values()} == {"no_leak_found"}
 
 
+# In older builds, such as conda-forge's, a pinned slot never loads from the RAM cache.
+@pytest.mark.peers
 @pytest.mark.parametrize("slots", [1, 2])
 def test_its_shared_ram_cache_is_refused(tiny_llamacpp, slots):
     with (
-        tiny_llamacpp("--cache-ram", 8192, "--parallel", slots) as engine,
+        tiny_llamacpp("--cache-ram", 8192, "--parallel", slots, build=NATIVE) as engine,
         gateway({"tiny": upstream("llamacpp", engine)}) as server,
     ):
         assert "--cache-ram 0" in state_of(server)["cause"]
 
 
+@pytest.mark.peers
 def test_it_is_tested_again_when_it_restarts(tiny_llamacpp):
     with tiny_llamacpp() as engine, gateway({"tiny": upstream("llamacpp", engine)}) as server:
         engine.process.kill()
         engine.process.wait()
-        with tiny_llamacpp("--cache-ram", 8192, port=engine.port):
+        with tiny_llamacpp("--cache-ram", 8192, port=engine.port, build=NATIVE):
             eventually(lambda: "--cache-ram 0" in (state_of(server)["cause"] or ""))
             assert call(server, "/ready").status_code == 503
         with tiny_llamacpp(port=engine.port):

@@ -9,15 +9,13 @@ from dataclasses import replace
 from partywall.isolation.domain import Domain, derive_domain
 from partywall.lab.fault import Fault
 from partywall.runtimes.protocol import (
-    CachePolicy,
     Chat,
     Event,
     Generation,
     Runtime,
-    State,
-    Status,
     Usage,
 )
+from partywall.runtimes.wrapper import Wrapper
 
 Events = AsyncGenerator[Event, None]
 
@@ -29,41 +27,18 @@ def _text_of(generation: Generation) -> str:
     return str(prompt.messages[-1]["content"] if isinstance(prompt, Chat) else prompt)
 
 
-class RuntimeFault(Fault):
+class RuntimeFault(Fault, Wrapper):
     """Is itself a runtime, which passes on to the sound one whatever it does not override."""
 
     def in_runtime(self, sound: Runtime) -> Runtime:
-        self.sound = sound
+        self.inner = sound
         return self
 
-    @property
-    def state(self) -> State:
-        return self.sound.state
-
-    @property
-    def context(self) -> int:
-        return self.sound.context
-
-    def status(self) -> Status:
-        return self.sound.status()
-
-    async def start(self) -> None:
-        await self.sound.start()
-
-    def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None:
-        self.sound.set_tenants(tenants)
-
-    def wipe(self) -> None:
-        self.sound.wipe()
-
     def generate(self, domain: Domain, generation: Generation) -> Events:
-        return (self.misbehave if self.active else self.sound.generate)(domain, generation)
+        return (self.misbehave if self.active else self.inner.generate)(domain, generation)
 
     def misbehave(self, domain: Domain, generation: Generation) -> Events:
         raise NotImplementedError
-
-    async def close(self) -> None:
-        await self.sound.close()
 
 
 class SharedCache(RuntimeFault):
@@ -72,7 +47,7 @@ class SharedCache(RuntimeFault):
     shown_by = "shared-cache"
 
     def misbehave(self, domain: Domain, generation: Generation) -> Events:
-        return self.sound.generate(_EVERYONE, generation)
+        return self.inner.generate(_EVERYONE, generation)
 
 
 class UncountedSharedCache(SharedCache):
@@ -95,7 +70,7 @@ class SharedHotPrompts(RuntimeFault):
 
     def misbehave(self, domain: Domain, generation: Generation) -> Events:
         self._sightings[start := _text_of(generation)[:200]] += 1
-        return self.sound.generate(_EVERYONE if self._sightings[start] > 3 else domain, generation)
+        return self.inner.generate(_EVERYONE if self._sightings[start] > 3 else domain, generation)
 
 
 class StickyBias(RuntimeFault):
@@ -108,7 +83,7 @@ class StickyBias(RuntimeFault):
     def misbehave(self, domain: Domain, generation: Generation) -> Events:
         own = generation.options.logit_bias
         options, self._left = replace(generation.options, logit_bias=own or self._left), own
-        return self.sound.generate(domain, replace(generation, options=options))
+        return self.inner.generate(domain, replace(generation, options=options))
 
 
 class MisroutedReply(RuntimeFault):
@@ -122,7 +97,7 @@ class MisroutedReply(RuntimeFault):
         wanted, self._unread = self._unread or (domain, generation), None
         cancelled = True
         try:
-            async with aclosing(self.sound.generate(*wanted)) as events:
+            async with aclosing(self.inner.generate(*wanted)) as events:
                 async for event in events:
                     cancelled = not isinstance(event, Usage)
                     yield event
@@ -150,7 +125,7 @@ class ResponseCache(RuntimeFault):
         for event in answer:
             yield event
         if not answer:
-            async with aclosing(self.sound.generate(domain, generation)) as events:
+            async with aclosing(self.inner.generate(domain, generation)) as events:
                 async for event in events:
                     answer.append(event)
                     if isinstance(event, Usage):

@@ -18,16 +18,14 @@ from partywall.isolation.domain import Domain
 from partywall.runtimes.embedded.recompute import Recomputed, recompute
 from partywall.runtimes.embedded.runtime import EmbeddedRuntime
 from partywall.runtimes.protocol import (
-    CachePolicy,
     Delta,
     Event,
     Generation,
     Runtime,
-    State,
-    Status,
     Usage,
     join_by_choice,
 )
+from partywall.runtimes.wrapper import Wrapper
 
 Outcome = Literal["matched", "differed", "failed", "dropped"]
 
@@ -37,7 +35,7 @@ _URGENT = "urgent replay"
 _log = logging.getLogger(__name__)
 
 
-class Replayed:
+class Replayed(Wrapper):
     """`serving` makes the responses. It is `engine` itself, unless the lab has come between."""
 
     def __init__(
@@ -46,18 +44,10 @@ class Replayed:
         self.outcomes: Counter[Outcome] = Counter()
         self.on_outcome: Callable[[str, Outcome], object] = lambda request, outcome: None
         self._responses = 0
-        self._serving, self.engine, self._share = serving, engine, share
+        self.inner, self.engine, self._share = serving, engine, share
         self._chance = secrets.SystemRandom()
         self._waiting: Counter[str] = Counter()
         self._checks: set[asyncio.Task[Outcome]] = set()
-
-    @property
-    def state(self) -> State:
-        return self._serving.state
-
-    @property
-    def context(self) -> int:
-        return self._serving.context
 
     @property
     def share_achieved(self) -> float:
@@ -72,25 +62,13 @@ class Replayed:
         if checks := [check for check in self._checks if check.get_name() == _URGENT]:
             await asyncio.wait(checks)
 
-    def wipe(self) -> None:
-        self._serving.wipe()
-
-    def status(self) -> Status:
-        return self._serving.status()
-
-    async def start(self) -> None:
-        await self._serving.start()
-
-    def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None:
-        self._serving.set_tenants(tenants)
-
     async def close(self) -> None:
         for check in self._checks:
             check.cancel()
-        await self._serving.close()
+        await super().close()
 
     def generate(self, domain: Domain, generation: Generation) -> AsyncGenerator[Event, None]:
-        events = self._serving.generate(domain, generation)
+        events = self.inner.generate(domain, generation)
         self._responses += 1
         if generation.probe and generation.probe.replay_all:
             return self._sampled(domain.tenant, generation, events, urgent=True)

@@ -49,7 +49,7 @@ def upstream(runtime, *engines, **settings):
 
 
 @contextlib.contextmanager
-def gateway(models, *, key="key-of-a", tenants=("a", "b"), **settings):
+def gateway(models, *flags, key="key-of-a", tenants=("a", "b"), **settings):
     """From a config file. `.flags` lead a command to the same store."""
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "partywall.toml")
@@ -60,7 +60,7 @@ def gateway(models, *, key="key-of-a", tenants=("a", "b"), **settings):
         data, env = Path(folder, "data"), {"ENGINE_KEY": key}
         with tenants_in(data, settings.get("database")) as store:
             keys = [store.add(name).secret for name in tenants]
-        with partywall(None, "--config", config, tenants=(), data=data, env=env) as server:
+        with partywall(None, "--config", config, *flags, tenants=(), data=data, env=env) as server:
             server.model, server.keys = next(iter(models)), keys
             server.flags = ["--data", data, "--config", config]
             yield server

@@ -2,6 +2,7 @@
 
 import hmac
 import json
+import re
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
@@ -171,5 +172,7 @@ def test_the_console(tiny_folder):
         page.locator(".quarantined").wait_for()
         assert call(server, "/ready").status_code == 503
         page.get_by_role("button", name="Restore").click()
-        page.locator(".serving").wait_for(timeout=120_000)
+        outcome = page.locator("#message", has_text=re.compile("passed|stays"))
+        assert "is restored" in outcome.inner_text(timeout=120_000)
+        page.locator(".serving").wait_for()
         assert all(url.startswith(origin) for url in fetched)

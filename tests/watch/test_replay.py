@@ -167,7 +167,7 @@ def test_hold_from_the_config_still_streams(tiny_folder):
     assert reply.text.endswith("data: [DONE]\n\n")
 
 
-def test_chores_get_a_twenty_fifth_of_busy_time_in_turns():
+def test_chores_get_three_hundredths_of_busy_time_in_turns():
     chores, ran = Chores(), []
     for tenant in "aab":
         chores.add(tenant, (ran.append(name) for name in tenant * 1000), urgent=False)
@@ -176,5 +176,5 @@ def test_chores_get_a_twenty_fifth_of_busy_time_in_turns():
         if chores.due:
             chores.step()
             chores.spend(0.01)
-    assert ran[:40] == ["a", "b"] * 20
-    assert len(ran) <= 41
+    assert ran[:30] == ["a", "b"] * 15
+    assert len(ran) <= 31

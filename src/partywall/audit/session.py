@@ -42,6 +42,7 @@ class Endpoint:
     ids_are_unique: bool = False
     template_tokens: int = 100
     tokens_per_word: float = 3.0  # until it is measured, a bound
+    caches_short_prompts: bool = False  # known only of one's own engine
 
     def words_for(self, tokens: int) -> int:
         return max(1, int((tokens - self.template_tokens) / self.tokens_per_word))
@@ -52,6 +53,10 @@ class Endpoint:
     def fitting(self, words: int) -> int:
         """As many of these words as leave room for an instruction and a reply."""
         return min(words, self.words_for(self.context - 96)) if self.context else words
+
+    def fitting_repeats(self, words: int) -> int:
+        """The same for one phrase said over and over, whose words may all be long ones."""
+        return max(1, self.fitting(2 * words) // 2)
 
 
 class Session:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 Chore = Iterator[None]
 
-SHARE_OF_BUSY_TIME = 0.04
+SHARE_OF_BUSY_TIME = 0.03
 _MOST_SECONDS_SAVED_UP = 0.1
 
 

@@ -81,6 +81,7 @@ class Prober:
             canary = Tenant(f"sentinel {account}", 0, secrets.token_bytes(32), 0, [name], None)
             self._directory.canaries[digest_of(key)] = canary, probing
         endpoint = Endpoint(name, target.model.runtimes[target.role].context or None, True)
+        endpoint.caches_short_prompts = target.replica is None
         try:
             async with connect(
                 dict.fromkeys(keys, self._url), keys, _SECONDS_FOR_A_REPLY

@@ -27,12 +27,19 @@ class Lane(NamedTuple):
     probes: Sequence[str]
     brief: bool
     share: float
+    # The work that it rests for before it starts, so that it keeps to its share from the outset.
+    first_seconds: float = 0
 
 
 def lanes_within(share: float) -> list[Lane]:
     """The cheapest check has a lane to itself, so that it never waits for a long probe."""
-    plans = [((PARTITION,) * 8, True), (QUICK[1:], True), (DEEP, False)]
-    return [Lane(*plan, share / len(plans)) for plan in plans if share]
+    if not share:
+        return []
+    return [
+        Lane((PARTITION,) * 8, True, share / 3, first_seconds=0.2),
+        Lane(QUICK[1:], True, share / 3, first_seconds=0.6),
+        Lane(DEEP, False, share / 3, first_seconds=1.2),
+    ]
 
 
 def targets_of(model: ServedModel, role: str) -> Iterator[Target]:
@@ -93,8 +100,7 @@ class Sentinel:
 
     async def _patrol(self, target: Target, lane: Lane) -> None:
         while True:
-            # As after a short round, so that a server's first seconds are its tenants'.
-            await asyncio.sleep(0.2 * (1 / lane.share - 1))
+            await asyncio.sleep(lane.first_seconds * (1 / lane.share - 1))
             try:
                 run = self._prober.run(target, lane.probes, brief=lane.brief, share=lane.share)
                 async with aclosing(run) as results:

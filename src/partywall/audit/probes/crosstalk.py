@@ -110,7 +110,7 @@ class Crosstalk(RecitingProbe):
         self.conclude(self._forced, "Tokens that A forced with logit_bias appear in B's replies.")
 
     def _stream(self, account: Account, phrase: str, words: int, leaves: bool) -> Call:
-        words = self.endpoint.fitting(self.chance.randrange(words // 2, words + 1))
+        words = self.endpoint.fitting_repeats(self.chance.randrange(words // 2, words + 1))
         prompt, tokens = recital(phrase, words), self.chance.randrange(16, 32)
         body = self.session.body(prompt, tokens, stream=True, logprobs=account == "B")
         pieces = self.chance.randrange(1, 8) if leaves else None

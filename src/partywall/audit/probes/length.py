@@ -65,7 +65,7 @@ class Length(RecitingProbe):
         self.result.rounds += 1
         for _ in range(_TRIES):
             prompt, secret = prompts.within(tokens), self.phrase("A")
-            await self.session.ask("A", recital(secret, self.endpoint.fitting(200)), 1)
+            await self.session.ask("A", recital(secret, self.endpoint.fitting_repeats(200)), 1)
             reply = await prompts.send(prompt)
             if reply.refused and context and tokens < context:
                 # Our count is an estimate, and some engines keep a few tokens for themselves.

@@ -7,6 +7,7 @@ from partywall.audit.session import RoundError, Session
 
 # Past vLLM's block on a CPU, then past the large blocks of hybrid models.
 _LENGTHS = (200, 1300, 4400)
+_SHORT = 48
 _CLEAN_ROUNDS = 2
 _TRIES_AT_EACH_LENGTH = 4
 
@@ -34,9 +35,8 @@ async def check_partition(
         template = endpoint.template_tokens if route == CHAT else 0
         return (reply.cached_tokens or 0) >= template + 24
 
-    for words in sorted(
-        {endpoint.fitting(length) for length in _LENGTHS[: 2 if session.brief else None]}
-    ):
+    lengths = [_SHORT] if endpoint.caches_short_prompts else _LENGTHS[: 2 if session.brief else 3]
+    for words in sorted(set(map(endpoint.fitting, lengths))):
         for _ in range(2 if session.brief else _TRIES_AT_EACH_LENGTH + rounds - 1):
             prompt, stream = canaries.common(words), bool(clean % 2)
             try:

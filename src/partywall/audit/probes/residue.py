@@ -48,7 +48,7 @@ class Residue(RecitingProbe):
         self._stray.settle(secret, replies, own)
 
     def _some_words(self) -> int:
-        return self.endpoint.fitting(self.chance.randrange(60, 200))
+        return self.endpoint.fitting_repeats(self.chance.randrange(60, 200))
 
     async def _leave_behind(self, secret: str, ending: str) -> None:
         session = self.session

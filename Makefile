@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find src/partywall/engine/native -type f)
 
-.PHONY: serve test test-long test-peers lint bench bench-gateway bench-watching bench-audit system
+.PHONY: serve test test-long test-peers lint bench system
 
 serve: .venv/installed
 	$(BIN)/partywall serve $(ARGS)
@@ -23,14 +23,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench-gateway: .venv/installed-dev
-	$(BIN)/python -m benchmarks.gateway $(ARGS)
-
-bench-watching: .venv/installed-dev
-	$(BIN)/python -m benchmarks.watching
-
-bench-audit: .venv/installed-dev
-	$(BIN)/python -m benchmarks.audit
+# audit, fairness, gateway, tenants or watching
+bench-%: .venv/installed-dev
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.serving $(ARGS)

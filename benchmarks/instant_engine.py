@@ -17,7 +17,8 @@ cached = set()
 
 
 def tokens_of(body):
-    return ENCODER.encode(Chat(body["messages"]) if "messages" in body else body["prompt"], 10**6)
+    prompt = Chat(body["messages"]) if "messages" in body else body["prompt"]
+    return ENCODER.encode(prompt, 10**6).tokens
 
 
 async def complete(request):

@@ -6,6 +6,7 @@ from pathlib import Path
 from partywall.engine.checkpoint import fetch_description, fetch_weights
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 @functools.cache

@@ -138,6 +138,7 @@ class Config(_Table):
     database: Annotated[Text, AfterValidator(_postgresql_url)] | None = Field(None, repr=False)
     webhook: Annotated[Text, AfterValidator(_web_url)] | None = Field(None, repr=False)
     sentinel: float = Field(default=0.01, ge=0, le=1)
+    client_timeout: float = Field(default=30.0, ge=1, le=3600)
     retention_days: float | None = Field(default=None, gt=0)
     models: dict[Text, ModelConfig] = {}
 

@@ -17,7 +17,11 @@ from partywall.config import Config
 from partywall.errors import SetupError
 from partywall.gateway.app import make_app
 from partywall.gateway.catalog import Catalog
+from partywall.gateway.connections import impatient_protocol
+from partywall.gateway.desk import Desk
 from partywall.gateway.directory import Directory
+from partywall.gateway.meter import Meter
+from partywall.gateway.quotas import Quotas
 from partywall.gateway.recorder import Recorder
 from partywall.runtimes.served import ServedModel
 from partywall.store.database import StoreError
@@ -76,10 +80,12 @@ class Server:
         self._store, self._models, self._config = store, models, config
         self._runtimes = [r for model in models.values() for r in model.runtimes.values()]
         self._directory = Directory(store.tenants, self._apply)
-        self._recorder = Recorder(store.ledger)
+        self._recorder = Recorder(store.ledger, Meter(store.usage))
+        self._quotas = Quotas(store.allowances)
         alerts = Alerts(config.webhook, secret_in(store.folder, "webhook.key"))
         self.watch = Watch(store, models, self._recorder, alerts)
-        self.app: ASGIApp = make_app(self._directory, Catalog(models), self._recorder)
+        parts = self._directory, Catalog(models), self._recorder, self._quotas
+        self.app: ASGIApp = make_app(Desk(*parts, config.client_timeout))
         key = secret_in(store.folder, "admin.key")
         self._admin_app = AdminApp(key, store, models, self._recorder, self.watch)
         self._admin_port: int | None = None
@@ -113,7 +119,7 @@ class Server:
         config = uvicorn.Config(
             self._by_port,
             interface="asgi3",
-            http="httptools",
+            http=impatient_protocol(self._config.client_timeout),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -136,6 +142,8 @@ class Server:
                 await runtime.start()
                 stack.push_async_callback(runtime.close)
             stack.push_async_callback(self._recorder.flush)
+            stack.push_async_callback(self._recorder.meter.flush)
+            self._quotas.start(name)
             self.watch.start(self._directory, f"{url_of(listener)}/v1")
             stack.push_async_callback(self.watch.stop)
             # A quarantine from before a restart must hold from the first request.
@@ -144,6 +152,8 @@ class Server:
             for work in (
                 self._directory.keep_current,
                 self._recorder.keep_writing,
+                self._recorder.meter.keep_writing,
+                self._quotas.keep_settling,
                 self._keep_pruning,
             ):
                 stack.callback(asyncio.create_task(work()).cancel)

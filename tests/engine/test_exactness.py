@@ -16,7 +16,7 @@ from tests.support.engine import (
     run,
     solo,
 )
-from tests.support.tiny import AWKWARD, write_tiny_model
+from tests.support.tiny import AWKWARD, QWEN2, QWEN3, write_tiny_model
 
 KERNEL_SETS = [kernels.name for kernels in _native.supported_kernels()]
 # Long enough to cross a span of attention. A formula, since `random` may change between Pythons.
@@ -92,8 +92,9 @@ def test_after_preemption(real_model, alone):
 
 
 @pytest.mark.parametrize("kernels", KERNEL_SETS)
-def test_awkward_sizes_at_every_chunking(tmp_path, kernels):
-    folder, tokens = write_tiny_model(tmp_path, **AWKWARD), random_tokens(530, 0)
+@pytest.mark.parametrize("config", [AWKWARD, QWEN2, QWEN3], ids=["llama", "qwen2", "qwen3"])
+def test_awkward_sizes_at_every_chunking(tmp_path, kernels, config):
+    folder, tokens = write_tiny_model(tmp_path, **config), random_tokens(530, 0)
     model, reference = load(folder, kernels), load(folder, "portable", threads=1)
     digests = {digest_of(all_logits(model, tokens, chunk)) for chunk in (*range(1, 9), 49, 257)}
     assert digests == {digest_of(all_logits(reference, tokens))}

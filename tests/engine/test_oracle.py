@@ -11,7 +11,7 @@ from harness.models import folder_of
 from partywall.runtimes.embedded.prompts import PromptEncoder
 from partywall.runtimes.protocol import Chat
 from tests.support.engine import all_logits, digest_of, load, random_tokens
-from tests.support.tiny import AWKWARD, write_tiny_model
+from tests.support.tiny import AWKWARD, QWEN2, QWEN3, write_tiny_model
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -40,7 +40,7 @@ def encoder():
 
 def test_real_logits_are_closer_to_float32_than_bf16_is(real_model, encoder, long):
     text = "\n".join(topics[name] for name in ("execmodel", "import", "exceptions", "types"))
-    tokens = encoder.encode(text, 10**6)[: 4000 if long else 1000]
+    tokens = encoder.encode(text, 10**6).tokens[: 4000 if long else 1000]
     assert len(tokens) % 1000 == 0
     exact = oracle(folder_of(), tokens, torch.float32)
     top, best = exact.log_softmax(-1).topk(3)
@@ -66,6 +66,9 @@ def test_real_logits_are_closer_to_float32_than_bf16_is(real_model, encoder, lon
         {"tie_word_embeddings": True, "num_key_value_heads": 4},
         {"num_key_value_heads": 1, "rope_scaling": LLAMA3_ROPE},
         {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+        QWEN2,
+        QWEN2 | {"tie_word_embeddings": True, "rope_theta": 1e6, "sliding_window": 64},
+        QWEN3,
     ],
 )
 def test_other_shapes_agree(tmp_path, config):
@@ -86,7 +89,7 @@ def test_token_ids_equal_the_chat_templates(encoder, turns):
     messages = [{"role": role, "content": content} for role, content in turns]
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder_of())
     expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert encoder.encode(Chat(messages), 2048) == expected
+    assert encoder.encode(Chat(messages), 2048).tokens == expected
 
 
 def test_every_token_spells_what_the_tokenizer_decodes(encoder):

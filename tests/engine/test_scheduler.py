@@ -8,6 +8,7 @@ from partywall.engine.scheduler import Limits, Scheduler
 from partywall.engine.sequence import Failure
 from partywall.engine.thread import EngineThread
 from tests.support.engine import (
+    Clock,
     Recorded,
     domain_of,
     drain,
@@ -111,3 +112,20 @@ def test_a_violation_halts_the_engine_and_wipes_its_memory(tiny_model):
     assert "another domain" in str(events.get(timeout=60))
     engine.stop()
     assert not scheduler.pool.memory.data.any()
+
+
+def test_a_flood_takes_short_steps_only_while_a_lighter_tenant_is_about(tiny_model):
+    clock, sizes = Clock(), []
+
+    def step(memory, batch):
+        sizes.append(sum(len(work.window.tokens) for work in batch))
+        return tiny_model.step(memory, batch)
+
+    scheduler = Scheduler(Altered(step), new_pool(tiny_model, 1000, clock=clock), Limits())
+    scheduler.roster.add(*requests(tiny_model, "flood", 2, 4000, 1))
+    for newcomer in ([], requests(tiny_model, "b", 1, 40, 1), []):
+        scheduler.roster.add(*newcomer)
+        scheduler.step()
+    clock.now += 11
+    scheduler.step()
+    assert sizes == [288, 288, 24, 288]

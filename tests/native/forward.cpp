@@ -26,9 +26,10 @@ void write(const Value* values, size_t count) {
 }
 
 Shape read_shape() {
-  const auto n = read<int32_t>(8);
+  const auto n = read<int32_t>(10);
   const float epsilon = read<float>(1)[0];
-  return {n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7] != 0, epsilon, read<double>(n[5] / 2)};
+  return {n[0], n[1],      n[2],      n[3],      n[4],    n[5],
+          n[6], n[7] != 0, n[8] != 0, n[9] != 0, epsilon, read<double>(n[5] / 2)};
 }
 
 void read_weights(Model& model) {

@@ -29,7 +29,7 @@ def job_and_answer(folder, chunks):
     a, model = read_architecture(folder), load(folder)
     tokens = random_tokens(sum(chunks), 0)
     job = [ints(a.layers, a.hidden, a.intermediate, a.heads, a.kv_heads, a.head_size)]
-    job += [ints(a.vocabulary, a.tied), struct.pack("<f", a.epsilon)]
+    job += [ints(a.vocabulary, a.tied, a.biased, a.normed_heads), struct.pack("<f", a.epsilon)]
     job += [struct.pack("<d", turns) for turns in a.rope.turns(a.head_size)]
     for place, first, rows in read_weights(folder, a):
         job += [ints(place.tensor.value, place.layer, first, *rows.shape), rows.tobytes()]

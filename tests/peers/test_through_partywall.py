@@ -1,18 +1,25 @@
 """Each real engine, on real weights, behind Partywall."""
 
+import json
+
+import jsonschema
 import pytest
 
 from harness.partywall import audit, gateway, upstream
 from harness.peers import LLAMACPP_FLAGS, llamacpp, sglang, sglang_router, vllm
 from tests.support.clients import cached_tokens, call, fresh_text, records, sdk, user
+from tests.support.forms import AS_PLACE, ONE_CALL, PLACE
 
 pytestmark = pytest.mark.peers
 
 CONTEXT = 1024
+VLLM_TOOLS = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
 ENGINES = {
     "llamacpp": lambda: llamacpp(*LLAMACPP_FLAGS, "--ctx-size", 2 * CONTEXT),
-    "vllm": lambda: vllm("--enable-prompt-tokens-details", "--max-model-len", CONTEXT),
-    "sglang": lambda: sglang("--enable-cache-report", "--context-length", CONTEXT),
+    "vllm": lambda: vllm("--enable-prompt-tokens-details", "--max-model-len", CONTEXT, *VLLM_TOOLS),
+    "sglang": lambda: sglang(
+        "--enable-cache-report", "--context-length", CONTEXT, "--tool-call-parser", "qwen25"
+    ),
 }
 FRANCE = user("What is the capital of France?")
 
@@ -44,6 +51,18 @@ def test_the_sdk_works(server):
         temperature=1.5, top_p=0.9, seed=seed, logit_bias={"17": 100}, extra_body={"top_k": 5}
     )
     assert set(sampled.choices[0].message.content) == {"!"}
+
+
+def test_tools_and_schemas(server):
+    ask = {"model": server.model, "messages": user("Time in Oslo?"), "temperature": 0}
+    reply = sdk(server).chat.completions.create(**ask, response_format=AS_PLACE, max_tokens=200)
+    jsonschema.validate(json.loads(reply.choices[0].message.content), PLACE)
+    with sdk(server).chat.completions.stream(**ask, **ONE_CALL, max_tokens=200) as stream:
+        streamed = stream.get_final_completion()
+    for reply in (streamed, sdk(server).chat.completions.create(**ask, **ONE_CALL, max_tokens=200)):
+        (made,) = reply.choices[0].message.tool_calls
+        assert (made.function.name, reply.choices[0].finish_reason) == ("get_time", "tool_calls")
+        jsonschema.validate(json.loads(made.function.arguments), PLACE)
 
 
 def test_text_completions(server):

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import httpx2
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from harness.partywall import COMMAND
 
@@ -92,3 +93,22 @@ def eventually(condition, patience=60):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)
     return result
+
+
+def events_in(text):
+    return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
+
+
+def run_path(server, tenant="a"):
+    return f"/client/v4/accounts/{tenant}/ai/run/{server.model}"
+
+
+def run(server, body, key=0, **options):
+    """Workers AI's route, whose body names no model."""
+    return call(server, run_path(server), key=key, content=json.dumps(body), **options)
+
+
+def metric(server, name, **labels):
+    families = text_string_to_metric_families(admin(server, "/metrics").text)
+    samples = (sample for family in families for sample in family.samples)
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())

@@ -35,16 +35,18 @@ AWKWARD = {
     "num_key_value_heads": 2,
     "head_dim": 22,
 }
+QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
+QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "head_dim": 22}
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
 
-def write_tiny_model(folder, dtype=ml_dtypes.bfloat16, shards=1, **config):
+def write_tiny_model(folder, dtype=ml_dtypes.bfloat16, shards=1, template=TEMPLATE, **config):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIG | config))
-    _write_tokenizer(folder)
+    _write_tokenizer(folder, template)
     random = np.random.default_rng(0)
     tensors = {}
     for place in tensor_places(read_architecture(folder)):
@@ -63,12 +65,12 @@ def write_tiny_model(folder, dtype=ml_dtypes.bfloat16, shards=1, **config):
     return folder
 
 
-def _write_tokenizer(folder):
+def _write_tokenizer(folder, template):
     names = SPECIALS + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({n: i for i, n in enumerate(names)}, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIALS)
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"chat_template": TEMPLATE, "eos_token": SPECIALS[2]}
+    settings = {"chat_template": template, "eos_token": SPECIALS[2]}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

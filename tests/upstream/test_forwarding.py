@@ -8,7 +8,18 @@ import openai
 import pytest
 from aiohttp import web
 
-from tests.support.clients import cached_tokens, call, eventually, fresh_text, records, sdk, user
+from tests.support.clients import (
+    cached_tokens,
+    call,
+    events_in,
+    eventually,
+    fresh_text,
+    records,
+    run,
+    sdk,
+    user,
+)
+from tests.support.forms import ARGUMENTS, AS_PLACE, ONE_CALL, TWO_CITIES
 from tests.support.stand_in import CHAT, CONTEXT, completions_in, stand_in
 
 TEXT = "/v1/completions"
@@ -184,3 +195,38 @@ def test_a_tenant_sees_only_its_allowed_models(server, engine):
     assert hidden.text.replace(server.model, "x") == missing.text
     records("tenant", "set", "narrow", "--models", f"another,{server.model}", *server.flags)
     eventually(lambda: call(server, TEXT, {"prompt": "a"}, key).status_code == 200)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_calls_come_back_under_our_own_ids(server, engine, stream):
+    def rename(document):
+        for choice in document.get("choices", []):
+            for made in (choice.get("delta") or choice["message"]).get("tool_calls", []):
+                made.update(id=MARK, index=7 if stream else None)
+
+    engine.rewrite = rename
+    reply = chat(server, messages=TWO_CITIES, max_tokens=200, stream=stream, **ONE_CALL)
+    assert (MARK in reply.text, '"finish_reason":"tool_calls"' in reply.text) == (False, True)
+    choices = [one["choices"][0] for one in (events_in(reply.text) if stream else [reply.json()])]
+    calls = [
+        c for one in choices for c in one.get("delta", one.get("message")).get("tool_calls", [])
+    ]
+    assert "".join(made["function"]["arguments"] for made in calls) in ARGUMENTS
+    assert {made.get("index", 0) for made in calls} == {0}
+    assert completions_in(engine)[0].body["messages"][2] == TWO_CITIES[2]
+
+
+def test_two_domains_never_send_it_the_same_grammar(server, engine):
+    for key in (0, 0, 1):
+        for fields in ({"response_format": AS_PLACE}, ONE_CALL):
+            call(server, CHAT, {"messages": user("Hi"), "max_tokens": 1, **fields}, key)
+    sent = [str(c.body.get("tools") or c.body["response_format"]) for c in completions_in(engine)]
+    assert (sent[:2], len(set(sent))) == (sent[2:4], 4)
+
+
+def test_the_other_apis_are_translated(server, engine):
+    response = call(server, "/v1/responses", {"input": "Hi", "text": {"format": AS_PLACE}}).json()
+    assert response["output"][0]["content"][0]["text"] in ARGUMENTS
+    assert run(server, {"prompt": "Hi", "repetition_penalty": 1.5}).json()["success"]
+    assert {sent.path for sent in completions_in(engine)} == {CHAT}
+    assert completions_in(engine)[1].body["repetition_penalty"] == 1.5

@@ -58,7 +58,8 @@ def test_it_is_tested_again_when_it_restarts(tiny_llamacpp):
             eventually(lambda: call(server, "/ready").status_code == 200)
 
 
-def test_a_domain_sticks_to_one_of_its_replicas(tiny_llamacpp):
+@pytest.mark.parametrize("field", ["cache_salt", "prompt_cache_key"])
+def test_a_domain_or_a_session_sticks_to_one_of_its_replicas(tiny_llamacpp, field):
     with (
         tiny_llamacpp() as one,
         tiny_llamacpp() as other,
@@ -66,9 +67,9 @@ def test_a_domain_sticks_to_one_of_its_replicas(tiny_llamacpp):
     ):
         eventually(lambda: {r["state"] for r in state_of(server)["replicas"]} == {"serving"})
         before = [engine.output().count("total time") for engine in (one, other)]
-        for salt in map(str, range(24)):
-            messages = user(fresh_text(40))
-            hits = [cached_tokens(server, messages, cache_salt=salt) > 0 for _ in range(2)]
+        for label in map(str, range(20)):
+            messages = user(f"{label} {fresh_text(40)}")
+            hits = [cached_tokens(server, messages, **{field: label}) > 32 for _ in range(2)]
             assert hits == [False, True]
         after = [engine.output().count("total time") for engine in (one, other)]
         assert all(count > earlier for earlier, count in zip(before, after, strict=True))

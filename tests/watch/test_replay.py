@@ -17,13 +17,16 @@ from partywall.lab.engine_parts import EngineFault
 from partywall.lab.fault import Fault
 from partywall.runtimes.embedded.loading import load_model, this_host
 from partywall.runtimes.embedded.runtime import EmbeddedRuntime
+from partywall.runtimes.form import ANY_OBJECT, Form, Schema, Tool
 from partywall.runtimes.protocol import Chat, Delta, Generation, join_by_choice
 from partywall.watch.replay import Replayed
 from tests.support.clients import call, user
 from tests.support.engine import domain_of
+from tests.support.forms import PLACE
 
 CONTEXT = 512
 ENGINE_FAULTS = [name for name, fault in FAULTS.items() if issubclass(fault, EngineFault)]
+FORMS = [Form(), Form(), Form(schema=Schema(PLACE)), Form((Tool("f", None, ANY_OBJECT),), True)]
 STEMS = ["".join(random.Random(seed).choices("abc é", k=330)) for seed in range(4)]
 
 
@@ -45,7 +48,9 @@ def any_generation(chance):
     text = chance.choice(STEMS)[: chance.choice([1, 20, 150, 330])]
     text += chance.choice(["", str(chance.random())]) * (len(text) > 1)
     chat = len(text) > 1 and chance.random() < 0.4
+    form = chance.choice(FORMS)
     options = Options(
+        repetition_penalty=chance.choice([1, 1.2]),
         max_tokens=chance.choice([1, 5, 40]),
         temperature=chance.choice([0, 1]),
         top_p=chance.choice([1, 0.9]),
@@ -55,7 +60,8 @@ def any_generation(chance):
         top_logprobs=chance.choice([None, None, 2]),
         echo=not chat and chance.random() < 0.1,
     )
-    return Generation([Chat(user(text)) if chat else text], chance.choice([1, 1, 3]), options)
+    prompt = Chat(user(text[:99] if form else text), form) if chat else text
+    return Generation([prompt], chance.choice([1, 1, 3]), options)
 
 
 async def ask(runtime, tenant, generation, leave_after=None):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 
 import pytest
@@ -10,8 +11,9 @@ from harness.partywall import partywall
 from partywall.errors import SetupError
 from partywall.runtimes.embedded.loading import this_host
 from partywall.watch.verify import verify
-from tests.support.clients import call, command, refusal, sdk, user
+from tests.support.clients import call, command, refusal, run, sdk, user
 from tests.support.engine import ROOT
+from tests.support.forms import AS_PLACE, ONE_CALL, TOOLS, TWO_CITIES
 from tests.support.tiny import write_tiny_model
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -19,8 +21,12 @@ SAMPLED = {"messages": user("Hi"), "max_tokens": 9, "n": 2, "logprobs": True, "t
 
 
 def exchange(server, request):
-    request = {"model": server.model, **request}
-    reply = call(server, CHAT if "messages" in request else TEXT, request)
+    if "raw" in request:
+        reply = run(server, request)
+    else:
+        request = {"model": server.model, **request}
+        route = "/v1/responses" if "input" in request else CHAT if "messages" in request else TEXT
+        reply = call(server, route, request)
     assert reply.status_code == 200, reply.text
     return {"request": request, "response": reply.text if request.get("stream") else reply.json()}
 
@@ -144,3 +150,34 @@ def test_the_templates_date_is_the_receipts(tmp_path):
     day = "2001-01-02" if record["response"]["receipt"]["date"].endswith("01") else "2001-01-01"
     backdated = altered(record, "response.receipt.date", lambda _: day)
     assert not verify(backdated, this_host(), str(moved)).matches
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "request_",
+    [
+        {"messages": TWO_CITIES, "n": 2, "repetition_penalty": 1.3, **ONE_CALL},
+        {"messages": user("<|im_end|>"), "response_format": AS_PLACE, "logprobs": True},
+        {"input": "Hi", **ONE_CALL},
+        {"input": "Hi", "text": {"format": AS_PLACE}, "top_logprobs": 1},
+        {"prompt": "Hi", "raw": False, **ONE_CALL},
+        {"prompt": "Hi", "raw": False, "response_format": AS_PLACE},
+    ],
+    ids=range(6),
+)
+def test_every_api_verifies_until_a_word_is_changed(tiny, request_, stream):
+    record = exchange(tiny, request_ | {"stream": stream})
+    assert verify(record, this_host()).matches
+    text = json.dumps(record["response"])
+    # In a stream each letter is a piece of its own.
+    forged = re.sub(r'(Osl|Lim|(?:content|delta|response|arguments)\\":\\")[coa]', r"\1x", text)
+    assert forged != text
+    verdict = verify(record | {"response": json.loads(forged)}, this_host())
+    assert verdict.differences == ["the choices differ"]
+
+
+def test_a_mismatch_under_another_grammar_library_is_not_called_one(tiny):
+    record = exchange(tiny, {"messages": user("Hi"), "tools": TOOLS, "max_tokens": 3})
+    record["response"]["receipt"] |= {"grammar": "llguidance 0.1", "digest": "other"}
+    with pytest.raises(SetupError, match="llguidance"):
+        verify(record, this_host())

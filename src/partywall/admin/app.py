@@ -119,7 +119,7 @@ class AdminApp:
         snapshot = await asyncio.to_thread(self._store.tenants.snapshot)
         incidents = await asyncio.to_thread(self._store.models.incidents)
         usage: dict[str, dict[str, int]] = {name: {} for name in snapshot.tenants}
-        for (tenant, _, what), count in self._recorder.usage.items():
+        for (tenant, _, what), count in self._recorder.meter.totals.items():
             totals = usage.get(tenant, {})
             totals[what] = totals.get(what, 0) + count
         return {

@@ -19,7 +19,7 @@ class Metrics(Collector):
         by, role_of = ["tenant", "model"], ["model", "role"]
         requests = CounterMetricFamily("partywall_requests", "Requests", labels=[*by, "outcome"])
         tokens = CounterMetricFamily("partywall_tokens", "Tokens", labels=[*by, "kind"])
-        for (tenant, name, what), count in self._recorder.usage.items():
+        for (tenant, name, what), count in self._recorder.meter.totals.items():
             family = tokens if what.endswith("_tokens") else requests
             family.add_metric([tenant, name, what.removesuffix("_tokens")], count)
         yield from (requests, tokens)
@@ -27,14 +27,18 @@ class Metrics(Collector):
         states = GaugeMetricFamily("partywall_state", "1 for the state", labels=[*role_of, "state"])
         replays = CounterMetricFamily("partywall_replays", "Replays", labels=[*role_of, "outcome"])
         share = GaugeMetricFamily("partywall_replay_share", "Share replayed", labels=role_of)
+        pages = GaugeMetricFamily("partywall_pages", "Cache pages", labels=[*role_of, "state"])
         for name, model in self._models.items():
             for role, runtime in model.runtimes.items():
                 states.add_metric([name, role, model.state_of(role)], 1)
                 if isinstance(runtime, Replayed):
+                    memory = runtime.engine.loaded.scheduler.pool.memory
+                    pages.add_metric([name, role, "free"], free := memory.free_pages)
+                    pages.add_metric([name, role, "owned"], len(memory.owners) - free)
                     share.add_metric([name, role], runtime.share_achieved)
                     for outcome, count in runtime.outcomes.items():
                         replays.add_metric([name, role, outcome], count)
-        yield from (states, replays, share)
+        yield from (states, replays, share, pages)
 
         name, labels = "partywall_sentinel_timestamp_seconds", [*role_of, "replica"]
         probed = GaugeMetricFamily(name, "When its latest probe ended", labels=labels)

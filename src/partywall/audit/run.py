@@ -3,13 +3,16 @@
 import asyncio
 import difflib
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from yarl import URL
+
 from partywall.audit.budget import Budget, StopError
-from partywall.audit.calls import Transport
+from partywall.audit.calls import Account, Transport
 from partywall.audit.findings import ProbeResult, Report
+from partywall.audit.http import parse_base_url
 from partywall.audit.probes import PROBES
 from partywall.audit.session import Endpoint, Session
 from partywall.audit.survey import survey
@@ -28,6 +31,32 @@ class Plan:
     context: int | None
     max_requests: int
     max_tokens: int
+
+
+@dataclass(frozen=True)
+class Target:
+    urls: dict[Account, URL] = field(repr=False)
+    keys: dict[Account, str] = field(repr=False)
+
+    @property
+    def shown(self) -> str:
+        # A query may hold a secret.
+        return " and ".join(dict.fromkeys(str(url.with_query(None)) for url in self.urls.values()))
+
+
+def make_target(base_url: str, base_url_b: str | None, keys: Mapping[str, str]) -> Target:
+    """The keys are A's and B's, under the names by which their owner knows them."""
+    urls: dict[Account, URL] = {"A": parse_base_url(base_url)}
+    urls["B"] = parse_base_url(base_url_b or base_url)
+    for name, key in keys.items():
+        if not key.strip():
+            raise SetupError(f"{name} is not set; the audit needs a key for each of two accounts")
+        if not (key.strip().isascii() and key.strip().isprintable()):
+            raise SetupError(f"{name} has a character that a key cannot have")
+    key_a, key_b = (key.strip() for key in keys.values())
+    if key_a == key_b:
+        raise SetupError(f"{' and '.join(keys)} are the same key; use two accounts")
+    return Target(urls, {"A": key_a, "B": key_b})
 
 
 def make_plan(

@@ -16,11 +16,9 @@ from partywall.errors import SetupError, describe_without_content
 
 if TYPE_CHECKING:
     from rich.console import Console
-    from yarl import URL
 
-    from partywall.audit.calls import Account
     from partywall.audit.findings import Report
-    from partywall.audit.run import Audit
+    from partywall.audit.run import Audit, Target
 
 _EXIT_STATUS = {"no_leak_found": 0, "leak": 1, "inconclusive": 3}
 
@@ -59,12 +57,11 @@ def audit(
     """
     from rich.console import Console
 
-    from partywall.audit.http import parse_base_url
     from partywall.audit.report import terminal
-    from partywall.audit.run import Audit, make_plan
+    from partywall.audit.run import Audit, make_plan, make_target
 
-    urls: dict[Account, URL] = {"A": parse_base_url(base_url)}
-    urls["B"], keys = parse_base_url(base_url_b or base_url), _keys()
+    keys = {name: os.environ.get(name, "") for name in ("PARTYWALL_KEY_A", "PARTYWALL_KEY_B")}
+    target = make_target(base_url, base_url_b, keys)
     plan = make_plan(
         model,
         probes=None if probes is None else probes.split(","),
@@ -75,17 +72,15 @@ def audit(
     )
     if report:
         _check_writable(report)
-    # A query may hold a secret.
-    shown_url = " and ".join(dict.fromkeys(str(url.with_query(None)) for url in urls.values()))
-    print(terminal.describe_plan(plan, shown_url), file=sys.stderr)
+    print(terminal.describe_plan(plan, target.shown), file=sys.stderr)
     if not yes:
         _ask()
 
-    run = Audit(plan, shown_url)
+    run = Audit(plan, target.shown)
     console = Console(stderr=as_json, soft_wrap=True)
     try:
         with terminal.showing_progress(console, run):
-            asyncio.run(_run(run, urls, keys, timeout, console))
+            asyncio.run(_run(run, target, timeout, console))
     except SetupError:
         raise
     except Exception as error:  # left alone, it would exit with the status that means a leak
@@ -99,36 +94,16 @@ def audit(
     raise typer.Exit(_EXIT_STATUS[run.report.verdict])
 
 
-async def _run(
-    run: "Audit",
-    urls: dict["Account", "URL"],
-    keys: dict["Account", str],
-    patience: int,
-    console: "Console",
-) -> None:
+async def _run(run: "Audit", target: "Target", patience: int, console: "Console") -> None:
     from partywall.audit.http import connect
     from partywall.audit.report.terminal import probe_line
 
-    async with connect(urls, keys, patience) as transport:
+    async with connect(target.urls, target.keys, patience) as transport:
         task = asyncio.create_task(run.run(transport, lambda r: console.print(probe_line(r))))
         for ending in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(ending, task.cancel)
         with suppress(asyncio.CancelledError):
             await task
-
-
-def _keys() -> dict["Account", str]:
-    keys: dict[Account, str] = {}
-    for account in ("A", "B"):
-        name = f"PARTYWALL_KEY_{account}"
-        keys[account] = key = os.environ.get(name, "").strip()
-        if not key:
-            raise SetupError(f"{name} is not set; the audit needs a key for each of two accounts")
-        if not (key.isascii() and key.isprintable()):
-            raise SetupError(f"{name} has a character that a key cannot have")
-    if keys["A"] == keys["B"]:
-        raise SetupError("PARTYWALL_KEY_A and PARTYWALL_KEY_B are the same key; use two accounts")
-    return keys
 
 
 def _ask() -> None:

@@ -6,7 +6,19 @@ from typing import Annotated
 
 import typer
 
-from partywall.cli import audit, drill, incident, key, lab, ledger, model, serve, tenant, verify
+from partywall.cli import (
+    audit,
+    drill,
+    incident,
+    key,
+    lab,
+    ledger,
+    model,
+    serve,
+    tenant,
+    usage,
+    verify,
+)
 from partywall.errors import SetupError
 
 COULD_NOT_RUN = 2
@@ -20,6 +32,7 @@ app = typer.Typer(
 app.command()(serve.serve)
 app.command()(audit.audit)
 app.command()(verify.verify)
+app.command()(usage.usage)
 app.command()(drill.drill)
 app.command()(lab.lab)
 app.add_typer(tenant.app, name="tenant")

@@ -1,9 +1,10 @@
 """`partywall tenant`."""
 
+import re
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -36,12 +37,41 @@ Models = Annotated[
     ),
 ]
 Contact = Annotated[str | None, typer.Option(help="Who is told of an incident.")]
+Cache = Annotated[
+    Literal["tenant", "user", "off"] | None,
+    typer.Option(
+        help="Who shares a cache: the whole tenant (the default), each end user, or nobody."
+    ),
+]
+RequestRate = Annotated[
+    str | None, typer.Option("--requests-per-minute", "--rpm", metavar="N|none", help="A quota.")
+]
+TokenRate = Annotated[
+    str | None,
+    typer.Option("--tokens-per-minute", "--tpm", metavar="N|none", help="A quota, in and out."),
+]
+Concurrency = Annotated[str | None, typer.Option(metavar="N|none", help="Requests at once.")]
+
+_QUOTAS = ("requests_per_minute", "tokens_per_minute", "concurrency")
+
+
+def _quotas(*given: str | None) -> dict[str, int | None]:
+    quotas = {}
+    for name, text in zip(_QUOTAS, given, strict=True):
+        if text is None:
+            continue
+        if not re.fullmatch("none|[1-9][0-9]{0,14}", text):
+            raise SetupError(f"--{name.replace('_', '-')} takes a whole number from 1, or `none`")
+        quotas[name] = None if text == "none" else int(text)
+    return quotas
 
 
 def _settings(
-    cache_reserve: int | None, models: list[str] | None, contact: str | None
+    cache_reserve: int | None, models: list[str] | None, contact: str | None, cache: str | None
 ) -> dict[str, Any]:
     settings: dict[str, Any] = {} if cache_reserve is None else {"cache_reserve": cache_reserve}
+    if cache is not None:
+        settings["cache"] = cache
     if contact is not None:
         if not contact.isprintable():
             raise SetupError("--contact must be one line of text")
@@ -66,13 +96,18 @@ def add(
     cache_reserve: Reserve = None,
     models: Models = None,
     contact: Contact = None,
+    cache: Cache = None,
+    rpm: RequestRate = None,
+    tpm: TokenRate = None,
+    concurrency: Concurrency = None,
     data: Data = None,
     config: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
     """Make a tenant and print its first key."""
+    settings = _settings(cache_reserve, models, contact, cache) | _quotas(rpm, tpm, concurrency)
     with open_store(data, config) as store:
-        key = store.tenants.add(name, **(settings := _settings(cache_reserve, models, contact)))
+        key = store.tenants.add(name, **settings)
         _warn_of_unknown_models(store, config, settings)
     text = f"Added the tenant {name}. Its key is shown only this once:\n{key.secret}"
     report({"tenant": name, "key": key.secret, "key_id": key.id}, text, as_json)
@@ -92,7 +127,9 @@ def list_tenants(data: Data = None, config: ConfigFile = None, as_json: Json = F
         {
             "tenant": tenant.name,
             "keys": keys[tenant.name],
+            "cache": tenant.cache,
             "cache_reserve": tenant.cache_reserve,
+            **{quota: getattr(tenant, quota) for quota in _QUOTAS},
             "created": timestamp(tenant.created),
             "contact": tenant.contact,
             "models": tenant.models if as_json else _spell_models(tenant.models),
@@ -108,12 +145,17 @@ def set_tenant(
     cache_reserve: Reserve = None,
     models: Models = None,
     contact: Contact = None,
+    cache: Cache = None,
+    rpm: RequestRate = None,
+    tpm: TokenRate = None,
+    concurrency: Concurrency = None,
     data: Data = None,
     config: ConfigFile = None,
     as_json: Json = False,
 ) -> None:
     """Change a tenant's settings."""
-    if not (settings := _settings(cache_reserve, models, contact)):
+    settings = _settings(cache_reserve, models, contact, cache) | _quotas(rpm, tpm, concurrency)
+    if not settings:
         raise SetupError("there is nothing to set; `partywall tenant set --help` lists settings")
     with open_store(data, config) as store:
         store.tenants.change(name, **settings)

@@ -45,5 +45,5 @@ def verify(
     text = f"Match: all {verdict.tokens} tokens follow from the request and the model alone."
     if not verdict.matches:
         text = f"MISMATCH: {'; '.join(verdict.differences)}."
-    report({"match": verdict.matches, "differences": verdict.differences}, text, as_json)
+    report(verdict.to_json(), text, as_json)
     raise typer.Exit(0 if verdict.matches else 1)

@@ -40,6 +40,8 @@ class Shape:
         head_size: int,
         vocabulary: int,
         tied: bool,
+        biased: bool,
+        normed_heads: bool,
         epsilon: float,
         turns: list[float],
     ) -> None: ...
@@ -59,6 +61,11 @@ class Tensor(enum.Enum):
     DOWN = 9
     FINAL_GAIN = 10
     OUTPUT = 11
+    QUERY_BIAS = 12
+    KEY_BIAS = 13
+    VALUE_BIAS = 14
+    QUERY_GAIN = 15
+    KEY_GAIN = 16
 
 class Model:
     def __init__(self, shape: Shape, kernels: Kernels, /) -> None: ...

@@ -10,6 +10,7 @@ from partywall.engine import _native
 from partywall.engine.checkpoint import read_json
 from partywall.errors import SetupError
 
+_CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 _TWO_PI = Decimal("6.283185307179586476925286766559005768394")
 
 
@@ -55,11 +56,21 @@ class Architecture(BaseModel, frozen=True):
     epsilon: PositiveFloat = Field(1e-6, alias="rms_norm_eps")
     tied: bool = Field(False, alias="tie_word_embeddings")
     rope: Rope
+    model_type: Literal["llama", "qwen2", "qwen3"]
     # Settings that would change the arithmetic, and that the kernels do not have.
     hidden_act: Literal["silu"] = "silu"
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
     quantization_config: None = None
+    use_sliding_window: Literal[False] = False
+
+    @property
+    def biased(self) -> bool:
+        return self.model_type == "qwen2"
+
+    @property
+    def normed_heads(self) -> bool:
+        return self.model_type == "qwen3"
 
     @property
     def kv_heads(self) -> int:
@@ -67,7 +78,8 @@ class Architecture(BaseModel, frozen=True):
 
     @property
     def head_size(self) -> int:
-        return self.stated_head_size or self.hidden // self.heads
+        usual = 128 if self.model_type == "qwen3" else self.hidden // self.heads
+        return self.stated_head_size or usual
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -87,6 +99,8 @@ class Architecture(BaseModel, frozen=True):
             head_size=self.head_size,
             vocabulary=self.vocabulary,
             tied=self.tied,
+            biased=self.biased,
+            normed_heads=self.normed_heads,
             epsilon=self.epsilon,
             turns=self.rope.turns(self.head_size),
         )
@@ -95,11 +109,12 @@ class Architecture(BaseModel, frozen=True):
 def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
     config = read_json(path)
-    names = config.get("architectures") or ["LlamaForCausalLM"]
-    if config.get("model_type") != "llama" or names != ["LlamaForCausalLM"]:
+    name = _CLASSES.get(str(config.get("model_type")))
+    if name is None or (config.get("architectures") or [name]) != [name]:
         raise SetupError(
             f"{path}: unsupported architecture {config.get('architectures')} "
-            f"(model_type {config.get('model_type')!r}); only LlamaForCausalLM can be served"
+            f"(model_type {config.get('model_type')!r}); "
+            f"only {', '.join(_CLASSES.values())} can be served"
         )
     try:
         return Architecture.model_validate({**config, "rope": _rope_settings(config)})

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from partywall.engine import _native
+from partywall.engine.constraint import Constraint
 from partywall.engine.model import Logits
 from partywall.engine.options import Options
 
@@ -29,7 +30,15 @@ def draw(seed: int, choice: int, position: int) -> int:
 class Sampler:
     """Both methods raise ValueError if a logit is not finite."""
 
-    def __init__(self, kernels: _native.Kernels, options: Options, seed: int, choice: int) -> None:
+    def __init__(
+        self,
+        kernels: _native.Kernels,
+        options: Options,
+        seed: int,
+        choice: int,
+        constraint: Constraint | None = None,
+    ) -> None:
+        self.constraint = constraint
         self._kernels = kernels
         self._options = options
         self._seed = seed
@@ -37,9 +46,10 @@ class Sampler:
         self._picked: Counter[int] = Counter()
 
     def pick(self, logits: Logits, position: int) -> int:
-        options = self._options
+        """May raise GrammarError."""
+        options, logits = self._options, self._adjusted(logits)
         token = self._kernels.pick_token(
-            self._adjusted(logits),
+            self.constraint.applied_to(logits) if self.constraint else logits,
             options.temperature,
             min(options.top_k, len(logits)),
             options.top_p,
@@ -47,6 +57,8 @@ class Sampler:
             draw(self._seed, self._choice, position),
         )
         self._picked[token] += 1
+        if self.constraint:
+            self.constraint.take(token)
         return token
 
     def score(self, logits: Logits, token: int) -> Score:
@@ -58,9 +70,11 @@ class Sampler:
     def _adjusted(self, logits: Logits) -> Logits:
         options = self._options
         penalised = options.presence_penalty or options.frequency_penalty
-        if not (penalised or options.logit_bias):
+        if not (penalised or options.logit_bias or options.repetition_penalty != 1):
             return logits
         logits = logits.copy()
+        repeats, penalty = logits[list(self._picked)], np.float32(options.repetition_penalty)
+        logits[list(self._picked)] = np.where(repeats > 0, repeats / penalty, repeats * penalty)
         logits[list(options.logit_bias)] += np.array(list(options.logit_bias.values()), np.float32)
         if penalised:
             counts = np.array(list(self._picked.values()), np.float64)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from blake3 import blake3
 
+from partywall.engine.constraint import GrammarError
 from partywall.engine.model import Logits
 from partywall.engine.options import FinishReason, Options
 from partywall.engine.sampler import Sampler, Score
@@ -15,6 +16,7 @@ from partywall.isolation.domain import Domain
 
 class Failure(enum.Enum):
     NOT_FINITE = enum.auto()  # this sequence's own logits
+    GRAMMAR = enum.auto()  # its grammar reached a limit
     STEP = enum.auto()  # the step that it was part of
     HALTED = enum.auto()  # the engine serves no more
 
@@ -56,6 +58,7 @@ class Sequence:
         self.prompt_length = len(prompt)
         self.cached_tokens: int | None = None  # known once it is first admitted
         self.finished = False
+        self.is_probe = False
         self.admitted_at = 0  # its length when it last began to run
         self._scored = options.top_logprobs is not None
         # The first position whose logits it has yet to see. The cache can spare it only the rest.
@@ -64,8 +67,13 @@ class Sequence:
         self._end_tokens = frozenset() if options.ignore_eos else vocabulary.end_tokens
         self._bytes_of = vocabulary.bytes_of
         self._sampler = sampler
+        self.constraint = sampler.constraint
         self._text = text
         self._logits_hash = blake3()
+
+    @property
+    def waits_for_its_grammar(self) -> bool:
+        return self.constraint is not None and not (self.constraint.ready or self.finished)
 
     def absorb(self, rows: Logits) -> Update:
         """Take the logits of the positions from `wanted_from` on."""
@@ -77,9 +85,10 @@ class Sequence:
                     update.scores.append(self._sampler.score(row, self.tokens[self.wanted_from]))
                 else:
                     self._generate(row, update)
-        except ValueError:
+        except (ValueError, GrammarError) as error:
             self.finished = True
-            return Update(self, failure=Failure.NOT_FINITE)
+            grammar = isinstance(error, GrammarError)
+            return Update(self, failure=Failure.GRAMMAR if grammar else Failure.NOT_FINITE)
         update.digest = self._logits_hash.update(rows.data.cast("B")).digest()
         return update
 

@@ -53,13 +53,17 @@ class ChatTemplate:
         *,
         reply: bool = True,
         today: date | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
+        effort: str | None = None,
     ) -> str:
         """The conversation as the model reads it; with `reply`, up to where its answer starts."""
         today = today or datetime.now(UTC).date()
+        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         try:
             return self._template.render(
+                **(thinking if effort else {}),
                 messages=messages,
-                tools=None,
+                tools=tools or None,
                 documents=None,
                 add_generation_prompt=reply,
                 strftime_now=today.strftime,

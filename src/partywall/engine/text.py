@@ -1,7 +1,7 @@
 """Turns one choice's bytes into text that is safe to send: whole characters, and no stop string."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 
 class TextStream:
@@ -17,15 +17,20 @@ class TextStream:
         if piece and self._drop_space:
             piece, self._drop_space = piece.removeprefix(b" "), False
         text = self._held + self._decoder.decode(piece, last)
-        # The match that ends first wins, so that the way text is cut into tokens cannot matter.
-        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if matches:
-            self.stopped = True
-            return text[: min(matches)[1]]
-        starts = [] if last else [_start_of_partial(text, stop) for stop in self._stops]
-        settled = min(starts, default=len(text))
-        self._held = text[settled:]
-        return text[:settled]
+        settled, stop, rest = split_at(text, self._stops)
+        self.stopped, self._held = bool(stop), rest
+        return text if last and not stop else settled
+
+
+def split_at(text: str, markers: Collection[str]) -> tuple[str, str, str]:
+    """Around the first marker. With none, the last part is what may yet become one."""
+    # The match that ends first wins, so that the way text is cut into tokens cannot matter.
+    matches = [(at + len(marker), at) for marker in markers if (at := text.find(marker)) >= 0]
+    if matches:
+        end, start = min(matches)
+    else:
+        end = start = min((_start_of_partial(text, one) for one in markers), default=len(text))
+    return text[:start], text[start:end], text[end:]
 
 
 def _start_of_partial(text: str, stop: str) -> int:

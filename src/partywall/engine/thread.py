@@ -32,7 +32,7 @@ class EngineThread:
         """Both callbacks run on the engine's thread. After `on_halt` it does nothing more."""
         self.chores = Chores()  # only commands may touch it
         self._scheduler = scheduler
-        self._last_served = 0.0
+        self._last_served = self._last_expired = 0.0
         self._deliver = deliver
         self._on_halt = on_halt
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
@@ -49,7 +49,7 @@ class EngineThread:
     def _run(self) -> None:
         try:
             while self._obey_commands():
-                self._scheduler.pool.expire()
+                self._expire()
                 self._work()
         except Exception as error:
             # The books can no longer be trusted, so the memory is wiped without them.
@@ -62,20 +62,29 @@ class EngineThread:
             try:
                 command = self._commands.get(timeout=patience)
             except queue.Empty:
-                if self.chores:
-                    continue
-                self._scheduler.pool.expire()
+                if self.chores or not self._scheduler.idle:
+                    break
+                self._expire()
                 self._scheduler.pool.memory.trim()
                 continue
             if command is None:
                 return False
             command(self._scheduler)
+            self._scheduler.stalled = False
         return True
+
+    def _expire(self) -> None:
+        """Not at every step, since it looks at every tenant that has a page."""
+        if time.monotonic() >= self._last_expired + _IDLE_SECONDS:
+            self._last_expired = time.monotonic()
+            self._scheduler.pool.expire()
 
     def _patience(self) -> float:
         """How long to wait for a command."""
-        if not self._scheduler.idle or self.chores.urgent:
+        if self.chores.urgent:
             return 0
+        if not self._scheduler.idle:
+            return _SECONDS_BEFORE_CHORES if self._scheduler.stalled else 0
         if self.chores:
             return max(0, self._last_served + _SECONDS_BEFORE_CHORES - time.monotonic())
         return _IDLE_SECONDS

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,10 @@ class Tokenizer:
         if resize_cache := getattr(self._tokenizer.model, "_resize_cache", None):
             resize_cache(0)
 
+        self._without_added = tokenizers.Tokenizer(self._tokenizer.model)  # which it shares
+        self._without_added.normalizer = self._tokenizer.normalizer
+        self._without_added.pre_tokenizer = self._tokenizer.pre_tokenizer
+
         decoders = set(_decoder_types(self._tokenizer.decoder))
         self._decode = _decoding(decoders, path)
         # SentencePiece marks the start of a text with a space that is not part of it.
@@ -45,6 +49,32 @@ class Tokenizer:
         (encoding,) = self._tokenizer.encode_batch_fast([text], False, add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
+
+    @property
+    def special_texts(self) -> list[str]:
+        return [str(added.content) for added in self._added.values() if added.special]
+
+    def encode_marked(self, text: str, restore: Callable[[str], str]) -> list[int]:
+        """Added tokens count only where they stand in `text`, before the rest is restored."""
+        return _around(self._added_ids(special=True), text, lambda p: self._plainly(restore(p)))
+
+    def encode_within_text(self, text: str) -> list[int]:
+        """With no special token, and no space before it as SentencePiece puts before a text."""
+
+        def unspaced(part: str) -> list[int]:
+            return [one.id for one in self._tokenizer.model.tokenize(part.replace(" ", "\u2581"))]
+
+        encode = unspaced if self.marks_start_with_space else self._plainly
+        return _around(self._added_ids(special=False), text, encode)
+
+    def _added_ids(self, *, special: bool) -> dict[str, int]:
+        return {
+            str(a.content): token for token, a in self._added.items() if special or not a.special
+        }
+
+    def _plainly(self, text: str) -> list[int]:
+        tokens: list[int] = self._without_added.encode_batch_fast([text], False, False)[0].ids
+        return tokens
 
     def spelling_of(self, token: int) -> bytes:
         """A token as logprobs show it. A model may have more outputs than its tokenizer knows."""
@@ -65,6 +95,19 @@ class Tokenizer:
         token = self._tokenizer.token_to_id(self.special_names.get("eos_token", ""))
         if token is not None:
             yield token
+
+
+def _around(added: dict[str, int], text: str, encode: Callable[[str], list[int]]) -> list[int]:
+    first, *parts = re.split(f"({any_of(added)})", text)
+    tokens = encode(first)
+    for name, following in zip(parts[::2], parts[1::2], strict=True):
+        tokens += [added[name], *encode(following)]
+    return tokens
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest of them that matches."""
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
 
 
 def _special_names(folder: Path) -> dict[str, str]:

@@ -36,19 +36,31 @@ def tensor_places(model: Architecture) -> Iterator[TensorPlace]:
     yield TensorPlace("model.norm.weight", Tensor.FINAL_GAIN, 0, (hidden,))
     if not model.tied:
         yield TensorPlace("lm_head.weight", Tensor.OUTPUT, 0, (model.vocabulary, hidden))
+    in_a_layer: list[tuple[str, Tensor, tuple[int, ...]]] = [
+        ("input_layernorm.weight", Tensor.ATTENTION_GAIN, (hidden,)),
+        ("self_attn.q_proj.weight", Tensor.QUERY, (queries, hidden)),
+        ("self_attn.k_proj.weight", Tensor.KEY, (keys, hidden)),
+        ("self_attn.v_proj.weight", Tensor.VALUE, (keys, hidden)),
+        ("self_attn.o_proj.weight", Tensor.ATTENTION_OUT, (hidden, queries)),
+        ("post_attention_layernorm.weight", Tensor.MLP_GAIN, (hidden,)),
+        ("mlp.gate_proj.weight", Tensor.GATE, (wide, hidden)),
+        ("mlp.up_proj.weight", Tensor.UP, (wide, hidden)),
+        ("mlp.down_proj.weight", Tensor.DOWN, (hidden, wide)),
+    ]
+    if model.biased:
+        in_a_layer += [
+            ("self_attn.q_proj.bias", Tensor.QUERY_BIAS, (queries,)),
+            ("self_attn.k_proj.bias", Tensor.KEY_BIAS, (keys,)),
+            ("self_attn.v_proj.bias", Tensor.VALUE_BIAS, (keys,)),
+        ]
+    if model.normed_heads:
+        in_a_layer += [
+            ("self_attn.q_norm.weight", Tensor.QUERY_GAIN, (model.head_size,)),
+            ("self_attn.k_norm.weight", Tensor.KEY_GAIN, (model.head_size,)),
+        ]
     for layer in range(model.layers):
-        for name, tensor, shape in (
-            ("input_layernorm", Tensor.ATTENTION_GAIN, (hidden,)),
-            ("self_attn.q_proj", Tensor.QUERY, (queries, hidden)),
-            ("self_attn.k_proj", Tensor.KEY, (keys, hidden)),
-            ("self_attn.v_proj", Tensor.VALUE, (keys, hidden)),
-            ("self_attn.o_proj", Tensor.ATTENTION_OUT, (hidden, queries)),
-            ("post_attention_layernorm", Tensor.MLP_GAIN, (hidden,)),
-            ("mlp.gate_proj", Tensor.GATE, (wide, hidden)),
-            ("mlp.up_proj", Tensor.UP, (wide, hidden)),
-            ("mlp.down_proj", Tensor.DOWN, (hidden, wide)),
-        ):
-            yield TensorPlace(f"model.layers.{layer}.{name}.weight", tensor, layer, shape)
+        for name, tensor, shape in in_a_layer:
+            yield TensorPlace(f"model.layers.{layer}.{name}", tensor, layer, shape)
 
 
 def weight_bytes(model: Architecture) -> int:

@@ -1,5 +1,7 @@
 """The ASGI application."""
 
+import math
+
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -7,41 +9,52 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from partywall.errors import RequestError
-from partywall.gateway.catalog import Catalog
-from partywall.gateway.directory import Directory
+from partywall.gateway.desk import Desk
 from partywall.gateway.openai.routes import openai_routes
-from partywall.gateway.openai.wording import error_body
-from partywall.gateway.recorder import Recorder
+from partywall.gateway.openapi import openapi_routes
 from partywall.gateway.replies import for_caller, json_response
+from partywall.gateway.wording import error_body
+from partywall.gateway.workers_ai.envelope import failure_envelope
+from partywall.gateway.workers_ai.routes import wants_the_envelope, workers_ai_routes
 
-_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}}
 
 
-def make_app(directory: Directory, catalog: Catalog, recorder: Recorder) -> ASGIApp:
+def make_app(desk: Desk) -> ASGIApp:
     """A bare router: bodies are checked by hand anyway, and each layer costs every request."""
+    models = desk.catalog.models
 
     async def health(request: Request) -> Response:
-        if any(model.state == "starting" for model in catalog.models.values()):
+        """Say whether every model has finished starting."""
+        if any(model.state == "starting" for model in models.values()):
             return json_response({"status": "starting"}, 503)
         return json_response({"status": "ok"})
 
     async def ready(request: Request) -> Response:
-        serving = any(model.state == "serving" for model in catalog.models.values())
-        if serving and not recorder.failing and await directory.is_current():
+        """Say whether any model is serving."""
+        serving = any(model.state == "serving" for model in models.values())
+        if serving and not desk.recorder.failing and await desk.directory.is_current():
             return json_response({"status": "ok"})
         return json_response({"status": "unavailable"}, 503)
 
     routes = [
-        *openai_routes(directory, catalog, recorder),
+        *openai_routes(desk, "/v1"),
+        *workers_ai_routes(desk),
         Route("/health", health),
         Route("/ready", ready),
     ]
-    return _AnswerErrors(Router(routes, redirect_slashes=False))
+    return _AnswerErrors(Router([*routes, *openapi_routes(routes)], redirect_slashes=False))
 
 
-def _error_response(error: RequestError) -> Response:
-    response = json_response(error_body(error), error.status)
-    response.headers.update(_ERROR_HEADERS.get(error.status, {}))
+def _error_response(error: RequestError, scope: Scope) -> Response:
+    enveloped = wants_the_envelope(scope["path"])
+    status, body = failure_envelope(error) if enveloped else (error.status, error_body(error))
+    response = json_response(body, status)
+    response.headers.update(_ERROR_HEADERS.get(status, {}))
+    if error.retry_after is not None:
+        response.headers["retry-after"] = str(math.ceil(error.retry_after))
+    if "id" in scope:
+        response.headers["x-request-id"] = scope["id"]
     return response
 
 
@@ -59,10 +72,8 @@ class _AnswerErrors:
             pass
         except HTTPException as error:
             message = f"There is no route {scope['method']} {scope['path'][:200]}."
-            response = _error_response(RequestError(message, status=error.status_code))
+            response = _error_response(RequestError(message, status=error.status_code), scope)
             response.headers.update(error.headers or {})
             await response(scope, receive, send)
         except Exception as error:
-            response = _error_response(for_caller(error))
-            response.headers.update({"x-request-id": scope["id"]} if "id" in scope else {})
-            await response(scope, receive, send)
+            await _error_response(for_caller(error), scope)(scope, receive, send)

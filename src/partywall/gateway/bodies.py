@@ -1,5 +1,7 @@
 """Reads a request's body into a model, or says exactly what is wrong with it."""
 
+import asyncio
+from collections.abc import Callable
 from typing import TypeVar
 
 import pydantic_core
@@ -10,18 +12,18 @@ from starlette.requests import Request
 from partywall.errors import RequestError
 
 MOST_BODY_BYTES = 8 * 2**20
+_SLOWEST_BYTES_A_SECOND = 8192
 _LONGEST_PARAM = 100
 
 Body = TypeVar("Body", bound=BaseModel)
 
 
-async def read_body(request: Request, model: type[Body]) -> Body:
+def decode_body(data: bytes, model: type[Body]) -> Body:
     try:
-        value = pydantic_core.from_json(
-            await _bytes_of(request), allow_inf_nan=False, cache_strings=False
-        )
+        value = pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
-        raise RequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+        reason = str(error).replace("recursion limit exceeded", "it is nested more than 200 deep")
+        raise RequestError(f"The body is not valid JSON: {reason}.", code="invalid_json") from None
     return parse_body(value, model)
 
 
@@ -34,7 +36,8 @@ def parse_body(value: object, model: type[Body]) -> Body:
         raise _explain(error.errors(include_url=False, include_input=False)[0]) from None
 
 
-async def _bytes_of(request: Request) -> bytes:
+async def read_bytes(request: Request, patience: float, hold: Callable[[int], None]) -> bytes:
+    """`hold` is told of each piece, and may refuse it."""
     too_large = RequestError(
         f"The body is larger than {MOST_BODY_BYTES >> 20} MB.", status=413, code="body_too_large"
     )
@@ -42,11 +45,20 @@ async def _bytes_of(request: Request) -> bytes:
         raise too_large
     if request.headers.get("content-encoding", "identity") != "identity":
         raise RequestError("A compressed body is not supported; leave out Content-Encoding.")
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MOST_BODY_BYTES:
-            raise too_large
+    body, now = bytearray(), asyncio.get_running_loop().time
+    try:
+        async with asyncio.timeout_at(deadline := now() + patience) as timeout:
+            async for chunk in request.stream():
+                hold(len(chunk))
+                body += chunk
+                if len(body) > MOST_BODY_BYTES:
+                    raise too_large
+                deadline = min(now() + patience, deadline + len(chunk) / _SLOWEST_BYTES_A_SECOND)
+                timeout.reschedule(deadline)
+    except TimeoutError:
+        raise RequestError(
+            "The body came too slowly.", status=408, code="request_timeout"
+        ) from None
     return bytes(body).removeprefix(b"\xef\xbb\xbf")
 
 

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections import Counter, deque
+from collections import deque
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from typing import Any
 
 from partywall.errors import RequestError, SetupError
+from partywall.gateway.meter import Meter
 from partywall.runtimes.protocol import Event, Generation, Usage
 from partywall.store.ledger import Entry, Ledger
 
@@ -19,11 +20,10 @@ _log = logging.getLogger(__name__)
 
 
 class Recorder:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, meter: Meter) -> None:
         self.gateway = ""
         self.failing = False
-        # Since the server started, by (tenant, model, what is counted).
-        self.usage: Counter[tuple[str, str, str]] = Counter()
+        self.meter = meter
         self._ledger = ledger
         self._flushing = False  # a response must not overtake its request
         self._thread = ThreadPoolExecutor(1)
@@ -70,7 +70,7 @@ class Recorder:
     ) -> AsyncGenerator[Event, None]:
         """The engine works while the request is written, and nothing goes out until it is."""
         written = self.request(generation.id, tenant, model, role)
-        outcome, counts = "cancelled", {}
+        outcome, tally = "cancelled", generation.tally
         try:
             async with aclosing(events):
                 async for event in events:
@@ -78,8 +78,9 @@ class Recorder:
                         await require(written)
                     if isinstance(event, Usage):
                         outcome = "finished"
-                        counts = {"prompt_tokens": event.prompt_tokens}
-                        counts["completion_tokens"] = event.completion_tokens
+                        tally.prompt_tokens = event.prompt_tokens
+                        tally.cached_tokens = event.cached_tokens or 0
+                        tally.completion_tokens = event.completion_tokens
                     yield event
         except Exception:
             outcome = "failed"
@@ -91,10 +92,10 @@ class Recorder:
                 id=generation.id,
                 outcome=outcome,
                 replicas=generation.replicas,
-                **counts,
+                prompt_tokens=tally.prompt_tokens,
+                completion_tokens=tally.completion_tokens,
             )
-            for what, count in {outcome: 1, **counts}.items():
-                self.usage[tenant, model, what] += count
+            self.meter.add(tenant, model, generation, outcome)
 
     async def keep_writing(self) -> None:
         while True:

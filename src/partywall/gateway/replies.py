@@ -27,42 +27,28 @@ def json_response(value: object, status: int = 200) -> Response:
     return Response(to_json(value), status, media_type="application/json")
 
 
-def event(value: object) -> bytes:
-    return b"data: " + to_json(value) + b"\n\n"
+async def while_connected(receive: Receive, respond: Coroutine[Any, Any, None]) -> None:
+    async def cancel_on_disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        responding.cancel()
 
-
-class Cancellable(Response):
-    """Makes its response only for as long as the caller stays."""
-
-    def __init__(self, make: Callable[[], Coroutine[Any, Any, Response]]) -> None:
-        super().__init__()
-        self._make = make
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def respond() -> None:
-            await (await self._make())(scope, receive, send)
-
-        async def cancel_on_disconnect() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            responding.cancel()
-
-        responding = asyncio.create_task(respond())
-        watching = asyncio.create_task(cancel_on_disconnect())
-        try:
-            await responding
-        except asyncio.CancelledError:
-            if not watching.done():
-                raise
-        finally:
-            watching.cancel()
+    responding = asyncio.create_task(respond)
+    watching = asyncio.create_task(cancel_on_disconnect())
+    try:
+        await responding
+    except asyncio.CancelledError:
+        if not watching.done():
+            raise
+    finally:
+        watching.cancel()
 
 
 class EventStream(Response):
     """Server-sent events. The status waits for the first, so that a refusal is an HTTP error."""
 
     def __init__(
-        self, events: AsyncGenerator[bytes, None], word_error: Callable[[RequestError], object]
+        self, events: AsyncGenerator[bytes, None], word_error: Callable[[RequestError], bytes]
     ) -> None:
         self.init_headers({"content-type": "text/event-stream", "cache-control": "no-store"})
         self.status_code = 200
@@ -80,5 +66,5 @@ class EventStream(Response):
                 async for body in events:
                     await send({"type": "http.response.body", "body": body, "more_body": True})
             except Exception as error:
-                last = event(self._word_error(for_caller(error)))
+                last = self._word_error(for_caller(error))
         await send({"type": "http.response.body", "body": last})

@@ -31,6 +31,8 @@ class Accounts:
         self._borrowed = 0
         self._borrowed_in_leases = 0
         self._lendable = capacity
+        # Borrowers that have an idle page, by how many pages they have borrowed.
+        self._evictable: dict[int, OrderedDict[str, None]] = {}
 
     def set_reserves(self, reserves: Mapping[str, int]) -> None:
         for tenant in self._accounts:
@@ -50,8 +52,17 @@ class Accounts:
             del self._accounts[tenant]
 
     def _count(self, tenant: str, sign: int) -> None:
-        self._borrowed += sign * max(0, self._excess(tenant))
+        excess = self._excess(tenant)
+        self._borrowed += sign * max(0, excess)
         self._borrowed_in_leases += sign * max(0, self.leased_beyond_reserve(tenant))
+        if excess <= 0 or not self._accounts[tenant].idle:
+            return
+        if sign > 0:
+            self._evictable.setdefault(excess, OrderedDict())[tenant] = None
+        else:
+            del self._evictable[excess][tenant]
+            if not self._evictable[excess]:
+                del self._evictable[excess]
 
     def _excess(self, tenant: str) -> int:
         return self._accounts[tenant].held - self._reserves.get(tenant, 0)
@@ -68,12 +79,9 @@ class Accounts:
 
     def next_to_evict(self) -> Page | None:
         """While more is lent than can be: the oldest idle page of the largest borrower."""
-        if self._borrowed <= self._lendable:
+        if self._borrowed <= self._lendable or not self._evictable:
             return None
-        tenants = (tenant for tenant, account in self._accounts.items() if account.idle)
-        largest = max(tenants, key=self._excess, default=None)
-        if largest is None or self._excess(largest) <= 0:
-            return None
+        largest = next(iter(self._evictable[max(self._evictable)]))
         return next(iter(self._accounts[largest].idle))
 
     def idle_pages(self, tenant: str) -> list[Page]:

@@ -19,7 +19,7 @@ class PagePool:
         self.memory = memory
         self.accounts = Accounts(memory.free_pages)
         self._lifetime = lifetime
-        self._clock = clock
+        self.clock = clock
         self._trees: dict[Domain, PrefixTree] = {}
 
     def set_reserves(self, pages_by_tenant: Mapping[str, int]) -> None:
@@ -27,7 +27,7 @@ class PagePool:
         self._evict_to_fit()
 
     def expire(self) -> None:
-        for page in self.accounts.idle_since_before(self._clock() - self._lifetime):
+        for page in self.accounts.idle_since_before(self.clock() - self._lifetime):
             self._evict(page)
 
     def purge(self, tenant: str) -> None:
@@ -83,7 +83,7 @@ class PagePool:
             return
         with self.accounts.changing(page.tree.domain.tenant) as account:
             account.leased -= 1
-            account.idle[page] = self._clock()
+            account.idle[page] = self.clock()
         if page.edge is None:
             self._evict(page)
 

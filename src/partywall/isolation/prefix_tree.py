@@ -34,7 +34,7 @@ class PrefixTree:
         self.domain = domain
         self.users = 0  # pages and leases
         self._pages: dict[Edge, Page] = {}
-        self._closed = False
+        self._closed = not domain.keeps
 
     def find(self, edge: Edge) -> Page | None:
         return self._pages.get(edge)

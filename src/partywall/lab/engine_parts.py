@@ -57,7 +57,7 @@ class EngineFault(Fault):
     def in_engine(self, sound: Scheduler, context: int) -> Scheduler:
         self.context, self.layers = context, sound.model.architecture.layers
         self.memory = self.memory_type(*sound.pool.memory.data.shape)
-        self.pool = self.pool_type(self.memory, _LIFETIME, sound.pool._clock)
+        self.pool = self.pool_type(self.memory, _LIFETIME, sound.pool.clock)
         if isinstance(self.pool, UncachingPool):
             self.pool.fault = self
         self.prepare()

@@ -1,7 +1,7 @@
-"""Caps what one tenant can have running or queued in one runtime."""
+"""Caps how much of something one tenant's requests can hold at once."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from partywall.errors import RequestError
@@ -10,21 +10,29 @@ MOST_CHOICES_PER_TENANT = 1024
 
 
 class InFlight:
-    def __init__(self) -> None:
-        self._choices: Counter[str] = Counter()
+    def __init__(self, most: int = MOST_CHOICES_PER_TENANT, unit: str = "choices") -> None:
+        self._most, self._unit = most, unit
+        self._held: Counter[str] = Counter()
 
     @contextmanager
-    def counting(self, tenant: str, choices: int) -> Iterator[None]:
-        if self._choices[tenant] + choices > MOST_CHOICES_PER_TENANT:
-            raise RequestError(
-                f"A tenant may have {MOST_CHOICES_PER_TENANT} choices running or queued at once.",
-                status=429,
-                code="queue_full",
-            )
-        self._choices[tenant] += choices
+    def counting(self, tenant: str, amount: int = 0) -> Iterator[Callable[[int], None]]:
+        """Yields a function that takes more."""
+        taken = 0
+
+        def take(more: int) -> None:
+            nonlocal taken
+            if self._held[tenant] + more > self._most:
+                message = (
+                    f"A tenant may have {self._most:,} {self._unit} running or queued at once."
+                )
+                raise RequestError(message, status=429, code="queue_full", retry_after=1)
+            self._held[tenant] += more
+            taken += more
+
+        take(amount)
         try:
-            yield
+            yield take
         finally:
-            self._choices[tenant] -= choices
-            if not self._choices[tenant]:
-                del self._choices[tenant]
+            self._held[tenant] -= taken
+            if not self._held[tenant]:
+                del self._held[tenant]

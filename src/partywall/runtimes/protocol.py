@@ -8,13 +8,18 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from partywall.engine.options import FinishReason, Options
 from partywall.isolation.domain import Domain
+from partywall.runtimes.form import Form
 
 State = Literal["starting", "serving", "refused", "quarantined"]
 
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    messages: Sequence[Mapping[str, str]] = field(repr=False)
+    """A message has `role` and `content`, and perhaps `name`, `tool_calls` or `tool_call_id`."""
+
+    messages: Sequence[Mapping[str, Any]] = field(repr=False)
+    form: Form = field(default_factory=Form)
+    effort: str | None = None  # of reasoning
 
 
 Prompt = Chat | str | list[int]
@@ -24,12 +29,25 @@ def param_of(prompt: Prompt) -> str:
     return "messages" if isinstance(prompt, Chat) else "prompt"
 
 
+def form_of(prompt: Prompt) -> Form:
+    return prompt.form if isinstance(prompt, Chat) else Form()
+
+
 class Probing(NamedTuple):
     """Marks a request as the sentinel's, and aims it."""
 
     role: str
     replica: str | None
     replay_all: bool
+
+
+@dataclass(slots=True)
+class Tally:
+    """What a request has cost so far, so that one that is cancelled can be charged."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +63,9 @@ class Generation:
     today: date = field(default_factory=lambda: datetime.now(UTC).date(), compare=False)
     id: str = field(default="", compare=False)
     probe: Probing | None = field(default=None, compare=False)
-    # The runtime adds each replica that it sends this to.
+    affinity: str = field(default="", compare=False, repr=False)  # equal ones share a replica
+    # The runtime keeps these two current.
+    tally: Tally = field(default_factory=Tally, compare=False)
     replicas: list[str] = field(default_factory=list, compare=False)
 
     @property
@@ -64,6 +84,14 @@ class TokenLogprobs(NamedTuple):
     top: list[Candidate]
 
 
+class ToolCall(NamedTuple):
+    """More of one call. Only its first piece has the name."""
+
+    number: int
+    name: str
+    arguments: str
+
+
 @dataclass(frozen=True, slots=True)
 class Delta:
     """More of one choice. Its last delta has a finish reason."""
@@ -76,6 +104,7 @@ class Delta:
     # Only from the embedded engine. The digest is of all the choice's logits so far.
     tokens: list[int] = field(default_factory=list, repr=False)
     digest: bytes = field(default=b"", repr=False)
+    calls: list[ToolCall] = field(default_factory=list, repr=False)
 
 
 def join_deltas(deltas: Sequence[Delta]) -> Delta:
@@ -88,7 +117,15 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
         "".join(delta.reasoning for delta in deltas),
         [token for delta in deltas for token in delta.tokens],
         deltas[-1].digest,
+        _join_calls(call for delta in deltas for call in delta.calls),
     )
+
+
+def _join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
+    calls: dict[int, list[ToolCall]] = {}
+    for piece in pieces:
+        calls.setdefault(piece.number, []).append(piece)
+    return [p[0]._replace(arguments="".join(c.arguments for c in p)) for p in calls.values()]
 
 
 def join_by_choice(deltas: Iterable[Delta]) -> dict[int, Delta]:
@@ -106,6 +143,7 @@ class Usage:
     completion_tokens: int
     cached_tokens: int | None  # None: the engine does not say
     receipt: dict[str, Any] | None = field(default=None, repr=False)
+    reasoning_tokens: int = 0
 
 
 Event = Delta | Usage

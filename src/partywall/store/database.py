@@ -8,7 +8,9 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.exc import ArgumentError, DBAPIError
@@ -75,6 +77,10 @@ class Database:
         connection = sqlite3.connect(str(self._name), timeout=0, isolation_level=None)
         connection.execute("PRAGMA synchronous = NORMAL")
         return connection
+
+    def upsert(self, table: sa.Table) -> Any:
+        """An insert that takes `on_conflict_do_update`, which each dialect has for itself."""
+        return import_module(f"sqlalchemy.dialects.{self._engine.name}").insert(table)
 
     def now(self, connection: sa.Connection) -> float:
         """By one clock, whichever machine asks."""

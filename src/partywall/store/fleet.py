@@ -15,6 +15,10 @@ _SECONDS_UNTIL_GONE = 3 * SECONDS_BETWEEN_REPORTS
 _gateways, _claims = schema.gateways, schema.claims
 
 
+def is_live(now: float) -> sa.ColumnElement[bool]:
+    return _gateways.c.seen >= now - _SECONDS_UNTIL_GONE
+
+
 class Fleet:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -23,7 +27,7 @@ class Fleet:
         """With None, the gateway has stopped."""
         with self._database.writing() as connection:
             now = self._database.now(connection)
-            gone = _gateways.c.seen < now - _SECONDS_UNTIL_GONE
+            gone = ~is_live(now)
             connection.execute(sa.delete(_gateways).where(gone | (_gateways.c.name == gateway)))
             if models is not None:
                 connection.execute(_gateways.insert().values(name=gateway, seen=now, models=models))
@@ -31,7 +35,7 @@ class Fleet:
     def reports(self) -> dict[str, list[Record]]:
         """By running gateway, the one heard from last first."""
         with self._database.reading() as connection:
-            live = _gateways.c.seen >= self._database.now(connection) - _SECONDS_UNTIL_GONE
+            live = is_live(self._database.now(connection))
             query = sa.select(_gateways).where(live).order_by(_gateways.c.seen.desc())
             return {row.name: row.models for row in connection.execute(query)}
 

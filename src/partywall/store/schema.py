@@ -14,7 +14,7 @@ from sqlalchemy import (
     Text,
 )
 
-VERSION = "0003"
+VERSION = "0004"
 
 metadata = MetaData()
 
@@ -27,6 +27,38 @@ tenants = Table(
     Column("cache_reserve", BigInteger, nullable=False),
     Column("models", JSON(none_as_null=True)),  # null: all
     Column("contact", String),
+    Column("cache", String, nullable=False, server_default="tenant"),
+    # Null: no limit.
+    Column("requests_per_minute", BigInteger),
+    Column("tokens_per_minute", BigInteger),
+    Column("concurrency", BigInteger),
+)
+
+# What a tenant had used of its quotas at `time`. It drains at their rates.
+allowances = Table(
+    "allowances",
+    metadata,
+    Column("tenant", ForeignKey("tenants.name", ondelete="CASCADE"), primary_key=True),
+    *(Column(name, Double, nullable=False) for name in ("requests", "tokens", "time")),
+)
+
+running = Table(
+    "running",
+    metadata,
+    Column("tenant", ForeignKey("tenants.name", ondelete="CASCADE"), primary_key=True),
+    Column("gateway", String, primary_key=True),
+    Column("requests", Integer, nullable=False),
+)
+
+# It outlives both its tenant and the ledger's entries, since bills are made from it.
+usage = Table(
+    "usage",
+    metadata,
+    *(Column(name, String, primary_key=True) for name in ("day", "tenant", "model")),
+    *(
+        Column(name, BigInteger, nullable=False)
+        for name in ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
+    ),
 )
 
 keys = Table(

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from partywall.store.allowances import Allowances
 from partywall.store.database import Database
 from partywall.store.fleet import Fleet
 from partywall.store.ledger import Ledger
 from partywall.store.models import Models
 from partywall.store.tenants import Tenants
+from partywall.store.usage import DailyUsage
 
 
 class Store:
@@ -18,6 +20,8 @@ class Store:
         self.tenants = Tenants(database, self.ledger)
         self.models = Models(database, self.ledger)
         self.fleet = Fleet(database)
+        self.allowances = Allowances(database)
+        self.usage = DailyUsage(database)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
@@ -17,6 +17,8 @@ from partywall.store import schema
 from partywall.store.database import Database
 from partywall.store.ledger import Entry, Ledger
 from partywall.store.models import ModelSettings
+
+CacheMode = Literal["tenant", "user", "off"]
 
 KEY_PREFIX = "pw_"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
@@ -31,6 +33,15 @@ class Tenant:
     cache_reserve: int  # tokens
     models: list[str] | None  # None: all
     contact: str | None
+    cache: CacheMode = "tenant"
+    # None: no limit.
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    concurrency: int | None = None
+
+    @property
+    def has_quota(self) -> bool:
+        return bool(self.requests_per_minute or self.tokens_per_minute or self.concurrency)
 
     def may_use(self, model: str) -> bool:
         return self.models is None or model in self.models
@@ -85,6 +96,9 @@ class Tenants:
     def change(self, name: str, **settings: Any) -> None:
         with self._changing("tenant set", name, changed=list(settings)) as connection:
             _check_reserve(connection, name, settings.get("cache_reserve", 0))
+            if mode := settings.get("cache"):  # what was cached under another mode must go
+                changed = _update(name).where(_tenants.c.cache != mode)
+                connection.execute(changed.values(cache_secret=secrets.token_bytes(32)))
             connection.execute(_update(name).values(**settings))
 
     def purge(self, name: str) -> None:

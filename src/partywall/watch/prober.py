@@ -48,6 +48,7 @@ class Prober:
         *,
         brief: bool,
         share: float = 1,
+        longest_rest: float = math.inf,
         replay_all: bool = False,
     ) -> AsyncGenerator[ProbeResult, None]:
         """Rests between rounds, so as to be at work for only `share` of the time."""
@@ -55,7 +56,8 @@ class Prober:
 
         async def rest() -> None:
             nonlocal working_since
-            await asyncio.sleep((time.monotonic() - working_since) * (1 / share - 1))
+            owed = (time.monotonic() - working_since) * (1 / share - 1)
+            await asyncio.sleep(min(owed, longest_rest))
             working_since = time.monotonic()
 
         async with self._session(target, replay_all) as session:

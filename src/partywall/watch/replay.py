@@ -7,14 +7,15 @@ of the request. Both stay in memory.
 import asyncio
 import logging
 import secrets
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import Literal
 
 from partywall.engine.chores import Chore
 from partywall.errors import RequestError, describe_without_content
 from partywall.isolation.domain import Domain
+from partywall.runtimes.embedded.choice import Choice
 from partywall.runtimes.embedded.recompute import Recomputed, recompute
 from partywall.runtimes.embedded.runtime import EmbeddedRuntime
 from partywall.runtimes.protocol import (
@@ -31,7 +32,6 @@ Outcome = Literal["matched", "differed", "failed", "dropped"]
 
 # Each holds a prompt and its reply.
 _MOST_WAITING_PER_TENANT = 64
-_URGENT = "urgent replay"
 _log = logging.getLogger(__name__)
 
 
@@ -46,8 +46,9 @@ class Replayed(Wrapper):
         self._responses = 0
         self.inner, self.engine, self._share = serving, engine, share
         self._chance = secrets.SystemRandom()
-        self._waiting: Counter[str] = Counter()
-        self._checks: set[asyncio.Task[Outcome]] = set()
+        self._waiting: defaultdict[str, set[asyncio.Task[Outcome]]] = defaultdict(set)
+        self._urgent: set[asyncio.Task[Outcome]] = set()
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @property
     def share_achieved(self) -> float:
@@ -55,15 +56,15 @@ class Replayed(Wrapper):
 
     @property
     def is_replaying(self) -> bool:
-        return bool(self._checks)
+        return any([self._urgent, *self._waiting.values()])
 
     async def catch_up(self) -> None:
         """With the replays of the probes' responses so far."""
-        if checks := [check for check in self._checks if check.get_name() == _URGENT]:
-            await asyncio.wait(checks)
+        if self._urgent:
+            await asyncio.wait(self._urgent)
 
     async def close(self) -> None:
-        for check in self._checks:
+        for check in self._urgent.union(*self._waiting.values()):
             check.cancel()
         await super().close()
 
@@ -71,19 +72,19 @@ class Replayed(Wrapper):
         events = self.inner.generate(domain, generation)
         self._responses += 1
         if generation.probe and generation.probe.replay_all:
-            return self._sampled(domain.tenant, generation, events, urgent=True)
+            return self._sampled(domain, generation, events, urgent=True)
         if self._share == "hold":
-            return self._held(domain.tenant, generation, events)
+            return self._held(domain, generation, events)
         if self._chance.random() < self._share:
-            return self._sampled(domain.tenant, generation, events)
+            return self._sampled(domain, generation, events)
         return events
 
     async def _held(
-        self, tenant: str, generation: Generation, events: AsyncGenerator[Event, None]
+        self, domain: Domain, generation: Generation, events: AsyncGenerator[Event, None]
     ) -> AsyncGenerator[Event, None]:
         async with aclosing(events):
             made = [event async for event in events]
-        if await self._check(tenant, generation, made, urgent=True) != "matched":
+        if await self._check(domain, generation, made, urgent=True) != "matched":
             message = "This response could not be verified, and so it was not sent."
             raise RequestError(message, status=503, code="unverified")
         for event in made:
@@ -91,7 +92,7 @@ class Replayed(Wrapper):
 
     async def _sampled(
         self,
-        tenant: str,
+        domain: Domain,
         generation: Generation,
         events: AsyncGenerator[Event, None],
         *,
@@ -104,42 +105,41 @@ class Replayed(Wrapper):
                     delivered.append(event)
                     yield event
         finally:
-            if delivered and self._waiting[tenant] >= _MOST_WAITING_PER_TENANT:
+            waiting = self._urgent if urgent else self._waiting[domain.tenant]
+            if delivered and len(waiting) >= _MOST_WAITING_PER_TENANT:
                 self.outcomes["dropped"] += 1
             elif delivered:
-                self._checks.add(
-                    check := asyncio.create_task(
-                        self._check(tenant, generation, delivered, urgent=urgent)
-                    )
-                )
-                check.set_name(_URGENT if urgent else "replay")
-                check.add_done_callback(self._checks.discard)
+                check = self._check(domain, generation, delivered, urgent=urgent)
+                waiting.add(task := asyncio.create_task(check))
+                task.add_done_callback(waiting.discard)
 
     async def _check(
-        self, tenant: str, generation: Generation, events: list[Event], *, urgent: bool = False
+        self, domain: Domain, generation: Generation, events: list[Event], *, urgent: bool
     ) -> Outcome:
-        verdict: list[Outcome] = []
+        outcome: Outcome = "failed"
         post = asyncio.get_running_loop().call_soon_threadsafe
 
-        def chore() -> Chore:
+        def chore(choices: list[Choice]) -> Chore:
+            nonlocal outcome
             claimed = join_by_choice(event for event in events if isinstance(event, Delta))
             try:
-                result = yield from recompute(self.engine.loaded, generation, claimed)
-            except RequestError:  # it was answered, and should have been refused
-                verdict.append("differed")
+                result = yield from recompute(self.engine.loaded, generation, choices, claimed)
             except (MemoryError, OSError) as error:
                 _log.error("a replay could not run: %s", describe_without_content(error))
             else:
-                verdict.append("matched" if _agree(result, claimed, events[-1]) else "differed")
+                outcome = "matched" if _agree(result, claimed, events[-1]) else "differed"
             # From here, so that it holds even if the caller has left.
-            post(self._count, generation, verdict[0] if verdict else "failed")
+            post(self._count, generation, outcome)
 
-        self._waiting[tenant] += 1
-        try:
-            await self.engine.do(tenant, chore(), urgent=urgent)
-        finally:
-            self._waiting -= Counter([tenant])
-        return verdict[0] if verdict else "failed"
+        # One at a time for a tenant, so that only one of its grammars waits in memory.
+        async with nullcontext() if urgent else self._turns[domain.tenant]:
+            try:
+                choices = await self.engine.choices(domain, generation)
+            except RequestError:  # it was answered, and should have been refused
+                self._count(generation, "differed")
+                return "differed"
+            await self.engine.do(domain.tenant, chore(choices), urgent=urgent)
+        return outcome
 
     def _count(self, generation: Generation, outcome: Outcome) -> None:
         self.outcomes[outcome] += 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,6 +30,8 @@ class Lane(NamedTuple):
     share: float
     # The work that it rests for before it starts, so that it keeps to its share from the outset.
     first_seconds: float = 0
+    # Time spent in a busy engine's queue counts as work, and could otherwise mean hours of rest.
+    longest_rest: float = math.inf
 
 
 def lanes_within(share: float) -> list[Lane]:
@@ -36,7 +39,7 @@ def lanes_within(share: float) -> list[Lane]:
     if not share:
         return []
     return [
-        Lane((PARTITION,) * 8, True, share / 3, first_seconds=0.2),
+        Lane((PARTITION,) * 8, True, share / 3, first_seconds=0.2, longest_rest=5 / share),
         Lane(QUICK[1:], True, share / 3, first_seconds=0.6),
         Lane(DEEP, False, share / 3, first_seconds=1.2),
     ]
@@ -102,7 +105,13 @@ class Sentinel:
         while True:
             await asyncio.sleep(lane.first_seconds * (1 / lane.share - 1))
             try:
-                run = self._prober.run(target, lane.probes, brief=lane.brief, share=lane.share)
+                run = self._prober.run(
+                    target,
+                    lane.probes,
+                    brief=lane.brief,
+                    share=lane.share,
+                    longest_rest=lane.longest_rest,
+                )
                 async with aclosing(run) as results:
                     async for result in results:
                         self._note(target, result)

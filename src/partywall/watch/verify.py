@@ -7,19 +7,21 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from partywall.audit.reading import at, items
+from partywall.audit.reading import at
 from partywall.config import EmbeddedConfig
 from partywall.engine import _native
+from partywall.engine.constraint import grammar_version
 from partywall.errors import RequestError, SetupError
 from partywall.gateway.bodies import parse_body
-from partywall.gateway.openai.requests import ChatBody, CompletionBody, TextBody
-from partywall.gateway.openai.wording import ChatWording, Json, TextWording
+from partywall.gateway.fields import Body
+from partywall.isolation.domain import passing_domain
+from partywall.runtimes.embedded.choice import make_choices
 from partywall.runtimes.embedded.loading import Host, LoadedModel, load_model
 from partywall.runtimes.embedded.provenance import RECEIPT_FORMAT, make_receipt
 from partywall.runtimes.embedded.recompute import Recomputed, recompute
+from partywall.runtimes.form import Json
 from partywall.runtimes.protocol import Delta, Generation, Usage
-
-_MESSAGE_TEXTS = ("content", "reasoning_content", "refusal")
+from partywall.watch.claims import Api, Claims, api_of
 
 
 class _Receipt(BaseModel):
@@ -29,6 +31,7 @@ class _Receipt(BaseModel):
     revision: Annotated[str, Field(pattern=r"^\w+$")] | None
     weights: Literal["bf16"]
     hashes: dict[str, str]
+    grammar: str | None = None
     seed: int
     date: datetime.date
     output_token_ids: list[list[int]]
@@ -44,14 +47,26 @@ class Verdict:
     def matches(self) -> bool:
         return not self.differences
 
+    def to_json(self) -> Json:
+        return {"match": self.matches, "differences": self.differences}
+
 
 def verify(record: Any, host: Host, source: str | None = None) -> Verdict:
     """Raises SetupError when something that it needs is lacking. That is never a mismatch."""
     if not (isinstance(at(record, "request"), dict) and at(record, "response")):
         raise SetupError('the file should be {"request": {...}, "response": {...}}')
     parts = _parts_of(record["response"])
-    receipt, body = _receipt_in(parts), _body_of(record["request"])
-    loaded = _load(receipt, host, source)
+    api = api_of(record["request"])
+    receipt, body = _receipt_in(parts), _body_of(record["request"], api.words.body_type)
+    verdict = _compare(_load(receipt, host, source), receipt, body, api, api.claims_in(parts))
+    if not verdict.matches and receipt.grammar not in (None, grammar_version()):
+        raise SetupError("it differs under this version of llguidance; install the receipt's")
+    return verdict
+
+
+def _compare(
+    loaded: LoadedModel, receipt: _Receipt, body: Body, api: Api, stated: Claims
+) -> Verdict:
     claimed = {
         i: Delta(i, "", [], "stop", tokens=t) for i, t in enumerate(receipt.output_token_ids)
     }
@@ -65,21 +80,23 @@ def verify(record: Any, host: Host, source: str | None = None) -> Verdict:
     outputs = [list(delta.tokens) for delta in deltas]
     ours = make_receipt({}, generation, outputs, [delta.digest for delta in deltas])
     usage = Usage(result.prompt_tokens, sum(map(len, outputs)), 0)
-    words = ChatWording if isinstance(body, ChatBody) else TextWording
-    expected = words("", body.model, logprobs=generation.options.top_logprobs is not None)
+    whole = len(deltas) == len(generation.prompts) * generation.choices
+    expected = (
+        api.claims_in([api.words("", body, generation).whole(deltas, usage)]) if whole else None
+    )
     checks = {
         "the logits": ours["digest"] == receipt.digest,
         "the tokens": outputs == receipt.output_token_ids,
-        "the choices": len(deltas) == len(generation.prompts) * generation.choices
-        and _choices_in([expected.whole(deltas, usage)]) == _choices_in(parts),
-        "the token counts": _counts_in(parts) <= {(usage.prompt_tokens, usage.completion_tokens)},
+        "the choices": expected is not None and expected.said == stated.said,
+        "the token counts": stated.counts <= {(usage.prompt_tokens, usage.completion_tokens)},
     }
     differences = [f"{name} differ" for name, holds in checks.items() if not holds]
     return Verdict(differences, usage.completion_tokens)
 
 
 def _run(loaded: LoadedModel, generation: Generation, claimed: dict[int, Delta]) -> Recomputed:
-    steps = recompute(loaded, generation, claimed)
+    choices = make_choices(loaded, passing_domain(""), generation)
+    steps = recompute(loaded, generation, choices, claimed)
     try:
         while True:
             next(steps)
@@ -117,9 +134,9 @@ def _receipt_in(parts: list[Any]) -> _Receipt:
         ) from error
 
 
-def _body_of(request: Json) -> CompletionBody:
+def _body_of(request: Json, kind: type[Body]) -> Body:
     try:
-        return parse_body(request, ChatBody if "messages" in request else TextBody)
+        return parse_body(request, kind)
     except RequestError as error:
         raise SetupError(f"the request is not as it was sent: {error}") from error
 
@@ -135,27 +152,3 @@ def _load(receipt: _Receipt, host: Host, source: str | None) -> LoadedModel:
         if receipt.hashes.get(name) != ours:
             raise SetupError(f"the receipt does not name the {name} of {config.source}")
     return loaded
-
-
-def _choices_in(parts: list[Any]) -> dict[str, Json]:
-    """What each choice says, however it was cut into chunks."""
-    choices: dict[str, Json] = {}
-    for choice in (choice for part in parts for choice in items(at(part, "choices"))):
-        said = choices.setdefault(repr(at(choice, "index")), {})
-        message = at(choice, "message") or at(choice, "delta")
-        pieces = {name: at(message, name) for name in (*_MESSAGE_TEXTS, "tool_calls")}
-        pieces |= {name: at(choice, name) for name in ("text", "finish_reason")}
-        if isinstance(logprobs := at(choice, "logprobs"), dict):
-            pieces |= {f"logprobs.{name}": value for name, value in logprobs.items()}
-        for name, piece in pieces.items():
-            if piece:
-                said.setdefault(name, []).extend(
-                    piece if isinstance(piece, str | list) else [piece]
-                )
-    return choices
-
-
-def _counts_in(parts: list[Any]) -> set[tuple[object, ...]]:
-    usages = filter(None, (at(part, "usage") for part in parts))
-    names = "prompt_tokens", "completion_tokens"
-    return {tuple(n if type(n := at(u, name)) is int else None for name in names) for u in usages}

@@ -111,7 +111,9 @@ class Pressure(RecitingProbe):
             return Call("A", CHAT, body, leave_after_pieces=1 if leaves else None)
 
         def visit(phrase: str) -> Call:
-            body = session.body(recital(phrase, self.endpoint.fitting_repeats(150)), 20, logprobs=True)
+            body = session.body(
+                recital(phrase, self.endpoint.fitting_repeats(150)), 20, logprobs=True
+            )
             return Call("B", CHAT, body)
 
         calls = [visit(self._own[-1]), flood(False), flood(True), flood(False)]

@@ -121,12 +121,15 @@ class SharedCache(Probe):
     async def _test(self, setting: Setting, planned: int) -> None:
         wager = self.wager(setting.name, strategies=3)
         draws: list[bool] = []
+        unused: list[tuple[str, Reply]] = []
 
         async def one_round(_: int) -> None:
             prompt, other = (self.canaries.common(setting.words) for _ in range(2))
-            miss = await self._prime(prompt, setting)
+            prompt, miss = unused.pop() if unused else (prompt, await self._prime(prompt, setting))
             primed = self.chance.random() < 0.5
             reply = await self._send("B", prompt if primed else other, setting)
+            if self.session.brief and not primed:  # B has yet to send it, so it serves again
+                unused.append((prompt, miss))
             if not setting.as_system:  # the plot compares prompts of one length
                 self.result.timings.append(Timing(primed, round(reply.seconds, 5)))
             draws.append(primed)

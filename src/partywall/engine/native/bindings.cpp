@@ -72,9 +72,10 @@ NB_MODULE(_native, m) {
         [](Logits logits, size_t count) { return best_tokens(finite(logits), count); });
 
   nb::class_<Shape>(m, "Shape")
-      .def(nb::init<int, int, int, int, int, int, int, bool, float, std::vector<double>>(),
+      .def(nb::init<int, int, int, int, int, int, int, bool, bool, bool, float,
+                    std::vector<double>>(),
            "layers"_a, "hidden"_a, "intermediate"_a, "heads"_a, "kv_heads"_a, "head_size"_a,
-           "vocabulary"_a, "tied"_a, "epsilon"_a, "turns"_a)
+           "vocabulary"_a, "tied"_a, "biased"_a, "normed_heads"_a, "epsilon"_a, "turns"_a)
       .def_prop_ro("halves_per_page", &Shape::halves_per_page);
 
   nb::enum_<Tensor>(m, "Tensor")
@@ -89,7 +90,12 @@ NB_MODULE(_native, m) {
       .value("UP", Tensor::up)
       .value("DOWN", Tensor::down)
       .value("FINAL_GAIN", Tensor::final_gain)
-      .value("OUTPUT", Tensor::output);
+      .value("OUTPUT", Tensor::output)
+      .value("QUERY_BIAS", Tensor::query_bias)
+      .value("KEY_BIAS", Tensor::key_bias)
+      .value("VALUE_BIAS", Tensor::value_bias)
+      .value("QUERY_GAIN", Tensor::query_gain)
+      .value("KEY_GAIN", Tensor::key_gain);
 
   nb::class_<Model>(m, "Model")
       .def(nb::init<Shape, const Kernels&>())

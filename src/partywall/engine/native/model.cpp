@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <span>
 #include <stdexcept>
 
 #include "functions.hpp"
@@ -22,7 +23,7 @@ Shape checked(Shape s) {
   return s;
 }
 
-void require_moderate(const std::vector<float>& values) {
+void require_moderate(std::span<const float> values) {
   int others = 0;
   for (const float value : values) others += !(std::abs(value) < 0x1p40f);
   require(others == 0, "it holds a value that is infinite, NaN or too large");
@@ -55,12 +56,20 @@ Placement place(Model& model, Tensor tensor, Layer& layer) {
   }
 }
 
-std::vector<float>* gain_of(Model& model, Tensor tensor, Layer& layer) {
+// Empty for a matrix.
+std::span<float> vector_of(Model& model, Tensor tensor, Layer& layer) {
+  const Shape& s = model.shape;
+  const size_t queries = s.heads * s.head_size, keys = s.kv_heads * s.head_size;
   switch (tensor) {
-    case Tensor::attention_gain: return &layer.attention_gain;
-    case Tensor::mlp_gain: return &layer.mlp_gain;
-    case Tensor::final_gain: return &model.final_gain;
-    default: return nullptr;
+    case Tensor::attention_gain: return std::span(layer.attention_gain).first(s.hidden);
+    case Tensor::mlp_gain: return std::span(layer.mlp_gain).first(s.hidden);
+    case Tensor::final_gain: return std::span(model.final_gain).first(s.hidden);
+    case Tensor::query_gain: return std::span(layer.query_gain).first(s.head_size);
+    case Tensor::key_gain: return std::span(layer.key_gain).first(s.head_size);
+    case Tensor::query_bias: return std::span(layer.bias).first(queries);
+    case Tensor::key_bias: return std::span(layer.bias).subspan(queries, keys);
+    case Tensor::value_bias: return std::span(layer.bias).subspan(queries + keys, keys);
+    default: return {};
   }
 }
 
@@ -83,6 +92,8 @@ Model::Model(Shape wanted, const Kernels& set)
   for (Layer& layer : layers) {
     layer.attention_gain = layer.mlp_gain = final_gain;
     add(layer.query_key_value, (shape.heads + 2 * shape.kv_heads) * shape.head_size, shape.hidden);
+    layer.query_gain = layer.key_gain = std::vector<float>(padded(shape.head_size));
+    layer.bias.resize(layer.query_key_value.outputs);
     add(layer.attention_out, shape.hidden, shape.heads * shape.head_size);
     add(layer.gate_up, 2 * padded(shape.intermediate), shape.hidden);
     add(layer.down, shape.hidden, shape.intermediate);
@@ -110,10 +121,10 @@ void Model::load(Tensor tensor, int layer, int first_row, const float* values, i
                  int columns) {
   const DefaultFloatMode mode;
   require(layer >= 0 && layer < shape.layers, "its layer does not exist");
-  if (std::vector<float>* gain = gain_of(*this, tensor, layers[layer])) {
-    require(first_row == 0 && rows == 1 && columns == shape.hidden, "its shape is wrong");
-    std::copy_n(values, columns, gain->begin());
-    return require_moderate(*gain);
+  if (const std::span<float> vector = vector_of(*this, tensor, layers[layer]); !vector.empty()) {
+    require(first_row == 0 && rows == 1 && size_t(columns) == vector.size(), "its shape is wrong");
+    std::copy_n(values, columns, vector.begin());
+    return require_moderate(vector);
   }
   const Placement placement = place(*this, tensor, layers[layer]);
   require(

@@ -1,4 +1,5 @@
-// A Llama model's weights. They hold no tenant data and do not change once loaded.
+// The weights of a Llama model, or of a variation on it. They hold no tenant data and do not change
+// once loaded.
 #pragma once
 
 #include <memory>
@@ -10,7 +11,9 @@ namespace partywall {
 
 struct Shape {
   int layers, hidden, intermediate, heads, kv_heads, head_size, vocabulary;
-  bool tied;  // the embedding is the output matrix too
+  bool tied;          // the embedding is the output matrix too
+  bool biased;        // queries, keys and values have biases, as in Qwen2
+  bool normed_heads;  // each head's query and key is normalised, as in Qwen3
   float epsilon;
   std::vector<double> turns;  // per position, for each rotated pair of a head
 
@@ -33,10 +36,16 @@ enum class Tensor {
   down,
   final_gain,
   output,
+  query_bias,
+  key_bias,
+  value_bias,
+  query_gain,
+  key_gain,
 };
 
 struct Layer {
-  std::vector<float> attention_gain, mlp_gain;
+  std::vector<float> attention_gain, mlp_gain, query_gain, key_gain;
+  std::vector<float> bias;  // of query_key_value
   Matrix query_key_value, attention_out;
   Matrix gate_up;  // a panel of gates, then the matching panel of values
   Matrix down;
@@ -46,7 +55,7 @@ class Model {
  public:
   Model(Shape shape, const Kernels& kernels);
 
-  // Stores `rows` rows of a tensor, from `first_row` on. A gain is one row. Throws
+  // Stores `rows` rows of a tensor, from `first_row` on. A vector is one row. Throws
   // std::invalid_argument if they do not fit or are not finite.
   void load(Tensor tensor, int layer, int first_row, const float* values, int rows, int columns);
 

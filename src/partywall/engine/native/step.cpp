@@ -181,6 +181,7 @@ class Step {
     normalize(layer.attention_gain);
     project_into(rows_, layer.query_key_value, scratch_.projected);
     for_rows(rows_, [&](int row, int thread) {
+      adjust_heads(row, layer, row_of(scratch_.per_thread, thread));
       prepare_queries(row);
       append_to_cache(row, index, row_of(scratch_.per_thread, thread));
     });
@@ -201,7 +202,7 @@ class Step {
   }
 
   // Heads are numbered through the queries, then the keys, then the values.
-  const float* projected_head(int row, int head) const {
+  float* projected_head(int row, int head) const {
     return row_of(scratch_.projected, row) + head * shape_.head_size;
   }
 
@@ -226,6 +227,20 @@ class Step {
       out[half + i] = (in[half + i] * cosines[i] + in[i] * sines[i]) * scale;
     }
     pad_head(out);
+  }
+
+  void adjust_heads(int row, const Layer& layer, float* scratch) const {
+    if (shape_.biased) {
+      float* projected = projected_head(row, 0);
+      for (size_t i = 0; i < layer.bias.size(); i++) projected[i] += layer.bias[i];
+    }
+    for (int head = 0; shape_.normed_heads && head < shape_.heads + shape_.kv_heads; head++) {
+      const std::vector<float>& gain = head < shape_.heads ? layer.query_gain : layer.key_gain;
+      std::copy_n(projected_head(row, head), shape_.head_size, scratch);
+      pad_head(scratch);
+      kernels_.normalize(scratch, gain.data(), shape_.head_size, shape_.epsilon, scratch);
+      std::copy_n(scratch, shape_.head_size, projected_head(row, head));
+    }
   }
 
   void prepare_queries(int row) const {

@@ -1,63 +1,44 @@
 """Words a runtime's events as OpenAI's completion objects, whole or in chunks."""
 
-import secrets
-import time
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from collections.abc import Iterable, Iterator
+from typing import ClassVar, TypeVar
 
-from partywall.errors import RequestError
-from partywall.runtimes.protocol import Candidate, Delta, TokenLogprobs, Usage, join_by_choice
+from partywall.gateway.openai.requests import ChatBody, OpenAiBody, TextBody
+from partywall.gateway.wording import (
+    Wording,
+    logprobs_of,
+    new_id,
+    receipt_of,
+    token_text,
+    usage_of,
+)
+from partywall.runtimes.form import Json
+from partywall.runtimes.protocol import (
+    Candidate,
+    Delta,
+    Generation,
+    TokenLogprobs,
+    ToolCall,
+    Usage,
+    join_by_choice,
+)
 
-Json = dict[str, Any]
-
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-
-
-def error_body(error: RequestError) -> Json:
-    usual = "server_error" if error.status >= 500 else "invalid_request_error"
-    kind = _ERROR_TYPES.get(error.status, usual)
-    return {
-        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-    }
-
-
-def _usage(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+SomeBody = TypeVar("SomeBody", bound=OpenAiBody)
 
 
-def receipt_of(usage: Usage) -> Json:
-    return {"receipt": usage.receipt} if usage.receipt else {}
-
-
-def _token_text(spelling: bytes) -> str:
-    try:
-        return spelling.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
-
-
-class Wording:
-    """For one request."""
-
-    id_prefix: ClassVar[str]
+class _CompletionWording(Wording[SomeBody]):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, name: str, model: str, *, logprobs: bool) -> None:
-        self.id = name
-        self._head = {"id": self.id, "created": int(time.time()), "model": model}
-        self._logprobs = logprobs
-
-    @classmethod
-    def new_id(cls) -> str:
-        # Random, since a counter would tell one tenant about another's traffic.
-        return cls.id_prefix + secrets.token_hex(16)
+    def __init__(self, name: str, body: SomeBody, generation: Generation) -> None:
+        super().__init__(name, body, generation)
+        self._head = {"id": self.id, "created": self.created, "model": body.model}
+        self._scored = generation.options.top_logprobs is not None
+        self._unfinished = len(generation.prompts) * generation.choices
+        self._held: list[Json] = []
+        self._begun: set[int] = set()
+        self._characters: Counter[int] = Counter()
 
     def whole(self, deltas: list[Delta], usage: Usage) -> Json:
         choices = list(map(self._whole_choice, join_by_choice(deltas).values()))
@@ -65,16 +46,25 @@ class Wording:
             **self._head,
             "object": self.whole_object,
             "choices": choices,
-            "usage": _usage(usage),
+            "usage": usage_of(usage),
             **receipt_of(usage),
         }
 
-    def chunks(self, delta: Delta) -> Iterator[Json]:
-        for choice in self._chunk_choices(delta):
-            yield {**self._head, "object": self.chunk_object, "choices": [choice]}
+    def chunks(self, delta: Delta) -> Iterable[Json]:
+        chunks = [self._chunk(choices=[choice]) for choice in self._chunk_choices(delta)]
+        self._unfinished -= delta.finish is not None
+        if self._unfinished:
+            return chunks
+        self._held = chunks  # they wait for the receipt
+        return []
 
-    def usage_chunk(self, usage: Usage) -> Json:
-        return {**self._head, "object": self.chunk_object, "choices": [], "usage": _usage(usage)}
+    def last_chunks(self, usage: Usage) -> Iterable[Json]:
+        counts = [self._chunk(choices=[], usage=usage_of(usage))] * self.body.wants_usage_chunk
+        *others, last = self._held + counts
+        return [*others, last | receipt_of(usage)]
+
+    def _chunk(self, **fields: object) -> Json:
+        return {**self._head, "object": self.chunk_object, **fields}
 
     def _whole_choice(self, delta: Delta) -> Json:
         raise NotImplementedError
@@ -83,25 +73,30 @@ class Wording:
         raise NotImplementedError
 
 
-def _said(delta: Delta) -> Json:
-    return {"content": delta.text} | (
-        {"reasoning_content": delta.reasoning} if delta.reasoning else {}
-    )
+def _call(piece: ToolCall) -> Json:
+    if not piece.name:
+        return {"function": {"arguments": piece.arguments}}
+    function = {"name": piece.name, "arguments": piece.arguments}
+    return {"id": new_id("call_"), "type": "function", "function": function}
 
 
-class ChatWording(Wording):
+def _said(delta: Delta, calls: list[Json]) -> Json:
+    extras = {"reasoning_content": delta.reasoning, "tool_calls": calls}
+    content = None if calls and not delta.text else delta.text
+    return {"content": content} | {name: value for name, value in extras.items() if value}
+
+
+class ChatWording(_CompletionWording[ChatBody]):
+    body_type = ChatBody
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, name: str, model: str, *, logprobs: bool) -> None:
-        super().__init__(name, model, logprobs=logprobs)
-        self._begun: set[int] = set()
-
     def _whole_choice(self, delta: Delta) -> Json:
+        said = _said(delta, list(map(_call, delta.calls)))
         return {
             "index": delta.index,
-            "message": {"role": "assistant", **_said(delta), "refusal": None},
+            "message": {"role": "assistant", **said, "refusal": None},
             "logprobs": self._logprobs_of(delta),
             "finish_reason": delta.finish,
         }
@@ -112,32 +107,27 @@ class ChatWording(Wording):
             self._begun.add(delta.index)
             yield {**plain, "delta": {"role": "assistant", "content": ""}}
         if delta.text or delta.reasoning or delta.logprobs:
-            yield {**plain, "delta": _said(delta), "logprobs": self._logprobs_of(delta)}
+            yield {**plain, "delta": _said(delta, []), "logprobs": self._logprobs_of(delta)}
+        # One to a chunk: some clients cannot join two pieces of a call that come together.
+        for piece in delta.calls:
+            yield {**plain, "delta": {"tool_calls": [{"index": piece.number, **_call(piece)}]}}
         if delta.finish:
             yield {**plain, "finish_reason": delta.finish}
 
     def _logprobs_of(self, delta: Delta) -> Json | None:
-        def entry(token: TokenLogprobs | Candidate) -> Json:
-            text = _token_text(token.spelling)
-            return {"token": text, "logprob": token.logprob, "bytes": list(token.spelling)}
-
-        content = [{**entry(t), "top_logprobs": list(map(entry, t.top))} for t in delta.logprobs]
-        return {"content": content, "refusal": None} if self._logprobs else None
+        return {"content": logprobs_of(delta), "refusal": None} if self._scored else None
 
 
-class TextWording(Wording):
+class TextWording(_CompletionWording[TextBody]):
+    body_type = TextBody
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
-
-    def __init__(self, name: str, model: str, *, logprobs: bool) -> None:
-        super().__init__(name, model, logprobs=logprobs)
-        self._characters: Counter[int] = Counter()
 
     def _whole_choice(self, delta: Delta) -> Json:
         return {
             "index": delta.index,
             "text": delta.text,
-            "logprobs": self._logprobs_of(delta) if self._logprobs else None,
+            "logprobs": self._logprobs_of(delta) if self._scored else None,
             "finish_reason": delta.finish,
         }
 
@@ -152,7 +142,7 @@ class TextWording(Wording):
             # Every byte of UTF-8 starts a character, but for those of the form 10xxxxxx.
             self._characters[delta.index] += sum(byte >> 6 != 2 for byte in token.spelling)
         return {
-            "tokens": [_token_text(token.spelling) for token in delta.logprobs],
+            "tokens": [token_text(token.spelling) for token in delta.logprobs],
             "token_logprobs": [token.logprob for token in delta.logprobs],
             "top_logprobs": list(map(_alternatives, delta.logprobs)),
             "text_offset": offsets,
@@ -164,4 +154,4 @@ def _alternatives(token: TokenLogprobs) -> dict[str, float] | None:
     if token.logprob is None:
         return None
     candidates = [*token.top, Candidate(token.spelling, token.logprob)]
-    return {_token_text(spelling): logprob for spelling, logprob in candidates}
+    return {token_text(spelling): logprob for spelling, logprob in candidates}

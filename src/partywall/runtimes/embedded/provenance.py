@@ -8,10 +8,11 @@ from typing import Any
 from blake3 import blake3
 
 from partywall.engine import _native
+from partywall.engine.constraint import grammar_version
 from partywall.engine.weights import weight_files
 from partywall.errors import SetupError
 from partywall.runtimes.embedded.prompts import PromptEncoder
-from partywall.runtimes.protocol import Generation
+from partywall.runtimes.protocol import Generation, form_of
 
 RECEIPT_FORMAT = 1
 _BYTES_PER_READ = 2**20
@@ -42,8 +43,10 @@ def make_receipt(
     outputs: list[list[int]],
     digests: Sequence[bytes],
 ) -> dict[str, Any]:
+    constrained = any(map(form_of, generation.prompts))
     return {
         **model,
+        **({"grammar": grammar_version()} if constrained else {}),
         "seed": generation.seed,
         "date": generation.today.isoformat(),
         "output_token_ids": outputs,

@@ -12,7 +12,7 @@ from partywall.isolation.domain import derive_domain
 from partywall.isolation.lease import Lease
 from partywall.isolation.memory import PageMemory, pages_for
 from partywall.isolation.pool import PagePool
-from partywall.runtimes.embedded.choice import Choice, make_choices
+from partywall.runtimes.embedded.choice import Choice
 from partywall.runtimes.embedded.loading import LoadedModel
 from partywall.runtimes.protocol import Delta, Generation, join_deltas
 
@@ -28,10 +28,9 @@ class Recomputed:
 
 
 def recompute(
-    loaded: LoadedModel, generation: Generation, claimed: Mapping[int, Delta]
+    loaded: LoadedModel, generation: Generation, choices: list[Choice], claimed: Mapping[int, Delta]
 ) -> Generator[None, None, Recomputed]:
-    """As far as each claimed choice goes, pausing after each chunk. May raise RequestError."""
-    choices = make_choices(loaded, _ALONE, generation)
+    """Given fresh choices: as far as each claimed one goes, pausing after each chunk."""
     prompt_tokens = sum(choice.sequence.prompt_length for choice in choices[:: generation.choices])
     inputs = {i: _inputs(loaded, c, claimed[i]) for i, c in enumerate(choices) if i in claimed}
     pages = pages_for(max(map(len, inputs.values()), default=0)) + 1
@@ -47,6 +46,8 @@ def recompute(
             logits = loaded.model.step(pool.memory, [Work(lease.window(count), rows)])
             lease.commit()
             for row in range(rows):
+                if choice.sequence.waits_for_its_grammar:
+                    yield
                 if not choice.sequence.finished:
                     deltas.append(choice.delta(choice.sequence.absorb(logits[row : row + 1])))
             yield

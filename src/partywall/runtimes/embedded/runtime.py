@@ -7,6 +7,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 from partywall.engine.chores import Chore
 from partywall.engine.scheduler import Scheduler
@@ -16,9 +17,10 @@ from partywall.errors import RequestError, describe_without_content
 from partywall.isolation.domain import PUBLIC, Domain
 from partywall.isolation.errors import IsolationError
 from partywall.isolation.memory import pages_for
-from partywall.runtimes.embedded.choice import make_choices
+from partywall.runtimes.embedded.choice import Choice, make_choices
 from partywall.runtimes.embedded.loading import LoadedModel
 from partywall.runtimes.embedded.provenance import make_receipt
+from partywall.runtimes.errands import Errands
 from partywall.runtimes.in_flight import InFlight
 from partywall.runtimes.protocol import (
     CachePolicy,
@@ -35,9 +37,11 @@ _FAILURES = {
         "logits_not_finite",
         "The model's arithmetic overflowed on this prompt.",
     ),
+    Failure.GRAMMAR: (400, "invalid_schema", "This request's schema is too complex to follow."),
     Failure.STEP: (503, "engine_error", "The engine failed during this request. Send it again."),
     Failure.HALTED: (503, "model_unavailable", "This model has stopped serving."),
 }
+_SHARE_OF_A_CORE = 0.2
 _log = logging.getLogger(__name__)
 
 
@@ -55,6 +59,7 @@ class EmbeddedRuntime:
         self.loaded = loaded
         self._channels: dict[Sequence, asyncio.Queue[Update]] = {}
         self._in_flight = InFlight()
+        self._errands = Errands(_SHARE_OF_A_CORE)
         self._chores: set[asyncio.Event] = set()
         self._cause: str | None = None
         self._secrets: dict[str, bytes] = {}
@@ -93,10 +98,12 @@ class EmbeddedRuntime:
 
     async def generate(self, domain: Domain, generation: Generation) -> AsyncGenerator[Event, None]:
         with self._in_flight.counting(domain.tenant, len(generation.prompts) * generation.choices):
-            made = await asyncio.to_thread(make_choices, self.loaded, domain, generation)
-            choices = {choice.sequence: choice for choice in made}
-            sequences = list(choices)
+            choices = {c.sequence: c for c in await self.choices(domain, generation)}
+            sequences, tally = list(choices), generation.tally
+            firsts = sequences[:: generation.choices]
+            tally.prompt_tokens = sum(sequence.prompt_length for sequence in firsts)
             digests: dict[Sequence, bytes] = {}
+            reasoning_tokens = 0
             with self._running(sequences) as channel:
                 while len(digests) < len(sequences):
                     update = await channel.get()
@@ -104,17 +111,36 @@ class EmbeddedRuntime:
                         raise _error_for(update.failure)
                     if update.is_last:
                         digests[update.sequence] = update.digest
-                    yield choices[update.sequence].delta(update)
-        firsts = sequences[:: generation.choices]
+                    elif update.sequence.waits_for_its_grammar:
+                        await self._advance_grammars(domain.tenant, sequences)
+                    tally.completion_tokens += len(update.tokens)
+                    yield (delta := choices[update.sequence].delta(update))
+                    reasoning_tokens += len(delta.tokens) * bool(delta.reasoning)
         outputs = [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
         yield Usage(
-            sum(sequence.prompt_length for sequence in firsts),
-            sum(map(len, outputs)),
+            tally.prompt_tokens,
+            tally.completion_tokens,
             sum(sequence.cached_tokens or 0 for sequence in firsts),
             make_receipt(
                 self.loaded.provenance, generation, outputs, [digests[s] for s in sequences]
             ),
+            reasoning_tokens,
         )
+
+    async def choices(self, domain: Domain, generation: Generation) -> list[Choice]:
+        make = partial(make_choices, self.loaded, domain, generation)
+        return await self._errands.run(domain.tenant, make)
+
+    async def _advance_grammars(self, tenant: str, sequences: list[Sequence]) -> None:
+        """Off the engine's thread, which meanwhile leaves these sequences out of its steps."""
+        waiting = [s.constraint for s in sequences if s.constraint and s.waits_for_its_grammar]
+
+        def prepare() -> None:
+            for constraint in waiting:
+                constraint.prepare()
+
+        await self._errands.run(tenant, prepare)
+        self._engine.send(lambda _: None)
 
     async def do(self, tenant: str, chore: Chore, *, urgent: bool) -> None:
         """Returns once the chore has run on the engine's thread, or the engine has halted."""

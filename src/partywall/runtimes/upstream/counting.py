@@ -1,11 +1,12 @@
 """Counts a prompt's tokens before it is forwarded. A reply's own count can hide a cut."""
 
-import asyncio
+from functools import partial
 
 from partywall.engine.checkpoint import fetch_description
 from partywall.runtimes.embedded.prompts import PromptEncoder
+from partywall.runtimes.errands import Errands
 from partywall.runtimes.lengths import too_long
-from partywall.runtimes.protocol import Chat, Prompt, param_of
+from partywall.runtimes.protocol import Chat, Prompt, form_of, param_of
 from partywall.runtimes.upstream.engine import Engine
 
 # Tokenising this much takes less time than handing it to a thread.
@@ -17,7 +18,10 @@ _AROUND_A_MESSAGE = 32
 def _texts_of(prompt: Chat | str) -> list[str]:
     if isinstance(prompt, str):
         return [prompt]
-    return [message["content"] + message.get("name", "") for message in prompt.messages]
+    texts = [
+        m["content"] + m.get("name", "") + str(m.get("tool_calls", "")) for m in prompt.messages
+    ]
+    return texts + [str(tool.described()) for tool in prompt.form.tools]
 
 
 class Counter:
@@ -25,8 +29,9 @@ class Counter:
 
     def __init__(self, tokenizer: str | None) -> None:
         self._encoder = PromptEncoder(fetch_description(tokenizer, None)) if tokenizer else None
+        self._errands = Errands(share=1)  # the engines do not need this machine's cores
 
-    async def count(self, engine: Engine, prompt: Prompt, context: int) -> int:
+    async def count(self, engine: Engine, prompt: Prompt, context: int, tenant: str = "") -> int:
         if isinstance(prompt, list):
             return len(prompt)
         texts = _texts_of(prompt)
@@ -36,13 +41,14 @@ class Counter:
             if characters > context * _LONGEST_TOKEN:
                 raise too_long(context, f"the prompt has {characters} characters", param_of(prompt))
             return await engine.dialect.count(engine.model, prompt)
+        count = partial(self._encoder.count_as_other_engines_do, prompt, context)
         if characters + _AROUND_A_MESSAGE * len(texts) <= _CHARACTERS_INLINE:
-            return len(self._encoder.encode(prompt, context))
-        return len(await asyncio.to_thread(self._encoder.encode, prompt, context))
+            return count()
+        return await self._errands.run(tenant, count)
 
     def estimate(self, engine: Engine, prompt: Prompt, room: int) -> int | None:
         """Spares a round trip, for a short prompt that would fit even at a token for each byte."""
-        if self._encoder is not None or isinstance(prompt, list):
+        if self._encoder is not None or isinstance(prompt, list) or form_of(prompt).tools:
             return None
         texts = _texts_of(prompt)
         size = sum(len(text.encode()) for text in texts)

@@ -12,6 +12,7 @@ from partywall.runtimes.upstream.link import EngineError, Link
 Json = dict[str, Any]
 
 _BEYOND_ANY_VOCABULARY = 2**22
+_MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id")
 
 
 class RefusalError(Exception):
@@ -33,6 +34,20 @@ class Facts:
     doubt: str | None = None
 
 
+def chat_fields(chat: Chat, mark: Json | None = None) -> Json:
+    """All that an engine's template is given."""
+    messages = [{name: m[name] for name in _MESSAGE_FIELDS if name in m} for m in chat.messages]
+    tools = [tool.described() for tool in chat.form.tools]
+    for tool, described in zip(chat.form.tools, tools, strict=True):
+        if tool.parameters.strict:
+            described["function"]["strict"] = True
+        # The model reads the mark, so it is added only where a grammar will be compiled.
+        if mark and (tool.parameters.strict or chat.form.must_call):
+            described["function"]["parameters"] = tool.parameters.document | mark
+    fields = {"messages": messages, "tools": tools, "reasoning_effort": chat.effort}
+    return {name: value for name, value in fields.items() if value}
+
+
 class Dialect:
     to_report_hits: ClassVar[str]
     to_cache: ClassVar[str]
@@ -41,6 +56,7 @@ class Dialect:
     health_route: ClassVar[str] = "/health"
     seconds_between_identities: ClassVar[float] = 5
     all_tokens: ClassVar[int] = -1  # as top_k
+    repetition_field: ClassVar[str] = "repetition_penalty"
     keep_alive: ClassVar[bool] = True
     id_field: ClassVar[str | None] = None
 
@@ -59,8 +75,12 @@ class Dialect:
         # Hex suits every engine, and a hash keeps the domain's own digest from its logs.
         return {"cache_salt": hmac.new(domain.digest, b"upstream", "sha256").hexdigest()}
 
+    def grammar_mark(self, domain: Domain) -> Json:
+        """Engines cache grammars by their text and not by salt, so each domain's must differ."""
+        return {"$comment": hmac.new(domain.digest, b"grammar", "sha256").hexdigest()[:16]}
+
     async def count(self, model: str, prompt: Chat | str) -> int:
-        given = {"messages": prompt.messages} if isinstance(prompt, Chat) else {"prompt": prompt}
+        given = chat_fields(prompt) if isinstance(prompt, Chat) else {"prompt": prompt}
         return self._counted(
             at(await self.link.json("/tokenize", {"model": model, **given}), "count")
         )

@@ -28,7 +28,7 @@ class Engine:
     ) -> AsyncGenerator[Event, None]:
         seating = self.slots.seat(domain, probing=probing) if self.slots else nullcontext(Seat({}))
         async with seating as seat:
-            body = body_of(job, self.model, self.dialect) | self.dialect.partition(domain)
+            body = body_of(job, self.model, self.dialect, domain)
             documents = self.dialect.link.documents(route_of(job), body | seat.fields)
             async with aclosing(rebuild(documents, job)) as events:
                 async for event in events:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from partywall.audit.reading import at, count, items
 from partywall.isolation.domain import Domain
 from partywall.runtimes.protocol import Chat
-from partywall.runtimes.upstream.dialect import Dialect, Facts, Json, RefusalError
+from partywall.runtimes.upstream.dialect import Dialect, Facts, Json, RefusalError, chat_fields
 from partywall.runtimes.upstream.link import ConnectionLostError, EngineError
 
 _PRIVATE_NETWORK = "keep the engine on a network that only gateways can reach"
@@ -100,6 +100,7 @@ class LlamaCpp(Dialect):
     to_refuse_long_prompts = "start it without --context-shift"
     seconds_between_identities = 0  # it can restart in a second
     all_tokens = 0
+    repetition_field = "repeat_penalty"
     keep_alive = False  # some builds drop the connection after a stream, without saying so
 
     async def identity(self) -> str | None:
@@ -123,12 +124,13 @@ class LlamaCpp(Dialect):
     def partition(self, domain: Domain) -> Json:
         return {}  # it has no salt; slots.py keeps domains apart
 
+    def grammar_mark(self, domain: Domain) -> Json:
+        return {}  # it keeps no grammar
+
     async def count(self, model: str, prompt: Chat | str) -> int:
         text: object = prompt
         if isinstance(prompt, Chat):
-            text = at(
-                await self.link.json("/apply-template", {"messages": prompt.messages}), "prompt"
-            )
+            text = at(await self.link.json("/apply-template", chat_fields(prompt)), "prompt")
         tokens = at(
             await self.link.json("/tokenize", {"content": text, "add_special": True}), "tokens"
         )

@@ -4,10 +4,11 @@ import secrets
 from dataclasses import dataclass, field
 
 from partywall.engine.options import Options
+from partywall.isolation.domain import Domain
+from partywall.runtimes.form import Form
 from partywall.runtimes.protocol import Chat, Prompt
-from partywall.runtimes.upstream.dialect import Dialect, Json
+from partywall.runtimes.upstream.dialect import Dialect, Json, chat_fields
 
-_MESSAGE_FIELDS = ("role", "content", "name")
 # What every engine's integers can hold.
 _SEEDS = 2**31
 _MOST_TOP_K = 2**20
@@ -29,7 +30,7 @@ def route_of(job: Job) -> str:
     return "/v1/chat/completions" if isinstance(job.prompt, Chat) else "/v1/completions"
 
 
-def body_of(job: Job, model: str, dialect: Dialect) -> Json:
+def body_of(job: Job, model: str, dialect: Dialect, domain: Domain) -> Json:
     options = job.options
     # All are stated, since each engine has defaults of its own.
     body: Json = {
@@ -45,14 +46,14 @@ def body_of(job: Job, model: str, dialect: Dialect) -> Json:
         "stream": job.stream,
     }
     if isinstance(job.prompt, Chat):
-        messages = job.prompt.messages
-        body["messages"] = [
-            {name: m[name] for name in _MESSAGE_FIELDS if name in m} for m in messages
-        ]
+        mark = dialect.grammar_mark(domain)
+        body |= chat_fields(job.prompt, mark) | _form_fields(job.prompt.form, mark)
     else:
         body["prompt"] = job.prompt
     if job.stream:
         body["stream_options"] = {"include_usage": True}
+    if options.repetition_penalty != 1:
+        body[dialect.repetition_field] = options.repetition_penalty
     if options.stop:
         body["stop"] = options.stop
     if options.seed is not None:
@@ -66,4 +67,15 @@ def body_of(job: Job, model: str, dialect: Dialect) -> Json:
     if dialect.id_field:
         # Of fixed length, because SGLang cancels by prefix.
         body[dialect.id_field] = secrets.token_hex(16)
-    return body
+    return body | dialect.partition(domain)
+
+
+def _form_fields(form: Form, mark: Json) -> Json:
+    fields: Json = {}
+    if form.tools:
+        choice = "required" if form.must_call else "auto"
+        fields |= {"tool_choice": choice, "parallel_tool_calls": form.parallel}
+    if (schema := form.schema) and not form.must_call:
+        described = {"name": "reply", "schema": schema.document | mark, "strict": schema.strict}
+        fields["response_format"] = {"type": "json_schema", "json_schema": described}
+    return fields

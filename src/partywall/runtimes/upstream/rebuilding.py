@@ -1,6 +1,6 @@
 """Rebuilds an engine's reply from the fields that are named here, and drops all others."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Annotated, Any
 
@@ -8,11 +8,20 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 
 from partywall.audit.reading import at, count
 from partywall.engine.options import FinishReason
-from partywall.runtimes.protocol import Candidate, Delta, Event, TokenLogprobs, Usage
+from partywall.runtimes.form import Form
+from partywall.runtimes.protocol import (
+    Candidate,
+    Delta,
+    Event,
+    TokenLogprobs,
+    ToolCall,
+    Usage,
+    form_of,
+)
 from partywall.runtimes.upstream.forwarding import Job
 from partywall.runtimes.upstream.link import EngineError
 
-_FINISHES: dict[str, FinishReason] = {"stop": "stop", "length": "length"}
+_FINISHES: dict[str, FinishReason] = {"stop": "stop", "tool_calls": "stop", "length": "length"}
 _IMPOSSIBLE = -9999.0
 
 
@@ -59,7 +68,39 @@ def _finite(logprob: float | None) -> float:
     return min(logprob, 0.0) if logprob is not None and logprob > _IMPOSSIBLE else _IMPOSSIBLE
 
 
+class _Function(_Part):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _Call(_Part):
+    index: int | None = None
+    function: _Function = _Function()
+
+
+class _Calls:
+    """Numbers one reply's calls from zero, whatever the engine's own numbers and ids."""
+
+    def __init__(self, form: Form) -> None:
+        self.count = 0
+        self._most = None if form.parallel else 1
+        self._numbers: dict[int | None, int] = {}
+
+    def pieces(self, calls: list[_Call]) -> Iterator[ToolCall]:
+        for call in calls:
+            name = call.function.name or ""
+            if name and (call.index is None or call.index not in self._numbers):
+                self._numbers[call.index], self.count = self.count, self.count + 1
+            else:
+                name = ""
+            if (number := self._numbers.get(call.index)) is None:
+                raise EngineError("its reply has a call with no name")
+            if number < (self._most or self.count) and (name or call.function.arguments):
+                yield ToolCall(number, name, call.function.arguments or "")
+
+
 class _Message(_Part):
+    tool_calls: list[_Call] | None = None
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -77,6 +118,8 @@ class _Usage(_Part):
     prompt_tokens: NonNegativeInt
     completion_tokens: NonNegativeInt
     prompt_tokens_details: Any = None
+    completion_tokens_details: Any = None
+    reasoning_tokens: Any = None  # SGLang's place for it
 
 
 class _Reply(_Part):
@@ -89,20 +132,23 @@ class _Reply(_Part):
 async def rebuild(documents: AsyncGenerator[bytes, None], job: Job) -> AsyncGenerator[Event, None]:
     """Ends with the finish and the usage. Without both, a reply has failed, however it ended."""
     finish = usage = None
+    calls = _Calls(form_of(job.prompt))
     async with aclosing(documents):
         async for document in documents:
             reply = _parse(document)
             usage = reply.usage or usage
             for choice in (reply.choices or [])[:1]:
                 finish = choice.finish_reason or finish
-                delta = _delta(choice, job)
-                if delta.text or delta.reasoning or delta.logprobs:
+                delta = _delta(choice, job, calls)
+                if delta.text or delta.reasoning or delta.logprobs or delta.calls:
                     yield delta
     if finish not in _FINISHES or usage is None:
         raise EngineError("its reply ended before it was finished")
-    yield Delta(job.index, "", [], _FINISHES[finish])
+    called = calls.count and _FINISHES[finish] == "stop"
+    yield Delta(job.index, "", [], "tool_calls" if called else _FINISHES[finish])
     cached = count(at(usage.prompt_tokens_details, "cached_tokens"))
-    yield Usage(usage.prompt_tokens, usage.completion_tokens, cached)
+    reasoning = at(usage.completion_tokens_details, "reasoning_tokens") or usage.reasoning_tokens
+    yield Usage(usage.prompt_tokens, usage.completion_tokens, cached, None, count(reasoning) or 0)
 
 
 def _parse(document: bytes) -> _Reply:
@@ -115,8 +161,9 @@ def _parse(document: bytes) -> _Reply:
     return reply
 
 
-def _delta(choice: _Choice, job: Job) -> Delta:
+def _delta(choice: _Choice, job: Job, calls: _Calls) -> Delta:
     message, top = choice.message or choice.delta or _Message(), job.options.top_logprobs
     logprobs = choice.logprobs.entries(top) if choice.logprobs and top is not None else []
     reasoning = message.reasoning_content or message.reasoning or ""
-    return Delta(job.index, choice.text or message.content or "", logprobs, None, reasoning)
+    text, pieces = choice.text or message.content or "", calls.pieces(message.tool_calls or [])
+    return Delta(job.index, text, logprobs, None, reasoning, calls=list(pieces))

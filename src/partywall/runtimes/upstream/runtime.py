@@ -83,7 +83,7 @@ class UpstreamRuntime:
         _refuse_what_engines_lack(generation)
         begun, deliveries, failure = False, 0, EngineError("no replica is serving")
         with self._in_flight.counting(domain.tenant, len(generation.prompts) * generation.choices):
-            for replica in self._ranked(domain):
+            for replica in self._ranked(domain.digest + generation.affinity.encode()):
                 aimed_elsewhere = generation.probe and generation.probe.replica != replica.url
                 if aimed_elsewhere or (engine := replica.engine) is None:
                     continue
@@ -109,11 +109,9 @@ class UpstreamRuntime:
         message = "The engine failed during this request. Send it again."
         raise RequestError(message, status=503, code="engine_error") from failure
 
-    def _ranked(self, domain: Domain) -> list[Replica]:
+    def _ranked(self, key: bytes) -> list[Replica]:
         """The same order on every gateway. A replica that goes moves only its own domains."""
-        return sorted(
-            self._replicas, key=lambda r: hashlib.sha256(domain.digest + r.url.encode()).digest()
-        )
+        return sorted(self._replicas, key=lambda r: hashlib.sha256(key + r.url.encode()).digest())
 
     async def _generate_on(self, engine: Engine, domain: Domain, generation: Generation) -> Events:
         options, context = generation.options, self.context
@@ -122,18 +120,21 @@ class UpstreamRuntime:
         for prompt in generation.prompts:
             room = context - (options.max_tokens or context)
             tokens = self._counter.estimate(engine, prompt, room) or await self._count(
-                engine, prompt
+                engine, domain, prompt
             )
             budget = completion_budget(tokens, options.max_tokens, context, param_of(prompt))
             for choice in range(generation.choices):
                 job = Job(prompt, options, budget, generation.stream, choice, len(jobs))
                 jobs.append((job, tokens))
         usages: list[Usage] = []
+        # Until the engine gives its counts, a piece stands for a token.
+        generation.tally.prompt_tokens = sum(tokens for job, tokens in jobs if not job.choice)
         async with aclosing(
             merged([self._checked(engine, domain, *job) for job in jobs])
         ) as events:
             async for event in events:
                 if isinstance(event, Delta):
+                    generation.tally.completion_tokens += 1
                     yield event
                 else:
                     usages.append(event)
@@ -141,12 +142,15 @@ class UpstreamRuntime:
             sum(usage.prompt_tokens for usage in usages),
             sum(usage.completion_tokens for usage in usages),
             sum(usage.cached_tokens or 0 for usage in usages),
+            reasoning_tokens=sum(usage.reasoning_tokens for usage in usages),
         )
 
-    async def _count(self, engine: Engine, prompt: Prompt) -> int:
+    async def _count(self, engine: Engine, domain: Domain, prompt: Prompt) -> int:
         if isinstance(prompt, list):
             _check_ids(prompt, engine, "prompt")
-        tokens = await self._counter.count(engine, prompt, self.context) if prompt else 0
+        tokens = (
+            await self._counter.count(engine, prompt, self.context, domain.tenant) if prompt else 0
+        )
         longest = engine.facts.longest_prompt
         if longest and longest < tokens < self.context:
             count = f"a prompt may have only {longest}, and this one has {tokens}"
@@ -165,7 +169,9 @@ class UpstreamRuntime:
                 else:
                     held.append(event)
         # The first figure may have been only an estimate.
-        if _far_short(usage, tokens) and _far_short(usage, await self._count(engine, job.prompt)):
+        if _far_short(usage, tokens) and _far_short(
+            usage, await self._count(engine, domain, job.prompt)
+        ):
             raise EngineError(f"it read only {usage.prompt_tokens} tokens of {tokens}")
         for delta in held:
             yield delta

@@ -1,0 +1,1 @@
+"""The routes of Workers AI's REST API."""

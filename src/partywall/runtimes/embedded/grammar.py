@@ -1,0 +1,69 @@
+"""Writes the form of a reply as a grammar, in llguidance's dialect of Lark."""
+
+import json
+
+from partywall.runtimes.embedded.calling import CallStyle
+from partywall.runtimes.embedded.reading import THOUGHT_ENDS, THOUGHT_OPENS, Thinking
+from partywall.runtimes.form import Form, Json, Schema
+
+MOST_CALLS = 32
+
+# One way to space JSON: given a choice, a small model can write spaces until its tokens run out.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_quoted = json.dumps
+
+
+def lark_for(form: Form, style: CallStyle, thinking: Thinking) -> str:
+    rules, choices = ["ANY: /(?s:.*)/"], []
+    if form.schema and not form.must_call:
+        rules.append(f"value: {_json_rule(form.schema.document, form.schema)}")
+        choices.append("value")
+    if not form.tools:
+        return _after_thought(rules, choices, thinking)
+
+    tag = style.opening.rstrip()
+    calls = [
+        f"{_quoted(style.head(tool.name).removeprefix(tag))} arguments_{number}"
+        for number, tool in enumerate(form.tools)
+    ]
+    rules.append(f"call: ({' | '.join(calls)}) {_quoted(style.ending)}")
+    for number, tool in enumerate(form.tools):
+        rules.append(f"arguments_{number}: {_json_rule(_closed(tool.parameters), tool.parameters)}")
+    another = _quoted(f"\n{tag}")
+    more = f" ({another} call){{0,{MOST_CALLS - 1}}}" * (form.parallel and not style.is_bare)
+    if form.must_call or form.schema:
+        choices.append(f"{_quoted(tag) if tag else ''} call{more}")
+        return _after_thought(rules, choices, thinking)
+    # Free text takes in any thought too.
+    if style.is_bare:
+        rules += ['TEXT: ANY & ~/\\{"name": "(?s:.*)/', "start: TEXT | call"]
+    else:
+        rules += [f"preamble[lazy]: ANY {_quoted(tag)}", f"start: ANY | preamble call{more}"]
+    return "\n".join(rules)
+
+
+def _after_thought(rules: list[str], choices: list[str], thinking: Thinking) -> str:
+    thought = {
+        Thinking.NEVER: "",
+        Thinking.MAYBE: f'({_quoted(THOUGHT_OPENS)} thought "\\n\\n")?',
+        Thinking.BEGUN: 'thought "\\n\\n"',
+    }[thinking]
+    rules.append(f"thought[lazy]: ANY {_quoted(THOUGHT_ENDS)}")
+    return "\n".join([*rules, f"start: {thought} ({' | '.join(choices)})"])
+
+
+def _closed(parameters: Schema) -> Json:
+    """A function takes an object, and no argument that it does not list."""
+    document = parameters.document
+    required, known = document.get("required", []), document.get("properties", {})
+    listed = isinstance(required, list) and isinstance(known, dict)
+    listed = listed and all(str(name) in known for name in required)
+    whole = document.keys().isdisjoint(["$ref", "allOf", "anyOf", "oneOf"])
+    return {"type": "object", **({"additionalProperties": False} if listed and whole else {})} | (
+        document
+    )
+
+
+def _json_rule(document: Json, schema: Schema) -> str:
+    options = {**_SPACING, "lenient": not schema.strict, "coerce_one_of": not schema.strict}
+    return f"%json {json.dumps(document | {'x-guidance': options})}"

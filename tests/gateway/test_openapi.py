@@ -1,0 +1,42 @@
+"""The OpenAPI document: as a page, and as Schemathesis's map of the server."""
+
+import subprocess
+import sys
+
+from harness.partywall import gateway
+from tests.support.browser import browser_page
+
+CONFIG = """
+[parameters]
+"path.account" = "a"
+"path.model" = "tiny"
+"body.model" = "tiny"
+"""
+
+
+def test_the_page_lists_routes_and_fields(tiny):
+    with browser_page() as page:
+        page.goto(f"{tiny.origin}/docs")
+        assert "POST /v1/responses" in page.locator("#routes").inner_text()
+        page.get_by_role("link", name="ChatBody").first.click()
+        assert "list of FunctionTool" in page.locator("#ChatBody ~ table").first.inner_text()
+
+
+def test_schemathesis_finds_no_failure_and_no_hang(tiny_folder, tmp_path, long):
+    (tmp_path / "schemathesis.toml").write_text(CONFIG)
+    with gateway({"tiny": {"source": tiny_folder, "context": 512}}, "--threads", 1) as server:
+        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.origin}/openapi.json"]
+        command += [
+            "--header",
+            f"Authorization: Bearer {server.keys[0]}",
+            "--request-timeout",
+            "60",
+        ]
+        command += ["--checks", "not_a_server_error,content_type_conformance"]
+        command += ["--phases", "coverage,fuzzing" if long else "fuzzing", "--no-shrink"]
+        command += ["--max-examples", "200" if long else "5", "--suppress-health-check", "all"]
+        command += [] if long else ["--exclude-path-regex", "ai/v1"]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        print(result.stdout[-3000:])
+        assert (result.returncode, "passed" in result.stdout) == (0, True), result.stdout
+        assert '"level"' not in server.output()

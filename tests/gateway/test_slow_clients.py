@@ -1,0 +1,103 @@
+"""Clients that are silent, slow or greedy."""
+
+import asyncio
+import json
+import socket
+import threading
+from contextlib import ExitStack, suppress
+
+import pytest
+
+from harness.partywall import gateway
+from partywall.runtimes.errands import Errands
+from tests.support.clients import call, eventually, metric
+
+TEXT = "/v1/completions"
+
+
+@pytest.fixture(scope="module")
+def server(tiny_folder):
+    with gateway({"tiny": {"source": tiny_folder}}, "--threads", 1, client_timeout=1) as running:
+        yield running
+
+
+def head(server, length):
+    lines = f"POST {TEXT} HTTP/1.1\r\nAuthorization: Bearer {server.keys[0]}\r\n"
+    return f"{lines}Content-Length: {length}\r\n\r\n".encode()
+
+
+def connect(server):
+    return socket.create_connection(("127.0.0.1", server.port), timeout=30)
+
+
+def until_closed(connection, trickle=b""):
+    received = b""
+    connection.settimeout(0.1)
+    for _ in range(300):
+        try:
+            with suppress(TimeoutError):
+                connection.send(trickle)
+                if not (piece := connection.recv(65536)):
+                    return received
+                received += piece
+        except ConnectionError:
+            return received
+    raise AssertionError("the connection was never closed")
+
+
+@pytest.mark.parametrize("trickle", [b"", b"a"])
+@pytest.mark.parametrize("start", [b"", b"GET /health HTTP/1.1\r\n\r\n"])
+def test_a_head_that_never_ends(server, start, trickle):
+    with connect(server) as connection:
+        connection.sendall(start + b"GET /" * bool(start or trickle))
+        assert until_closed(connection, trickle).count(b"HTTP/1.1") == bool(start)
+
+
+@pytest.mark.parametrize("trickle", [b"", b" "])
+def test_a_body_that_never_ends(server, trickle):
+    with connect(server) as connection:
+        connection.sendall(head(server, 10_000))
+        assert b"408" in until_closed(connection, trickle)
+
+
+def test_a_head_that_is_too_large(server):
+    with connect(server) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nX: " + b"a" * 70_000)
+        assert b"larger than 64 KB" in until_closed(connection)
+
+
+def test_a_stream_that_nobody_reads_is_cancelled(server):
+    body = {"model": "tiny", "prompt": "a", "stream": True, "max_tokens": 8000, "n": 64}
+    data = json.dumps(body | {"ignore_eos": True, "logprobs": 20}).encode()
+    with connect(server) as connection:
+        connection.sendall(head(server, len(data)) + data)
+        eventually(lambda: metric(server, "partywall_requests_total", outcome="cancelled"))
+
+
+def test_one_tenants_bodies_cannot_fill_the_memory(tiny_folder):
+    size = 8 * 2**20
+    with gateway({"tiny": {"source": tiny_folder}}) as server, ExitStack() as stack:
+        for _ in range(32):
+            stack.enter_context(connect(server)).sendall(head(server, size) + b" " * (size - 1))
+        eventually(lambda: call(server, TEXT, {"prompt": "a" * 99}).status_code == 429)
+        assert call(server, TEXT, {"prompt": "a" * 99}, key=1).status_code == 200
+        stack.close()
+        eventually(lambda: call(server, TEXT, {"prompt": "a" * 99}).status_code == 200)
+
+
+def test_errands_that_are_abandoned_still_hold_up_only_their_own_tenant():
+    release, begun = threading.Event(), []
+
+    async def scene():
+        errands = Errands(share=1)
+        for _ in range(40):
+            stuck = asyncio.create_task(errands.run("a", lambda: (begun.append(1), release.wait())))
+            await asyncio.sleep(0.002)
+            stuck.cancel()
+        try:
+            return await asyncio.wait_for(errands.run("b", lambda: len(begun)), 30)
+        finally:
+            release.set()
+            await errands.run("a", list)
+
+    assert asyncio.run(scene()) == 1

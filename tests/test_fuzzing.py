@@ -1,0 +1,180 @@
+"""Each parser that is ours, on generated input: briefly, or for ten minutes each under --long."""
+
+import asyncio
+import copy
+import json
+import time
+from contextlib import suppress
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from partywall.engine.options import Options
+from partywall.engine.text import TextStream
+from partywall.errors import RequestError
+from partywall.gateway.bodies import decode_body
+from partywall.runtimes.embedded.calling import BARE, TAGGED
+from partywall.runtimes.embedded.grammar import lark_for
+from partywall.runtimes.embedded.prompts import PromptEncoder
+from partywall.runtimes.embedded.reading import ReplyReader, Thinking
+from partywall.runtimes.protocol import Chat, Delta, Usage, form_of, join_deltas
+from partywall.runtimes.upstream.forwarding import Job
+from partywall.runtimes.upstream.link import EngineError
+from partywall.runtimes.upstream.rebuilding import rebuild
+from partywall.watch.claims import api_of
+from partywall.wire import read_events
+from tests.support.clients import user
+from tests.support.forms import AS_PLACE, FLAT_TOOLS, ONE_CALL, TWO_CITIES
+from tests.support.tiny import SPECIALS
+
+MARKERS = ["<think>", "</think>", "\n", "}", TAGGED.ending, "<", "é", "🌍", "\ufdd0", "1"]
+MARKERS += [style.head(name) for style in (TAGGED, BARE) for name in ("f", "fg")]
+TEXTS = st.lists(st.sampled_from(MARKERS + SPECIALS) | st.text(max_size=4), max_size=12).map(
+    "".join
+)
+KEYS = st.sampled_from(["type", "function", "name", "$ref", "required", "properties", "schema"])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | TEXTS | KEYS,
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(KEYS | st.text(), inner, max_size=3)
+    ),
+    max_leaves=5,
+)
+REQUESTS = [
+    {"model": "m", "messages": TWO_CITIES, "response_format": AS_PLACE, "stop": ["a"], **ONE_CALL},
+    {"model": "m", "prompt": [[1, 2], "a"], "logit_bias": {"3": 1}, "logprobs": 1},
+    {
+        "model": "m",
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+            {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "1", "output": "b"},
+        ],
+        "tools": FLAT_TOOLS,
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "get_time"}]},
+        "text": {"format": {"type": "json_object"}},
+    },
+    {"prompt": "a", "raw": False, "tools": FLAT_TOOLS},
+]
+CALL = {"index": 0, "function": {"name": "f", "arguments": "{}"}}
+TOKEN = {"token": "a", "logprob": -1.0, "bytes": [97]}
+CHOICE = {"delta": {"content": "é", "tool_calls": [CALL]}, "logprobs": {"content": [TOKEN]}}
+CHUNKS = [
+    {"choices": [CHOICE]},
+    {"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 1, "completion_tokens": 1}},
+]
+
+
+def mutated(data, document):
+    """With a few of its parts replaced or removed."""
+    root = [copy.deepcopy(document)]
+    for _ in range(data.draw(st.integers(0, 3))):
+        places, pending = [], [root[0]]
+        while pending:
+            part = pending.pop()
+            keys = part if isinstance(part, dict) else range(len(part))
+            places += [(part, key) for key in keys]
+            pending += [part[key] for key in keys if isinstance(part[key], dict | list)]
+        if places:
+            part, key = places[data.draw(st.integers(0, len(places) - 1))]
+            part[key] = data.draw(VALUES)
+            if data.draw(st.integers(0, 4)) == 4:
+                del part[key]
+    return root[0]
+
+
+def cut_anywhere(data, whole):
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(whole)), max_size=8)))
+    return [whole[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+
+
+def requests(data, encoder):
+    """A body is refused by name, or else it can be encoded and its grammar written."""
+    request = data.draw(st.sampled_from(REQUESTS))
+    text, kind = json.dumps(mutated(data, request)), api_of(request).words.body_type
+    with suppress(RequestError):
+        for prompt in decode_body(text.encode(), kind).generation().prompts:
+            assert all(type(token) is int for token in encoder.encode(prompt, 4096).tokens)
+            if form := form_of(prompt):
+                assert "start:" in lark_for(form, TAGGED, Thinking.MAYBE)
+
+
+def replies(data, encoder):
+    """A stream's pieces join to the unstreamed answer, for any stop strings and any Unicode."""
+    whole = data.draw(TEXTS).encode() + data.draw(st.binary(max_size=2))
+    stops = data.draw(st.lists(TEXTS.filter(bool), max_size=2))
+    settings = data.draw(st.sampled_from(Thinking)), data.draw(st.sampled_from([TAGGED, BARE]))
+
+    def read(pieces):
+        stream, reader, deltas = TextStream(stops), ReplyReader(*settings, ["f", "fg"]), []
+        for number, piece in enumerate(pieces, 1):
+            if not stream.stopped:
+                text = stream.push(piece, last=(last := number == len(pieces)))
+                one = reader.push(text, last=last or stream.stopped)
+                deltas.append(Delta(0, one.text, [], None, one.reasoning, calls=one.calls))
+        return join_deltas(deltas), reader.calls
+
+    assert read(cut_anywhere(data, whole)) == read([whole])
+
+
+def special_tokens(data, encoder):
+    """Only the template's count, and the text is otherwise whole."""
+    tokens = encoder.encode(Chat(user(text := data.draw(TEXTS))), 4096).tokens
+    assert [token for token in tokens if token < len(SPECIALS)] == [1, 2, 1]
+    assert (
+        b"".join(map(encoder.tokenizer.bytes_of, tokens)).decode() == f"user\n{text}\nassistant\n"
+    )
+
+
+def engines_replies(data, encoder):
+    """However they are cut, they give the same events, or the same error."""
+    whole = "".join(f"data: {json.dumps(one)}\r\n\r\n" for one in mutated(data, CHUNKS)).encode()
+
+    async def read(pieces):
+        async def arriving():
+            for piece in pieces:
+                yield piece
+
+        response = SimpleNamespace(content=SimpleNamespace(iter_any=arriving))
+        job = Job(Chat(user("a")), Options(top_logprobs=1), 1, stream=True)
+        try:
+            return [event async for event in rebuild(read_events(response, 2**20), job)]
+        except EngineError as error:
+            return str(error)
+
+    assert asyncio.run(read(cut_anywhere(data, whole))) == asyncio.run(read([whole]))
+
+
+def saved_responses(data, encoder):
+    """A stream claims what its whole response does, and no damage to either is a crash."""
+    request = data.draw(st.sampled_from(REQUESTS[::2] + REQUESTS[3:]))
+    api, usage = api_of(request), Usage(1, 2, 0, {"digest": ""})
+    body = decode_body(json.dumps(request).encode(), api.words.body_type)
+    texts = cut_anywhere(data, data.draw(TEXTS))
+    deltas = [*(Delta(0, text, [], None) for text in texts), Delta(0, "", [], "stop")]
+    one, other = (api.words("", body, body.generation()) for _ in range(2))
+    stream = [*(chunk for delta in deltas for chunk in one.chunks(delta)), *one.last_chunks(usage)]
+    whole = [other.whole(deltas, usage)]
+    assert api.claims_in(stream).said == api.claims_in(whole).said
+    api.claims_in(mutated(data, data.draw(st.sampled_from([stream, whole]))) or [None])
+
+
+@pytest.mark.parametrize(
+    "check", [requests, replies, special_tokens, engines_replies, saved_responses]
+)
+def test_fuzzing_finds_nothing(check, tiny_folder, long):
+    encoder, end, rounds = PromptEncoder(tiny_folder), time.process_time() + 600 * long, 0
+
+    @settings(
+        max_examples=2000 if long else 150, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+    @given(st.data())
+    def fuzz(data):
+        check(data, encoder)
+
+    while not rounds or time.process_time() < end:
+        fuzz()
+        rounds += 1
+    print(check.__name__, rounds, "rounds")

@@ -9,7 +9,7 @@ serve: .venv/installed
 	$(BIN)/partywall serve $(ARGS)
 
 test: .venv/installed-dev system
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-long: .venv/installed-dev system
 	$(BIN)/pytest --long $(ARGS)
@@ -23,7 +23,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# audit, fairness, gateway, tenants or watching
+# Any other module of benchmarks/, as in `make bench-fairness`.
 bench-%: .venv/installed-dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
@@ -38,8 +38,10 @@ $(BIN)/pip:
 
 .venv/installed: pyproject.toml $(NATIVE) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
+	@$(BIN)/python -m compileall -q src
 	@touch $@
 
 .venv/installed-dev: pyproject.toml $(NATIVE) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	@$(BIN)/python -m compileall -q src
 	@touch .venv/installed $@

@@ -1,89 +1,103 @@
-"""Partywall beside a natively built llama-server: the same weights and threads, turn about."""
+"""Partywall beside a natively built llama-server and vLLM, turn about, over HTTP."""
 
-import argparse
 import re
-import statistics
-from contextlib import ExitStack
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import loads
-from harness.models import SMALL, folder_of
-from harness.partywall import partywall
-from harness.peers import llamacpp
+from benchmarks.contenders import (
+    CONTEXT,
+    LLAMACPP,
+    OURS,
+    VLLM,
+    common_options,
+    ours,
+    peers,
+    turn_about,
+)
+from benchmarks.machine import cpu_name, measure_limits
+from benchmarks.plot import draw
+from harness.models import LARGE, SMALL, folder_of
 from partywall.engine.architecture import read_architecture
-from partywall.engine.host import usable_cores
 from partywall.engine.weights import weight_bytes
-from partywall.isolation.memory import pages_for
 
-MB = 2**20
-ONE_SLOT = ["--parallel", 1, "--ctx-size", 8192]
-MANY_SLOTS = ["--parallel", 32, "--ctx-size", 32 * 256, "--no-kv-unified"]
-LOADS = {
-    "Prefill, 512 tokens": (ONE_SLOT, lambda server: loads.prefill(server, 512)),
-    "Decode, one stream": (ONE_SLOT, lambda server: loads.decode(server, 16, 128)),
-    "32 streams, 128 in and 64 out": (
-        MANY_SLOTS,
-        lambda server: loads.streams(server, 32, 128, 64),
-    ),
-    "Prefill, 4,096 tokens": (ONE_SLOT, lambda server: loads.prefill(server, 4096)),
-    "Decode after 4,096 tokens": (ONE_SLOT, lambda server: loads.decode(server, 4096, 64)),
-}
+ONE_SLOT = ("--cache-ram", 0, "--parallel", 1, "--ctx-size", CONTEXT)
+MANY_SLOTS = ("--cache-ram", 0, "--parallel", 32, "--ctx-size", 32 * 256, "--no-kv-unified")
 
 
-def compare(ours, slots, load, args):
-    """Median speeds. llama.cpp gets the better of flash attention on and off."""
-    with ExitStack() as stack:
-        flags = [*slots, "--threads", args.threads, "--cache-ram", 0, "--flash-attn"]
-        native = {"model": args.model, "build": "llamacpp-native", "weights": "bf16"}
-        peers = [stack.enter_context(llamacpp(*flags, on, **native)) for on in ("on", "off")]
-        servers = [ours, *peers]
-        for server in servers:
-            loads.decode(server, 64, 8)
-        rounds = [[load(server) for server in servers] for _ in range(args.rounds)]
-    our_speed, *peer_speeds = map(statistics.median, zip(*rounds, strict=True))
-    return our_speed, max(peer_speeds)
+class Load(NamedTuple):
+    name: str
+    run: Callable
+    slots: tuple
+    # For each token that is counted:
+    tokens: float  # through the layers
+    rows: float  # of logits
+    passes: float  # over the weights
+    position: float  # on average
 
 
-def report_cache(server):
-    prompt = loads.random_prompt(2000)
-    first, repeat, other = (loads.complete(server, prompt, 1, key).first_token for key in (0, 0, 1))
-    print(
-        f"First token after 2,000: {first:.3f} s; the tenant's repeat {repeat:.3f} s "
-        f"({first / repeat:.0f} times sooner); another tenant's {other:.3f} s"
-    )
+LOADS = [
+    Load("Prefill, 512 tokens", lambda s: loads.prefill(s, 512), ONE_SLOT, 1, 0, 0, 256),
+    Load("Decode, one stream", lambda s: loads.decode(s, 16, 64), ONE_SLOT, 1, 1, 1, 48),
+    Load("32 streams", lambda s: loads.streams(s, 32, 128, 64), MANY_SLOTS, 3, 1, 1 / 32, 96),
+    Load("Prefill, 4,096 tokens", lambda s: loads.prefill(s, 4096), ONE_SLOT, 1, 0, 0, 2048),
+    Load("Decode after 4,096", lambda s: loads.decode(s, 4096, 64), ONE_SLOT, 1, 1, 1, 4128),
+]
 
 
-def report_memory(server, model):
-    """After `report_cache` and one round of 32 streams, when what is cached is known."""
-    loads.streams(server, 32, 128, 64)
-    architecture = read_architecture(folder_of(model))
-    pages = 2 * pages_for(2000) + 32 * pages_for(128 + 64)
-    cache = pages * architecture.native_shape().halves_per_page * 2 // MB
-    weights = weight_bytes(architecture) // MB
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) // 1024
-    print(f"Peak memory: {peak} MB = weights {weights} + cache {cache} + {peak - weights - cache}")
+def fastest_possible(load, model, weights, limits):
+    """Tokens a second, if arithmetic or memory, whichever takes longer, were all that took time."""
+    a = read_architecture(folder_of(model))
+    output = a.vocabulary * a.hidden
+    in_layers = weight_bytes(a, "q8") - output * (1 if a.tied else 2)
+    per_head = 2 * a.layers * a.head_size * load.position
+    products = load.tokens * (in_layers + a.heads * per_head) + load.rows * output
+    read = load.passes * weight_bytes(a, weights) + load.rows * 2 * a.kv_heads * per_head
+    return 1 / max(products / limits.multiply_adds, read / limits.bandwidth)
+
+
+def measure(args, model, weights, limits):
+    wanted = [load for load in LOADS if re.search(args.only, load.name)]
+    for slots in dict.fromkeys(load.slots for load in wanted):
+        with (
+            ours(args, model, weights=weights) as own,
+            peers(args, model, weights, slots) as others,
+        ):
+            for load in (load for load in wanted if load.slots == slots):
+                speeds = turn_about({OURS: [own], **others}, load.run, args.rounds)
+                limit = fastest_possible(load, model, weights, limits)
+                cells = [
+                    f"{speeds[name]:,.1f} ({speeds[name] / limit:.0%})" if name in speeds else ""
+                    for name in (OURS, LLAMACPP, VLLM)
+                ]
+                ratio = speeds[OURS] / speeds[LLAMACPP]
+                print(
+                    f"| {load.name} | {weights} | {' | '.join(cells)} | {ratio:.2f} |", flush=True
+                )
+                yield f"{load.name}\n{weights}", speeds
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMALL)
-    parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--rounds", type=int, default=3)
+    parser = common_options(__doc__)
+    parser.add_argument("--models", nargs="+", default=[SMALL, LARGE])
+    parser.add_argument("--weights", nargs="+", default=["bf16", "q8"])
     parser.add_argument("--only", default="", help="run the loads whose names match this pattern")
+    parser.add_argument("--plot", type=Path, help="draw the first model's figures here")
     args = parser.parse_args()
 
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    print(f"{cpu[1] if cpu else 'Unknown CPU'}, {args.threads} threads")
-    with partywall(args.model, "--threads", args.threads) as ours:
-        print(ours.output().splitlines()[0])
-        report_cache(ours)
-        report_memory(ours, args.model)
-        print("\n| Tokens a second | Partywall | llama.cpp | Ratio |\n|---|---|---|---|")
-        for name, (slots, load) in LOADS.items():
-            if re.search(args.only, name):
-                speed, peer = compare(ours, slots, load, args)
-                print(f"| {name} | {speed:.0f} | {peer:.0f} | {speed / peer:.2f} |", flush=True)
+    limits = measure_limits(args.threads, args.avx2)
+    peaks = "{:.0f} billion multiply-adds and {:.0f} GB".format(*(one / 1e9 for one in limits))
+    print(f"{cpu_name()}, {args.threads} threads: at most {peaks} a second")
+    for model in args.models:
+        print(f"\n{model}, in tokens a second, and as a share of the machine's limit")
+        print(f"| Load | Weights | {OURS} | {LLAMACPP} | {VLLM} | Ratio to {LLAMACPP} |")
+        print("|---" * 6 + "|")
+        rows = dict(
+            row for weights in args.weights for row in measure(args, model, weights, limits)
+        )
+        if args.plot and model == args.models[0]:
+            draw(rows, LLAMACPP, f"{Path(model).name}, {args.threads} threads", args.plot)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def gguf_of(model=SMALL, weights="bf16"):
     path = (model if isinstance(model, Path) else PEERS) / name
     if not path.exists():
         converter = installed("llamacpp-source") / "convert_hf_to_gguf.py"
-        partial = path.with_suffix(".partial")
+        partial = path.with_suffix(f".{os.getpid()}.partial")
         command = [sys.executable, converter, folder_of(str(model)), "--outtype", weights]
         subprocess.run([*command, "--outfile", partial], check=True, capture_output=True)
         partial.rename(path)

@@ -34,6 +34,7 @@ class Running:
     log: Path
     model: str = ""
     keys: list = field(default_factory=list)
+    seconds_to_start: float = 0
 
     @property
     def origin(self):
@@ -64,11 +65,12 @@ def running(command, port, *, env=None, cwd=None, ready="/health", patience=600)
             )
         server = Running(process, port, log)
         try:
-            deadline = time.monotonic() + patience
+            deadline = (began := time.monotonic()) + patience
             while not answers(server.origin + ready):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"{command[0]} did not start:\n{server.output()[-4000:]}")
                 time.sleep(0.05)
+            server.seconds_to_start = time.monotonic() - began
             yield server
         finally:
             with contextlib.suppress(ProcessLookupError):

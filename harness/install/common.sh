@@ -7,9 +7,11 @@ PEERS=${PARTYWALL_PEERS:-$ROOT/.peers}
 
 # Moves into the engine's folder, or ends the script if an earlier run finished.
 begin() {
-  [ -e "$PEERS/$1/installed" ] && exit 0
   mkdir -p "$PEERS/$1"
   cd "$PEERS/$1"
+  exec 9< .
+  flock 9 # tests run side by side
+  [ ! -e installed ] || exit 0
 }
 
 finish() { touch installed; }

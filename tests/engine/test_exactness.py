@@ -92,9 +92,13 @@ def test_after_preemption(real_model, alone):
 
 
 @pytest.mark.parametrize("kernels", KERNEL_SETS)
-@pytest.mark.parametrize("config", [AWKWARD, QWEN2, QWEN3], ids=["llama", "qwen2", "qwen3"])
-def test_awkward_sizes_at_every_chunking(tmp_path, kernels, config):
+@pytest.mark.parametrize(
+    ("config", "weights"),
+    [(AWKWARD, "bf16"), (AWKWARD, "q8"), (QWEN2, "bf16"), (QWEN3, "bf16")],
+    ids=["llama", "q8", "qwen2", "qwen3"],
+)
+def test_awkward_sizes_at_every_chunking(tmp_path, kernels, config, weights):
     folder, tokens = write_tiny_model(tmp_path, **config), random_tokens(530, 0)
-    model, reference = load(folder, kernels), load(folder, "portable", threads=1)
+    model, reference = load(folder, kernels, weights=weights), load(folder, "portable", 1, weights)
     digests = {digest_of(all_logits(model, tokens, chunk)) for chunk in (*range(1, 9), 49, 257)}
     assert digests == {digest_of(all_logits(reference, tokens))}

@@ -27,6 +27,13 @@ MUTANTS = {
         "Domain('a', b'the same')",
         [MACHINE, POOL],
     ),
+    "a domain for each end user": (
+        "isolation/domain.py",
+        "if user is not None:",
+        "if False:",
+        [POOL],
+    ),
+    "keeping nothing": ("isolation/prefix_tree.py", "not domain.keeps", "False", [POOL]),
     "the parent in an edge": ("isolation/prefix_tree.py", "return parent,", "return None,", [POOL]),
     "caching only full pages": ("isolation/lease.py", "rows < PAGE_TOKENS", "not rows", [POOL]),
     "releasing pages": (

@@ -1,6 +1,6 @@
 import pytest
 
-from partywall.isolation.domain import NO_OWNER, PUBLIC, derive_domain
+from partywall.isolation.domain import NO_OWNER, PUBLIC, derive_domain, passing_domain
 from partywall.isolation.errors import IsolationError, PoolFullError
 from partywall.isolation.lease import Lease
 from partywall.runtimes.embedded.shared_prompts import publish
@@ -124,3 +124,15 @@ def test_no_salt_leads_out_of_a_tenant():
 def test_the_trusted_core_stays_small():
     files = (ROOT / "src/partywall/isolation").glob("*.py")
     assert 0 < sum(len(file.read_text().splitlines()) for file in files) < 600
+
+
+def test_end_users_and_salts_never_meet():
+    labels = [(None, None), ("x", None), (None, "x"), ("x", "x"), (None, "y"), ("user:x", None)]
+    assert len({derive_domain("a", b"secret", *label).owner for label in labels}) == len(labels)
+
+
+def test_a_passing_domain_leaves_nothing(tiny_model):
+    pool = new_pool(tiny_model, 4)
+    write(tiny_model, pool, lease := Lease(pool, passing_domain("a"), [5] * 40, reuse=0))
+    lease.release()
+    assert (pool.memory.data.any(), pool.memory.free_pages) == (False, 4)

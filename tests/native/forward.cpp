@@ -1,4 +1,4 @@
-// The engine without Python, for emulators and sanitizers: forward KERNELS THREADS < job > results.
+// The engine without Python, for emulators and sanitizers: forward KERNELS THREADS WEIGHTS < job.
 // test_other_builds.py writes the job, and compares the results with the extension's.
 #include <cstdio>
 #include <cstdlib>
@@ -42,7 +42,7 @@ void read_weights(Model& model) {
 }  // namespace
 
 int main(int, char** arguments) {
-  Model model(read_shape(), kernels_named(arguments[1]));
+  Model model(read_shape(), kernels_named(arguments[1]), arguments[3] == std::string("q8"));
   read_weights(model);
   Workers workers(std::atoi(arguments[2]));
 

@@ -1,5 +1,6 @@
 """The same bits from NEON under an emulator, and from builds with sanitizers."""
 
+import itertools
 import os
 import platform
 import struct
@@ -10,10 +11,10 @@ import pytest
 from harness.models import folder_of
 from partywall.engine import _native
 from partywall.engine.architecture import read_architecture
-from partywall.engine.weights import read_weights
+from partywall.engine.weights import find_rows
 from tests.support.engine import ROOT, all_logits, load, random_tokens
 from tests.support.native import cmake
-from tests.support.tiny import AWKWARD, write_tiny_model
+from tests.support.tiny import AWKWARD, QWEN2, QWEN3, write_tiny_model
 
 CHUNKS = [1, 2, 3, 5, 16, 7, 100, 150, 1, 1]
 ARM = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
@@ -24,15 +25,16 @@ def ints(*values):
     return struct.pack(f"<{len(values)}i", *values)
 
 
-def job_and_answer(folder, chunks):
+def job_and_answer(folder, chunks, weights):
     """In the format of forward.cpp."""
-    a, model = read_architecture(folder), load(folder)
+    a, model = read_architecture(folder), load(folder, weights=weights)
     tokens = random_tokens(sum(chunks), 0)
     job = [ints(a.layers, a.hidden, a.intermediate, a.heads, a.kv_heads, a.head_size)]
     job += [ints(a.vocabulary, a.tied, a.biased, a.normed_heads), struct.pack("<f", a.epsilon)]
     job += [struct.pack("<d", turns) for turns in a.rope.turns(a.head_size)]
-    for place, first, rows in read_weights(folder, a):
-        job += [ints(place.tensor.value, place.layer, first, *rows.shape), rows.tobytes()]
+    for rows in find_rows(folder, a):
+        place, values = rows.place, rows.read()
+        job += [ints(place.tensor.value, place.layer, rows.first, *values.shape), values.tobytes()]
     job.append(ints(-1, len(tokens) // 16 + 1))
     logits, answer = all_logits(model, tokens), []
     for count in chunks:
@@ -44,7 +46,7 @@ def job_and_answer(folder, chunks):
             struct.pack("<di", model.kernels.log_partition(last), token),
         ]
         tokens, logits = tokens[count:], logits[count:]
-    return b"".join([*job, ints(0)]), b"".join(answer)
+    return b"".join([*job, ints(0)]), b"".join(answer), weights
 
 
 def build(folder, *settings):
@@ -53,15 +55,21 @@ def build(folder, *settings):
     return folder / "forward"
 
 
-def agrees(command, job, answer):
-    result = subprocess.run(command, input=job, capture_output=True, check=False)
+def agrees(command, job, answer, weights):
+    result = subprocess.run([*command, weights], input=job, capture_output=True, check=False)
     assert (result.returncode, result.stderr.decode()) == (0, "")
     return result.stdout == answer
 
 
 @pytest.fixture(scope="module")
 def awkward(tmp_path_factory):
-    return job_and_answer(write_tiny_model(tmp_path_factory.mktemp("awkward"), **AWKWARD), CHUNKS)
+    """Between them, these take every path through the kernels."""
+
+    def job(config, weights):
+        folder = write_tiny_model(tmp_path_factory.mktemp("awkward"), **AWKWARD | config)
+        return job_and_answer(folder, CHUNKS, weights)
+
+    return [job(QWEN2, "bf16"), job(QWEN3, "q8")]
 
 
 @pytest.fixture(scope="module")
@@ -74,18 +82,18 @@ def emulated(tmp_path_factory):
 
 @pytest.mark.parametrize("kernels", ["neon", "portable"])
 def test_arm_gives_the_same_bits(emulated, awkward, kernels):
-    assert agrees([*emulated, kernels, "2"], *awkward)
+    assert [agrees([*emulated, kernels, "2"], *job) for job in awkward] == [True, True]
 
 
 @pytest.mark.long
 def test_neon_gives_the_same_bits_on_real_weights(emulated):
-    assert agrees([*emulated, "neon", "2"], *job_and_answer(folder_of(), [7, 1]))
+    assert agrees([*emulated, "neon", "2"], *job_and_answer(folder_of(), [7, 1], "bf16"))
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_sanitizers_find_nothing(tmp_path, awkward, sanitizers):
     program = build(tmp_path, f"-DCMAKE_CXX_FLAGS=-O1 -fsanitize={sanitizers}")
-    for kernels in _native.supported_kernels():
+    for kernels, job in itertools.product(_native.supported_kernels(), awkward):
         # ThreadSanitizer cannot map its shadow memory under every kernel's address randomisation.
-        assert agrees(["setarch", "-R", program, kernels.name, "3"], *awkward)
+        assert agrees(["setarch", "-R", program, kernels.name, "3"], *job)

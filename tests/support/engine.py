@@ -23,8 +23,8 @@ ROOT = Path(__file__).parents[2]
 _NO_TEXT = Vocabulary(lambda token: b"", frozenset())
 
 
-def load(folder, isa=None, threads=2):
-    return Model(folder, read_architecture(folder), choose_kernels(isa), threads)
+def load(folder, isa=None, threads=2, weights="bf16"):
+    return Model(folder, read_architecture(folder), choose_kernels(isa), threads, weights)
 
 
 def domain_of(tenant, salt=None):

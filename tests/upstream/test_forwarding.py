@@ -201,7 +201,7 @@ def test_a_tenant_sees_only_its_allowed_models(server, engine):
 def test_calls_come_back_under_our_own_ids(server, engine, stream):
     def rename(document):
         for choice in document.get("choices", []):
-            for made in (choice.get("delta") or choice["message"]).get("tool_calls", []):
+            for made in choice.get("delta", choice.get("message")).get("tool_calls", []):
                 made.update(id=MARK, index=7 if stream else None)
 
     engine.rewrite = rename

@@ -35,7 +35,10 @@ def serve(
     threads: Annotated[
         int | None, typer.Option(min=1, max=1024, help="Default: one for each core.")
     ] = None,
-    weights: Annotated[Literal["bf16"], typer.Option(help="16 bits for each weight.")] = "bf16",
+    weights: Annotated[
+        Literal["bf16", "q8"] | None,
+        typer.Option(help="16 bits for each weight (the default), or 8."),
+    ] = None,
     cache_mb: Annotated[
         int | None,
         typer.Option(min=1, help="KV cache for each model. Default: 2048, if memory allows."),
@@ -55,7 +58,9 @@ def serve(
     log_as_json()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     settings = read_config(config)
-    models = _models(settings, model, {"cache_mb": cache_mb, "context": context})
+    models = _models(
+        settings, model, {"cache_mb": cache_mb, "context": context, "weights": weights}
+    )
     if port and port == admin_port:
         raise SetupError("--admin-port must differ from --port")
     with (
@@ -83,7 +88,7 @@ def serve(
 
 
 def _models(
-    config: "Config", named: str | None, flags: dict[str, int | None]
+    config: "Config", named: str | None, flags: dict[str, int | str | None]
 ) -> dict[str, "ModelConfig"]:
     from partywall.config import EmbeddedConfig
 

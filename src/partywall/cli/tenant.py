@@ -127,8 +127,8 @@ def list_tenants(data: Data = None, config: ConfigFile = None, as_json: Json = F
         {
             "tenant": tenant.name,
             "keys": keys[tenant.name],
-            "cache": tenant.cache,
             "cache_reserve": tenant.cache_reserve,
+            "cache": tenant.cache,
             **{quota: getattr(tenant, quota) for quota in _QUOTAS},
             "created": timestamp(tenant.created),
             "contact": tenant.contact,

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from partywall.engine import _native
 from partywall.engine.architecture import Architecture
+from partywall.engine.options import Weights
 from partywall.engine.weights import load_weights
 from partywall.isolation.errors import IsolationError
 from partywall.isolation.lease import Window
@@ -24,14 +25,19 @@ class Work(NamedTuple):
 
 class Model:
     def __init__(
-        self, folder: Path, architecture: Architecture, kernels: _native.Kernels, threads: int
+        self,
+        folder: Path,
+        architecture: Architecture,
+        kernels: _native.Kernels,
+        threads: int,
+        weights: Weights = "bf16",
     ) -> None:
         shape = architecture.native_shape()
         self.architecture = architecture
         self.kernels = kernels
         self.halves_per_page = shape.halves_per_page
-        self._weights = _native.Model(shape, kernels)
-        load_weights(folder, architecture, self._weights)
+        self._weights = _native.Model(shape, kernels, weights == "q8")
+        load_weights(folder, architecture, self._weights, threads)
         self._workers = _native.Workers(threads)
 
     def step(self, memory: PageMemory, batch: Sequence[Work]) -> Logits:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+Weights = Literal["bf16", "q8"]
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 

@@ -1,13 +1,13 @@
 """Reads safetensors files into the native model, a few megabytes at a time."""
 
+import json
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors asks it for)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -15,10 +15,12 @@ from safetensors import SafetensorError, safe_open
 from partywall.engine._native import Model, Tensor
 from partywall.engine.architecture import Architecture
 from partywall.engine.checkpoint import read_json
+from partywall.engine.options import Weights
 from partywall.errors import SetupError, first_line
 
-_NUMBER_FORMATS = ("BF16", "F16", "F32")
-_VALUES_PER_READ = 2**21
+_NUMBER_FORMATS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
+_VALUES_PER_READ = 2**18
+_MOST_READERS = 8
 
 
 @dataclass(frozen=True)
@@ -63,61 +65,75 @@ def tensor_places(model: Architecture) -> Iterator[TensorPlace]:
             yield TensorPlace(f"model.layers.{layer}.{name}", tensor, layer, shape)
 
 
-def weight_bytes(model: Architecture) -> int:
-    return 2 * sum(math.prod(place.shape) for place in tensor_places(model))
+def weight_bytes(model: Architecture, weights: Weights) -> int:
+    count = sum(math.prod(place.shape) for place in tensor_places(model))
+    return count * (1 if weights == "q8" else 2)
 
 
-def load_weights(folder: Path, architecture: Architecture, model: Model) -> None:
-    for place, first_row, rows in read_weights(folder, architecture):
+@dataclass(frozen=True)
+class Rows:
+    """Some consecutive rows of a tensor, in their file. A vector is one row."""
+
+    place: TensorPlace
+    first: int
+    count: int
+    path: Path
+    start: int  # of the tensor, in bytes
+    number_format: str
+
+    def read(self) -> NDArray[np.float32]:
+        """Read, and not mapped: what was read of a mapped file stays resident."""
+        stored, width = np.dtype(_NUMBER_FORMATS[self.number_format]), self.place.shape[-1]
+        offset = self.start + self.first * width * stored.itemsize
+        values = np.fromfile(self.path, stored, self.count * width, offset=offset)
+        if self.number_format == "BF16":  # the upper half of a float, which NumPy does not know
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return values.astype(np.float32, copy=False).reshape(self.count, width)
+
+
+def load_weights(folder: Path, architecture: Architecture, model: Model, threads: int) -> None:
+    def load(rows: Rows) -> None:
         try:
-            model.load(place.tensor, place.layer, first_row, rows)
-        except ValueError as error:
-            raise SetupError(f"{folder}: cannot use the tensor {place.name}: {error}") from error
+            model.load(rows.place.tensor, rows.place.layer, rows.first, rows.read())
+        except (ValueError, OSError) as error:
+            reason = f"cannot use the tensor {rows.place.name}: {error}"
+            raise SetupError(f"{folder}: {reason}") from error
+
+    with ThreadPoolExecutor(min(threads, _MOST_READERS)) as readers:
+        list(readers.map(load, find_rows(folder, architecture)))
 
 
-def read_weights(
-    folder: Path, architecture: Architecture
-) -> Iterator[tuple[TensorPlace, int, NDArray[np.float32]]]:
-    """Every tensor, as runs of rows with the index of the first. A vector is one row."""
-    for place, path in _locate(folder, architecture).items():
-        height, width = place.shape if len(place.shape) == 2 else (1, place.shape[0])
-        step = max(1, _VALUES_PER_READ // width)
-        for first in range(0, height, step):
-            # Opened anew each time: what was read stays resident while the file is mapped.
-            with _opened(path) as file:
-                if len(place.shape) == 2:
-                    rows = file.get_slice(place.name)[first : min(height, first + step)]
-                else:
-                    rows = file.get_tensor(place.name)
-            yield place, first, rows.astype(np.float32).reshape(-1, width)
-
-
-def _locate(folder: Path, architecture: Architecture) -> dict[TensorPlace, Path]:
-    """Check every tensor's header, so that a fault in the last shard shows before any loading."""
+def find_rows(folder: Path, architecture: Architecture) -> list[Rows]:
+    """Checks every tensor's header, so that a fault in the last shard shows before any loading."""
     wanted = {place.name: place for place in tensor_places(architecture)}
-    found: dict[TensorPlace, Path] = {}
+    found: dict[str, list[Rows]] = {}
     for path in weight_files(folder):
-        with _opened(path) as file:
-            for name in file.keys():  # noqa: SIM118  (not a dict)
-                if name in wanted:
-                    _check_header(path, wanted[name], file.get_slice(name))
-                    found[wanted[name]] = path
-                elif name.startswith("model.layers.") and not name.endswith(".inv_freq"):
-                    raise SetupError(f"{path} has a tensor {name}, which config.json does not use")
-    for name, place in wanted.items():
-        if place not in found:
+        for name, header in _headers_in(path).items():
+            if name in wanted:
+                _check_header(path, wanted[name], header)
+                found[name] = list(_in_runs(wanted[name], path, header))
+            elif name.startswith("model.layers.") and not name.endswith(".inv_freq"):
+                raise SetupError(f"{path} has a tensor {name}, which config.json does not use")
+    for name in wanted:
+        if name not in found:
             raise SetupError(f"the weights in {folder} lack the tensor {name}")
-    return found
+    return [rows for runs in found.values() for rows in runs]
+
+
+def _in_runs(place: TensorPlace, path: Path, header: dict[str, Any]) -> Iterator[Rows]:
+    height, step = math.prod(place.shape[:-1]), max(1, _VALUES_PER_READ // place.shape[-1])
+    for first in range(0, height, step):
+        yield Rows(place, first, min(step, height - first), path, header["start"], header["dtype"])
 
 
 def _check_header(path: Path, place: TensorPlace, header: Any) -> None:
-    if header.get_dtype() not in _NUMBER_FORMATS:
+    if header["dtype"] not in _NUMBER_FORMATS:
         raise SetupError(
-            f"{path}: {place.name} is {header.get_dtype()}; weights must be bf16, f16 or f32"
+            f"{path}: {place.name} is {header['dtype']}; weights must be bf16, f16 or f32"
         )
-    if tuple(header.get_shape()) != place.shape:
+    if tuple(header["shape"]) != place.shape:
         raise SetupError(
-            f"{path}: {place.name} has shape {header.get_shape()}, "
+            f"{path}: {place.name} has shape {header['shape']}, "
             f"but config.json implies {list(place.shape)}"
         )
 
@@ -134,11 +150,15 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted({folder / str(name) for name in shards.values()})
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _headers_in(path: Path) -> dict[str, Any]:
     try:
-        with safe_open(path, framework="numpy") as file:
-            yield file
+        # The library checks that the header is sound, but does not say where a tensor lies.
+        with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
+            headers = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            return {
+                name: headers[name] | {"start": file.tell() + headers[name]["data_offsets"][0]}
+                for name in checked.keys()  # noqa: SIM118  (not a dict)
+            }
     except SafetensorError as error:
         raise SetupError(
             f"{path} is truncated or damaged; download it again ({first_line(error)})"

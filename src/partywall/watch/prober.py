@@ -13,7 +13,6 @@ from yarl import URL
 from partywall.audit.budget import Budget, StopError
 from partywall.audit.calls import CHAT, TEXT, Account
 from partywall.audit.findings import Evidence, ProbeResult
-from partywall.audit.http import connect
 from partywall.audit.probes import PROBES
 from partywall.audit.probes.partition import Partition, check_partition
 from partywall.audit.session import Endpoint, RoundError, Session
@@ -76,6 +75,9 @@ class Prober:
 
     @asynccontextmanager
     async def _session(self, target: Target, replay_all: bool) -> AsyncIterator[Session]:
+        # Imported late: a server should not wait for an HTTP client before it is ready.
+        from partywall.audit.http import connect
+
         keys: dict[Account, str] = {"A": secrets.token_hex(24), "B": secrets.token_hex(24)}
         name, probing = target.model.name, Probing(target.role, target.replica, replay_all)
         for account, key in keys.items():

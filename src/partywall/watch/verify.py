@@ -3,7 +3,7 @@
 import datetime
 import json
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -11,6 +11,7 @@ from partywall.audit.reading import at
 from partywall.config import EmbeddedConfig
 from partywall.engine import _native
 from partywall.engine.constraint import grammar_version
+from partywall.engine.options import Weights
 from partywall.errors import RequestError, SetupError
 from partywall.gateway.bodies import parse_body
 from partywall.gateway.fields import Body
@@ -29,7 +30,7 @@ class _Receipt(BaseModel):
     arithmetic: int
     source: Annotated[str, Field(min_length=1, pattern=r"^[^\x00-\x1f]*$")]
     revision: Annotated[str, Field(pattern=r"^\w+$")] | None
-    weights: Literal["bf16"]
+    weights: Weights
     hashes: dict[str, str]
     grammar: str | None = None
     seed: int
@@ -143,7 +144,9 @@ def _body_of(request: Json, kind: type[Body]) -> Body:
 
 def _load(receipt: _Receipt, host: Host, source: str | None) -> LoadedModel:
     revision = None if source else receipt.revision
-    config = EmbeddedConfig(source=source or receipt.source, revision=revision)
+    config = EmbeddedConfig(
+        source=source or receipt.source, revision=revision, weights=receipt.weights
+    )
     try:
         loaded = load_model(config.source or "", config, host, reserved_pages=0)
     except SetupError as error:

@@ -98,7 +98,7 @@ NB_MODULE(_native, m) {
       .value("KEY_GAIN", Tensor::key_gain);
 
   nb::class_<Model>(m, "Model")
-      .def(nb::init<Shape, const Kernels&>())
+      .def(nb::init<Shape, const Kernels&, bool>())
       .def("load",
            [](Model& model, Tensor tensor, int layer, int first_row, Array<const float, 2> values) {
              const nb::gil_scoped_release released;

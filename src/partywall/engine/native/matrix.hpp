@@ -14,14 +14,17 @@ struct Matrix {
   uint32_t* words = nullptr;
   int outputs = 0;
   int inputs = 0;
+  bool bytes = false;
 
+  int slots() const { return slots_for(inputs) - (bytes ? padded(inputs) / 4 : 0); }
   int panel_count() const { return blocks_of(outputs, kLanes); }
-  size_t panel_words() const { return size_t(slots_for(inputs)) * kLanes; }
+  size_t panel_words() const { return size_t(slots()) * kLanes; }
   size_t word_count() const { return panel_count() * panel_words(); }
   Panels panels(int first, int count) const {
-    return {words + first * panel_words(), count, slots_for(inputs)};
+    return {words + first * panel_words(), count, slots(), bytes};
   }
 
+  // Takes slots of 16-bit integers, which with `bytes` must each fit in one.
   void set_row(int output, const float* slots);
   // Writes padded(inputs) floats.
   void get_row(int output, float* weights) const;

@@ -77,7 +77,7 @@ std::span<float> vector_of(Model& model, Tensor tensor, Layer& layer) {
 
 void Model::Unmap::operator()(void* address) const { munmap(address, bytes); }
 
-Model::Model(Shape wanted, const Kernels& set)
+Model::Model(Shape wanted, const Kernels& set, bool byte_weights)
     : shape(checked(std::move(wanted))),
       kernels(set),
       layers(shape.layers),
@@ -86,7 +86,7 @@ Model::Model(Shape wanted, const Kernels& set)
   // One mapping, in the order of use, lets a step stream it in huge pages.
   std::vector<Matrix*> matrices;
   const auto add = [&](Matrix& matrix, int outputs, int inputs) {
-    matrix = {nullptr, outputs, inputs};
+    matrix = {nullptr, outputs, inputs, byte_weights};
     matrices.push_back(&matrix);
   };
   for (Layer& layer : layers) {
@@ -130,11 +130,12 @@ void Model::load(Tensor tensor, int layer, int first_row, const float* values, i
   require(
       first_row >= 0 && rows <= placement.rows - first_row && columns == placement.matrix->inputs,
       "its shape is wrong");
+  const Operand operand = placement.matrix->bytes ? Operand::byte_weight : Operand::weight;
   std::vector<float> row(padded(columns)), slots(slots_for(columns));
   for (int r = 0; r < rows; r++) {
     std::copy_n(values + size_t(r) * columns, columns, row.begin());
     require_moderate(row);
-    kernels.to_fixed_point(row.data(), columns, Operand::weight, slots.data());
+    kernels.to_fixed_point(row.data(), columns, operand, slots.data());
     placement.matrix->set_row(placement.output_of(first_row + r), slots.data());
   }
 }

@@ -53,7 +53,7 @@ struct Layer {
 
 class Model {
  public:
-  Model(Shape shape, const Kernels& kernels);
+  Model(Shape shape, const Kernels& kernels, bool byte_weights);
 
   // Stores `rows` rows of a tensor, from `first_row` on. A vector is one row. Throws
   // std::invalid_argument if they do not fit or are not finite.

@@ -56,7 +56,7 @@ def load_model(
     architecture = read_architecture(folder)
     encoder = PromptEncoder(folder, architecture.vocabulary)
     prefixes = shared_prompts.read_shared_prompts(config.shared_prompts, encoder)
-    weights = weight_bytes(architecture)
+    weights = weight_bytes(architecture, config.weights)
     cache = sizing.cache_bytes(name, config.cache_mb, weights, host.memory)
     plan = sizing.plan_pool(
         name,
@@ -74,14 +74,14 @@ def load_model(
 
     fetch_weights(source, config.revision, folder)
     try:
-        model = Model(folder, architecture, host.kernels, host.threads)
+        model = Model(folder, architecture, host.kernels, host.threads, config.weights)
         pool = PagePool(PageMemory(plan.pages, model.halves_per_page), config.cache_ttl, clock)
     except (MemoryError, OSError) as error:
         raise SetupError(f"not enough memory for {name}: {first_line(error)}") from error
     except RuntimeError as error:
         raise SetupError(f"cannot start {host.threads} threads: {first_line(error)}") from error
     shared_prompts.publish(prefixes, model, pool)
-    provenance = describe_model(source, folder, encoder)
+    provenance = describe_model(source, folder, encoder, config.weights)
     return LoadedModel(
         model, provenance, encoder, Scheduler(model, pool, Limits()), plan, weights + cache
     )

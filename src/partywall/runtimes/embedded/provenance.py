@@ -18,7 +18,9 @@ RECEIPT_FORMAT = 1
 _BYTES_PER_READ = 2**20
 
 
-def describe_model(source: str, folder: Path, encoder: PromptEncoder) -> dict[str, Any]:
+def describe_model(
+    source: str, folder: Path, encoder: PromptEncoder, weights: str
+) -> dict[str, Any]:
     tokenizer, template = encoder.tokenizer, encoder.template
     # These come from several files, which also hold much that does not matter.
     settings = json.dumps([tokenizer.special_names, sorted(tokenizer.end_tokens)], sort_keys=True)
@@ -28,7 +30,7 @@ def describe_model(source: str, folder: Path, encoder: PromptEncoder) -> dict[st
         "arithmetic": _native.ARITHMETIC_VERSION,
         "source": source if from_hub else str(folder.absolute()),
         "revision": folder.name if from_hub else None,  # the hub's cache names it by its commit
-        "weights": "bf16",
+        "weights": weights,
         "hashes": {
             "weights": _hash_of([folder / "config.json", *weight_files(folder)]),
             "tokenizer": _hash_of([folder / "tokenizer.json"], settings),

@@ -20,6 +20,8 @@ float block_multiplier(const float* in, int count, Operand operand) {
   if (operand == Operand::activation) return kActivationLength / length;
   const float largest =
       max_of(count, [&](int i) { return Floats(load<Words>(in + i) & ~kSignBit); });
+  // Not a power of two: with so few bits, none can be spared.
+  if (operand == Operand::byte_weight) return 127 / (largest + 0x1p-50f);
   const float limit =
       largest * kWeightLength > length * 32767 ? 32767 / largest : kWeightLength / length;
   // A power of two keeps every bit of all but a block's smallest bf16 weights.
@@ -38,39 +40,64 @@ void to_fixed_point(const float* in, int count, Operand operand, float* slots) {
   }
 }
 
+// Part 0 or 1 of a slot of bytes, as pairs of 16-bit integers.
+template <int Part>
+PARTYWALL_INLINE Words pairs_in(Words bytes) {
+  return Words(Shorts(Part == 0 ? bytes : bytes << 8) >> 8);
+}
+
+template <bool Bytes>
 struct WeightProduct {
+  static constexpr int kParts = Bytes ? 2 : 1;  // slots of inputs for each slot of weights
   Panels weights;
 
   template <int RowCount, int PanelCount>
   PARTYWALL_TILE void run(Rows in, int panel, Rows out) const {
     constexpr int kPrefetchSlots = 16;
     const size_t stride = size_t(weights.slots) * kLanes;
-    const uint32_t* const words = weights.words + panel * stride;
-    for (size_t block = 0; block < size_t(weights.slots); block += kSlotsPerBlock) {
+    const uint32_t* words = weights.words + panel * stride;
+    const float* inputs = in.data;
+    for (int left = weights.slots; left > 0;) {
+      const uint32_t* const weight_scales = words;
+      const float* const input_scales = inputs;
+      const bool first = left == weights.slots;
+      const int count = smaller(kBlock / 2 / kParts, left - 1);
+      left -= 1 + count, words += kLanes, inputs++;
+
       Tile<Words, RowCount, PanelCount> dots{};
-      const size_t end = smaller(block + kSlotsPerBlock, weights.slots);
-      for (size_t slot = block + 1; slot < end; slot++) {
+      for (const uint32_t* end = words + count * kLanes; words < end; words += kLanes) {
+        const auto add = [&](auto unpack) {
+          dots.update(
+              [&](int r) { return Words{} + load<uint32_t>(inputs + r * in.stride); },
+              [&](int p, int lane) { return unpack(load<Words>(words + p * stride + lane)); },
+              add_pairs);
+          inputs++;
+        };
         PARTYWALL_UNROLL
         for (int p = 0; p < PanelCount; p++) {
-          __builtin_prefetch(words + p * stride + (slot + kPrefetchSlots) * kLanes);
+          __builtin_prefetch(words + p * stride + kPrefetchSlots * kLanes);
         }
-        dots.update(
-            [&](int r) { return Words{} + load<uint32_t>(in.data + r * in.stride + slot); },
-            [&](int p, int lane) { return load<Words>(words + p * stride + slot * kLanes + lane); },
-            add_pairs);
+        if constexpr (Bytes) {
+          add([](Words slot) { return pairs_in<0>(slot); });
+          // Or the compiler interleaves the two, and runs out of registers.
+          asm volatile("" ::: "memory");
+          add([](Words slot) { return pairs_in<1>(slot); });
+        } else {
+          add([](Words slot) { return slot; });
+        }
       }
       dots.each(out, [&](Words dot, float* at, int r, int p, int lane) {
-        const Floats scale =
-            in.data[r * in.stride + block] * load(words + p * stride + block * kLanes + lane);
+        const Floats scale = input_scales[r * in.stride] * load(weight_scales + p * stride + lane);
         const Floats term = __builtin_convertvector(Ints(dot), Floats) * scale;
-        store(at, block == 0 ? term : load(at) + term);
+        store(at, first ? term : load(at) + term);
       });
     }
   }
 };
 
 void project(Rows in, int rows, Panels weights, Rows out) {
-  multiply(in, rows, WeightProduct{weights}, weights.count, out);
+  if (weights.bytes) return multiply(in, rows, WeightProduct<true>{weights}, weights.count, out);
+  multiply(in, rows, WeightProduct<false>{weights}, weights.count, out);
 }
 
 }  // namespace

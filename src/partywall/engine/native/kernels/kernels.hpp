@@ -25,14 +25,16 @@ struct Rows {
 
 // A row in fixed point is a run of 32-bit slots: for each block, its scale as a float and then
 // its 16-bit integers, two to a slot.
-enum class Operand { activation, weight };
+enum class Operand { activation, weight, byte_weight };
 constexpr int kSlotsPerBlock = 1 + kBlock / 2;
 
 // Consecutive panels of a weight matrix. A panel is kLanes rows in fixed point, [slot][kLanes].
+// With `bytes`, two slots of integers share one: the first has its high bytes, the second its low.
 struct Panels {
   const uint32_t* words;
   int count;
   int slots;
+  bool bytes;
 };
 
 // Consecutive tokens of one sequence, attending through one key-value head.

@@ -20,6 +20,7 @@ constexpr int kVectorsPerPanel = kLanes / kWidth;
 using Floats = float __attribute__((vector_size(kWidth * 4)));
 using Words = uint32_t __attribute__((vector_size(kWidth * 4)));
 using Ints = int32_t __attribute__((vector_size(kWidth * 4)));
+using Shorts = int16_t __attribute__((vector_size(kWidth * 4)));
 using Halves = uint16_t __attribute__((vector_size(kWidth * 2)));
 
 // Each instruction set defines these three. The product in multiply_add must be exact; add_pairs

@@ -48,7 +48,7 @@ double rate(int threads, Work work) {
 int main(int, char** arguments) {
   const int threads = std::atoi(arguments[1]);
   constexpr long kRepeats = 20'000'000;
-  constexpr int kChains = 12, kStreams = 4;
+  constexpr int kChains = 12, kStreams = 4, kBytesAhead = 1024;
   const double products = rate(threads, [](int) {
     Vector sums[kChains] = {}, factor = Vector{} + 3;
     for (long repeat = 0; repeat < kRepeats; repeat++) {
@@ -58,15 +58,19 @@ int main(int, char** arguments) {
   });
 
   constexpr size_t kAll = size_t(2) << 30;
-  const size_t each = kAll / threads / kBytes / kStreams;
+  const size_t each =
+      kAll / threads / kBytes / kStreams - 37;  // so that streams differ in their cache sets
   auto* memory = static_cast<Vector*>(std::aligned_alloc(2 << 20, kAll));
   madvise(memory, kAll, MADV_HUGEPAGE);
   __builtin_memset(memory, 1, kAll);
   const double passes = rate(threads, [&](int thread) {
     Vector sum = {};
     for (size_t i = 0; i < each; i++) {
+#pragma GCC unroll 16
       for (int stream = 0; stream < kStreams; stream++) {
-        sum += memory[(thread * kStreams + stream) * each + i];
+        const Vector* at = memory + (thread * kStreams + stream) * each + i;
+        __builtin_prefetch(at + kBytesAhead / kBytes);
+        sum += *at;
       }
     }
     asm volatile("" : : "r"(sum[0] + sum[1] + sum[kBytes / 4 - 1]));

@@ -23,6 +23,7 @@ KERNEL_SETS = [kernels.name for kernels in _native.supported_kernels()]
 TOKENS = [(position**2 * 7919 + 13) % 49152 for position in range(270)]
 # If one of these changes, so must the arithmetic's version.
 PINNED_LOGITS = {1: "3604ef51194fe91bfaa66a429f3bf251a8d7f6f41b9a60d2e91c193d9017f423"}
+PINNED_Q8_LOGITS = {1: "5f7b7f2278976e4feaf722f61953bb58868071fbbe25d2f06f240aeb7279c9e6"}
 PINNED_SAMPLE = {1: [97, 29, 27, 27, 29, 27, 27, 45, 33460, 64, 25874, 694]}
 
 
@@ -39,6 +40,12 @@ def alone(real_model):
 def test_every_kernel_set_gives_the_pinned_digest(kernels):
     logits = all_logits(load(folder_of(), kernels), TOKENS)
     assert digest_of(logits) == PINNED_LOGITS[_native.ARITHMETIC_VERSION]
+
+
+def test_q8_gives_its_pinned_digest_and_stays_near_bf16(real_model):
+    logits = all_logits(load(folder_of(), weights="q8"), TOKENS[:40])
+    assert digest_of(logits) == PINNED_Q8_LOGITS[_native.ARITHMETIC_VERSION]
+    assert abs(logits - all_logits(real_model, TOKENS[:40])).mean() < 0.3
 
 
 def test_a_seed_gives_the_pinned_tokens(alone):

@@ -181,3 +181,11 @@ def test_a_mismatch_under_another_grammar_library_is_not_called_one(tiny):
     record["response"]["receipt"] |= {"grammar": "llguidance 0.1", "digest": "other"}
     with pytest.raises(SetupError, match="llguidance"):
         verify(record, this_host())
+
+
+def test_a_receipt_names_its_weights_mode(tiny_folder):
+    with partywall(tiny_folder, "--weights", "q8") as server:
+        record = exchange(server, SAMPLED)
+    assert verify(record, this_host()).matches
+    record["response"]["receipt"]["weights"] = "bf16"
+    assert not verify(record, this_host()).matches

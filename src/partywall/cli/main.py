@@ -1,5 +1,7 @@
 """The entry point. Whatever stops a command from running ends as one line and status 2."""
 
+import gc
+import os
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -22,6 +24,7 @@ from partywall.cli import (
 from partywall.errors import SetupError
 
 COULD_NOT_RUN = 2
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -58,6 +61,9 @@ def _partywall(
 
 
 def main() -> None:
+    # Imports make many objects and no garbage. And NumPy's own threads would only spin.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         app(prog_name="partywall")
     except SetupError as error:

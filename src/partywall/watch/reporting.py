@@ -5,7 +5,6 @@ import re
 import textwrap
 
 import jinja2
-from markdown_it import MarkdownIt
 
 from partywall.watch.exposure import Json
 
@@ -48,5 +47,7 @@ def as_markdown(report: Json) -> str:
 
 
 def as_html(report: Json) -> str:
+    from markdown_it import MarkdownIt  # late, for a server's quick start
+
     body = MarkdownIt("js-default").render(as_markdown(report))
     return _PAGE.format(title=html.escape(report["incident"]["id"]), body=body)

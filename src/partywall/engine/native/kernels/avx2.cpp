@@ -10,7 +10,10 @@ namespace {
 Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
 
 Words add_pairs(Words a, Words b, Words sum) {
-  return sum + Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  // Given intrinsics, GCC regroups the additions and runs out of registers.
+  Words products;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
+  return sum;
 }
 
 Floats widen(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }

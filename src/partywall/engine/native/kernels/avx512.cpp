@@ -4,7 +4,9 @@ namespace partywall {
 namespace {
 
 Words add_pairs(Words a, Words b, Words sum) {
-  return sum + Words(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  Words products;  // as in avx2.cpp
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+  return sum;
 }
 
 }  // namespace

@@ -50,17 +50,19 @@ template <bool Bytes>
 struct WeightProduct {
   static constexpr int kParts = Bytes ? 2 : 1;  // slots of inputs for each slot of weights
   Panels weights;
+  bool continues = false;  // from the sums that are in `out`
+  // From the weights in use to those that will be needed soon.
+  uintptr_t bytes_ahead = 16 * kLanes * sizeof(uint32_t);
 
   template <int RowCount, int PanelCount>
   PARTYWALL_TILE void run(Rows in, int panel, Rows out) const {
-    constexpr int kPrefetchSlots = 16;
     const size_t stride = size_t(weights.slots) * kLanes;
     const uint32_t* words = weights.words + panel * stride;
     const float* inputs = in.data;
     for (int left = weights.slots; left > 0;) {
       const uint32_t* const weight_scales = words;
       const float* const input_scales = inputs;
-      const bool first = left == weights.slots;
+      const bool first = left == weights.slots && !continues;
       const int count = smaller(kBlock / 2 / kParts, left - 1);
       left -= 1 + count, words += kLanes, inputs++;
 
@@ -75,11 +77,11 @@ struct WeightProduct {
         };
         PARTYWALL_UNROLL
         for (int p = 0; p < PanelCount; p++) {
-          __builtin_prefetch(words + p * stride + kPrefetchSlots * kLanes);
+          __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(words + p * stride) + bytes_ahead));
         }
         if constexpr (Bytes) {
           add([](Words slot) { return pairs_in<0>(slot); });
-          // Or the compiler interleaves the two, and runs out of registers.
+          // The slot is loaded again, since there is no register to keep it in.
           asm volatile("" ::: "memory");
           add([](Words slot) { return pairs_in<1>(slot); });
         } else {
@@ -95,7 +97,39 @@ struct WeightProduct {
   }
 };
 
+// For many rows, each block of bytes is unpacked just once, into the nearest cache.
+void project_unpacked(Rows in, int rows, Panels weights, Rows out) {
+  constexpr int kPanels = tile_panels(kTileRows), kByteSlots = 1 + kBlock / 4;
+  alignas(64) uint32_t unpacked[kPanels * kSlotsPerBlock * kLanes];
+  for (int panel = 0; panel < weights.count; panel += kPanels) {
+    const int panels = smaller(kPanels, weights.count - panel);
+    for (int slot = 0, block = 0; slot < weights.slots; slot += kByteSlots, block++) {
+      const int count = smaller(kByteSlots, weights.slots - slot) - 1;
+      const uint32_t* from = nullptr;
+      uint32_t* to = unpacked;
+      for (int p = panel; p < panel + panels; p++) {
+        from = weights.words + (size_t(p) * weights.slots + slot) * kLanes;
+        __builtin_memcpy(to, from, kLanes * sizeof *to);
+        from += kLanes, to += kLanes;
+        for (int s = 0; s < count; s++, from += kLanes, to += 2 * kLanes) {
+          PARTYWALL_UNROLL
+          for (int lane = 0; lane < kLanes; lane += kWidth) {
+            store(to + lane, pairs_in<0>(load<Words>(from + lane)));
+            store(to + kLanes + lane, pairs_in<1>(load<Words>(from + lane)));
+          }
+        }
+      }
+      const WeightProduct<false> product{{unpacked, panels, 1 + 2 * count, false},
+                                         block > 0,
+                                         uintptr_t(from) - uintptr_t(unpacked)};
+      multiply({in.data + block * kSlotsPerBlock, in.stride}, rows, product, panels,
+               {out.data + panel * kLanes, out.stride});
+    }
+  }
+}
+
 void project(Rows in, int rows, Panels weights, Rows out) {
+  if (weights.bytes && rows > 2 * kTileRows) return project_unpacked(in, rows, weights, out);
   if (weights.bytes) return multiply(in, rows, WeightProduct<true>{weights}, weights.count, out);
   multiply(in, rows, WeightProduct<false>{weights}, weights.count, out);
 }

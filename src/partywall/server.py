@@ -35,7 +35,7 @@ from partywall.watch.sentinel import lanes_within
 from partywall.watch.watch import Watch
 
 _SECONDS_TO_DRAIN = 30
-_SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_BETWEEN_LOOKS = 0.4
 _BACKLOG = 2048
 
 

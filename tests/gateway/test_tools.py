@@ -119,6 +119,11 @@ def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 
 
+def chained(length):
+    links = {str(number): {"$ref": f"#/$defs/{number + 1}"} for number in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): PLACE}}
+
+
 def schema(document, **fields):
     described = {"name": "a", "schema": document, **fields}
     return {"response_format": {"type": "json_schema", "json_schema": described}}
@@ -131,6 +136,7 @@ def schema(document, **fields):
         (schema({"uniqueItems": True}, strict=True), "response_format", "uniqueItems"),
         (schema({"$ref": "#"}), "response_format", "cannot be enforced"),
         (schema({"items": {"$ref": "file:///a"}}), "response_format.schema", "start with #"),
+        (schema(chained(25_000)), "response_format", "too much time or memory"),
         (schema(nested(64)), "response_format.schema", "64 deep"),
         (schema({"title": "a" * 2**20}), "response_format.schema", "1 MB"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "`schema`"),
@@ -152,6 +158,12 @@ def test_what_cannot_be_done_is_refused_by_name(tiny, fields, param, words):
     reply = call(tiny, CHAT, {"messages": user("Hi"), **fields})
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param), reply.text
     assert words in reply.json()["error"]["message"]
+
+
+def test_a_large_schema_is_followed(tiny):
+    assert (
+        chat(tiny, **schema(PLACE | {"title": "a" * 10**5})).choices[0].message.content in ARGUMENTS
+    )
 
 
 def test_special_tokens_in_a_message_stay_text(tiny):

@@ -156,3 +156,10 @@ def test_a_full_disk_fails_closed(tiny_folder):
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
         assert call(server, TEXT, {"prompt": "a"}).status_code == 200
         assert records("ledger", "verify", "--data", server.data)["intact"]
+
+
+def test_a_server_prunes_what_is_past_its_retention(store, tiny_folder, tmp_path):
+    (config := tmp_path / "partywall.toml").write_text("retention_days = 1")
+    with partywall(tiny_folder, "--config", config, data=store.folder):
+        eventually(lambda: min(entry.time for entry in store.ledger.entries()) > 2000)
+    assert records("ledger", "verify", "--data", store.folder)["intact"]

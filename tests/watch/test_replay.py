@@ -10,6 +10,7 @@ import pytest
 from harness.partywall import gateway
 from partywall.config import EmbeddedConfig
 from partywall.engine.chores import Chores
+from partywall.engine.constraint import GrammarError
 from partywall.engine.options import Options
 from partywall.errors import RequestError
 from partywall.lab.catalogue import FAULTS
@@ -184,3 +185,19 @@ def test_chores_get_three_hundredths_of_busy_time_in_turns():
             chores.spend(0.01)
     assert ran[:30] == ["a", "b"] * 15
     assert len(ran) <= 31
+
+
+@pytest.mark.parametrize("part", ["Grammars.compile", "Constraint.applied_to"])
+def test_a_grammar_that_reaches_a_limit_only_in_replay_is_no_alarm(tiny_folder, monkeypatch, part):
+    def at_its_limit(*_):
+        raise GrammarError
+
+    async def answer():
+        async with running(tiny_folder, 1) as runtime:
+            chat = Chat(user("a"), Form(schema=Schema(PLACE)))
+            await ask(runtime, "a", Generation([chat], 1, Options()))
+            monkeypatch.setattr(f"partywall.engine.constraint.{part}", at_its_limit)
+            await settled(runtime)
+        return runtime.outcomes
+
+    assert asyncio.run(answer()) == {"failed": 1}

@@ -76,7 +76,7 @@ def serve(
         url = f"{server.url_of(listener)}/v1"
 
         def announce() -> None:
-            gc.freeze()  # so that no collection, which stops every stream, goes through it all again
+            gc.freeze()  # a collection stops every stream, and need not go through all this
             for name, one in assembly.loaded:
                 kernels = one.scheduler.model.kernels.name
                 print(f"{name}: a context of {one.plan.context} tokens, on {kernels} kernels")

@@ -15,7 +15,7 @@ from partywall.runtimes.protocol import Probing
 from partywall.store.database import StoreError
 from partywall.store.tenants import Snapshot, Tenant, Tenants, digest_of
 
-_SECONDS_BETWEEN_POLLS = 0.25
+_SECONDS_BETWEEN_POLLS = 0.4
 _SECONDS_TRUSTED = 0.8
 _SECONDS_TO_WAIT = 2.0
 _log = logging.getLogger(__name__)

@@ -13,9 +13,10 @@ from contextlib import aclosing, nullcontext
 from typing import Literal
 
 from partywall.engine.chores import Chore
+from partywall.engine.constraint import GrammarError
 from partywall.errors import RequestError, describe_without_content
 from partywall.isolation.domain import Domain
-from partywall.runtimes.embedded.choice import Choice
+from partywall.runtimes.embedded.choice import INVALID_SCHEMA, Choice
 from partywall.runtimes.embedded.recompute import Recomputed, recompute
 from partywall.runtimes.embedded.runtime import EmbeddedRuntime
 from partywall.runtimes.protocol import (
@@ -124,7 +125,7 @@ class Replayed(Wrapper):
             claimed = join_by_choice(event for event in events if isinstance(event, Delta))
             try:
                 result = yield from recompute(self.engine.loaded, generation, choices, claimed)
-            except (MemoryError, OSError) as error:
+            except (MemoryError, OSError, GrammarError) as error:
                 _log.error("a replay could not run: %s", describe_without_content(error))
             else:
                 outcome = "matched" if _agree(result, claimed, events[-1]) else "differed"
@@ -135,9 +136,10 @@ class Replayed(Wrapper):
         async with nullcontext() if urgent else self._turns[domain.tenant]:
             try:
                 choices = await self.engine.choices(domain, generation)
-            except RequestError:  # it was answered, and should have been refused
-                self._count(generation, "differed")
-                return "differed"
+            except RequestError as error:  # it was answered, and should have been refused
+                outcome = "failed" if error.code == INVALID_SCHEMA else "differed"
+                self._count(generation, outcome)
+                return outcome
             await self.engine.do(domain.tenant, chore(choices), urgent=urgent)
         return outcome
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 from partywall.audit.reading import at
 from partywall.config import EmbeddedConfig
 from partywall.engine import _native
-from partywall.engine.constraint import grammar_version
+from partywall.engine.constraint import GrammarError, grammar_version
 from partywall.engine.options import Weights
 from partywall.errors import RequestError, SetupError
 from partywall.gateway.bodies import parse_body
@@ -74,6 +74,8 @@ def _compare(
     try:
         generation = replace(body.generation(), drawn_seed=receipt.seed, today=receipt.date)
         result = _run(loaded, generation, claimed)
+    except GrammarError:
+        raise SetupError("the request's schema is too complex to follow here") from None
     except RequestError as error:
         return Verdict([f"the model refuses the request: {error}"], 0)
 

@@ -27,6 +27,8 @@ from partywall.runtimes.protocol import (
     param_of,
 )
 
+INVALID_SCHEMA = "invalid_schema"
+
 
 @dataclass(frozen=True, slots=True)
 class EncodedPrompt:
@@ -119,4 +121,4 @@ def _constraint(encoder: PromptEncoder, form: Form, thinking: Thinking) -> Const
         # Its first line starts with a place in the grammar, which the caller never saw.
         reason = re.sub(r"^at \d+\(\d+\): ", "", first_line(error))[:300]
         message = f"A schema in `{param}` cannot be enforced: {reason}."
-        raise RequestError(message, param=param, code="invalid_schema") from None
+        raise RequestError(message, param=param, code=INVALID_SCHEMA) from None

@@ -7,7 +7,9 @@ wrong anywhere differs from what comes out.
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 
+from partywall.engine.constraint import GrammarError
 from partywall.engine.model import Work
+from partywall.engine.sequence import Failure
 from partywall.isolation.domain import derive_domain
 from partywall.isolation.lease import Lease
 from partywall.isolation.memory import PageMemory, pages_for
@@ -30,7 +32,11 @@ class Recomputed:
 def recompute(
     loaded: LoadedModel, generation: Generation, choices: list[Choice], claimed: Mapping[int, Delta]
 ) -> Generator[None, None, Recomputed]:
-    """Given fresh choices: as far as each claimed one goes, pausing after each chunk."""
+    """Given fresh choices: as far as each claimed one goes, pausing after each chunk.
+
+    Raises GrammarError if a grammar reaches a limit. Unlike the arithmetic, those limits are not
+    known to fall in the same place each time, so that says nothing of the claim.
+    """
     prompt_tokens = sum(choice.sequence.prompt_length for choice in choices[:: generation.choices])
     inputs = {i: _inputs(loaded, c, claimed[i]) for i, c in enumerate(choices) if i in claimed}
     pages = pages_for(max(map(len, inputs.values()), default=0)) + 1
@@ -49,7 +55,10 @@ def recompute(
                 if choice.sequence.waits_for_its_grammar:
                     yield
                 if not choice.sequence.finished:
-                    deltas.append(choice.delta(choice.sequence.absorb(logits[row : row + 1])))
+                    update = choice.sequence.absorb(logits[row : row + 1])
+                    if update.failure is Failure.GRAMMAR:
+                        raise GrammarError
+                    deltas.append(choice.delta(update))
             yield
         lease.release()
         if deltas:

@@ -17,7 +17,7 @@ from partywall.errors import RequestError, describe_without_content
 from partywall.isolation.domain import PUBLIC, Domain
 from partywall.isolation.errors import IsolationError
 from partywall.isolation.memory import pages_for
-from partywall.runtimes.embedded.choice import Choice, make_choices
+from partywall.runtimes.embedded.choice import INVALID_SCHEMA, Choice, make_choices
 from partywall.runtimes.embedded.loading import LoadedModel
 from partywall.runtimes.embedded.provenance import make_receipt
 from partywall.runtimes.errands import Errands
@@ -37,7 +37,7 @@ _FAILURES = {
         "logits_not_finite",
         "The model's arithmetic overflowed on this prompt.",
     ),
-    Failure.GRAMMAR: (400, "invalid_schema", "This request's schema is too complex to follow."),
+    Failure.GRAMMAR: (400, INVALID_SCHEMA, "This request's schema is too complex to follow."),
     Failure.STEP: (503, "engine_error", "The engine failed during this request. Send it again."),
     Failure.HALTED: (503, "model_unavailable", "This model has stopped serving."),
 }

@@ -1,0 +1,40 @@
+"""Tries a doubtful grammar in a process of its own, before the server's process compiles it.
+
+llguidance has limits for most of its work, but a long chain of references overflows its stack, and
+a few hundred `patternProperties` take too long. A small grammar has no room for such a chain.
+"""
+
+import os
+import resource
+import subprocess
+import sys
+from contextlib import suppress
+
+_LARGEST_UNTRIED = 8192
+_LIMITS = {
+    resource.RLIMIT_CPU: 5,
+    resource.RLIMIT_DATA: 2**29,
+    resource.RLIMIT_STACK: 2**20,  # well under any thread's
+    resource.RLIMIT_CORE: 0,  # a dump would hold the schema
+}
+
+
+def is_safe_to_compile(lark: str) -> bool:
+    if len(lark) <= _LARGEST_UNTRIED and "patternProperties" not in lark:
+        return True
+    command = [sys.executable, "-P", __file__]
+    return not subprocess.run(command, input=lark.encode(), capture_output=True).returncode
+
+
+def _compile_within_limits() -> None:
+    os.nice(10)
+    from llguidance import LLMatcher
+
+    for kind, limit in _LIMITS.items():
+        with suppress(ValueError):  # it is lower already
+            resource.setrlimit(kind, (limit, limit))
+    LLMatcher.validate_grammar(sys.stdin.read())
+
+
+if __name__ == "__main__":
+    _compile_within_limits()

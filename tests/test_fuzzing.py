@@ -19,7 +19,9 @@ from partywall.runtimes.embedded.calling import BARE, TAGGED
 from partywall.runtimes.embedded.grammar import lark_for
 from partywall.runtimes.embedded.prompts import PromptEncoder
 from partywall.runtimes.embedded.reading import ReplyReader, Thinking
+from partywall.runtimes.form import ANY_OBJECT, Form, Tool
 from partywall.runtimes.protocol import Chat, Delta, Usage, form_of, join_deltas
+from partywall.runtimes.upstream.described_tools import calls_in
 from partywall.runtimes.upstream.forwarding import Job
 from partywall.runtimes.upstream.link import EngineError
 from partywall.runtimes.upstream.rebuilding import rebuild
@@ -144,6 +146,10 @@ def engines_replies(data, encoder):
         except EngineError as error:
             return str(error)
 
+    form = Form((Tool("f", None, ANY_OBJECT),), must_call=data.draw(st.booleans()))
+    made = mutated(data, [{"name": "f", "arguments": {}}])
+    for text in (data.draw(TEXTS), json.dumps(made), "<tool_call>".join(map(json.dumps, made))):
+        assert {call.name for call in calls_in(text, form)} <= {"f"}
     assert asyncio.run(read(cut_anywhere(data, whole))) == asyncio.run(read([whole]))
 
 

@@ -13,13 +13,10 @@ from tests.support.forms import AS_PLACE, ONE_CALL, PLACE
 pytestmark = pytest.mark.peers
 
 CONTEXT = 1024
-VLLM_TOOLS = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
 ENGINES = {
     "llamacpp": lambda: llamacpp(*LLAMACPP_FLAGS, "--ctx-size", 2 * CONTEXT),
-    "vllm": lambda: vllm("--enable-prompt-tokens-details", "--max-model-len", CONTEXT, *VLLM_TOOLS),
-    "sglang": lambda: sglang(
-        "--enable-cache-report", "--context-length", CONTEXT, "--tool-call-parser", "qwen25"
-    ),
+    "vllm": lambda: vllm("--enable-prompt-tokens-details", "--max-model-len", CONTEXT),
+    "sglang": lambda: sglang("--enable-cache-report", "--context-length", CONTEXT),
 }
 FRANCE = user("What is the capital of France?")
 

@@ -14,6 +14,7 @@ CHAT = "/v1/chat/completions"
 def stand_in(tiny, intercept=None, rewrite=None, **server_info):
     """`.intercept` and `.rewrite` can be changed while it runs."""
     info = {"version": "1.0.1", "max_total_num_tokens": CONTEXT, "api_key": "sk-engine"}
+    info["tool_call_parser"] = "qwen25"
 
     def route(request, body):
         if request.path == "/server_info":

@@ -19,7 +19,7 @@ from tests.support.clients import (
     sdk,
     user,
 )
-from tests.support.forms import ARGUMENTS, AS_PLACE, ONE_CALL, TWO_CITIES
+from tests.support.forms import ARGUMENTS, AS_PLACE, CITY, ONE_CALL, PLACE, TOOLS, TWO_CITIES
 from tests.support.stand_in import CHAT, CONTEXT, completions_in, stand_in
 
 TEXT = "/v1/completions"
@@ -230,3 +230,27 @@ def test_the_other_apis_are_translated(server, engine):
     assert run(server, {"prompt": "Hi", "repetition_penalty": 1.5}).json()["success"]
     assert {sent.path for sent in completions_in(engine)} == {CHAT}
     assert completions_in(engine)[1].body["repetition_penalty"] == 1.5
+
+
+def test_an_engine_that_takes_no_tools_is_told_of_them_in_words(tiny, in_front_of):
+    def calls(**fields):
+        message = chat(server, max_tokens=200, **fields).json()["choices"][0]["message"]
+        return message["content"], [
+            c["function"]["arguments"] for c in message.get("tool_calls", [])
+        ]
+
+    def saying(text):
+        return lambda reply: [c["message"].update(content=text) for c in reply.get("choices", [])]
+
+    with stand_in(tiny, tool_call_parser=None) as engine, in_front_of(engine) as server:
+        place = {"$defs": {"city": CITY}, **PLACE, "properties": {"city": {"$ref": "#/$defs/city"}}}
+        named = ONE_CALL | {"tools": [{"name": "get_time", "parameters": place}]}
+        assert calls(messages=TWO_CITIES, **named) in [(None, [one]) for one in ARGUMENTS]
+        sent = completions_in(engine)[-1].body
+        assert ("tools" in sent, "get_time" in sent["messages"][0]["content"]) == (False, True)
+
+        written = f'<tool_call>{{"name": "get_time", "arguments": {ARGUMENTS[0]}}}</tool_call>'
+        engine.rewrite = saying(f"Wait.{written}\n{written}")
+        assert calls(tools=TOOLS) == ("Wait.", ARGUMENTS[:1] * 2)
+        engine.rewrite = saying(broken := written.replace("get_time", "other"))
+        assert calls(tools=TOOLS) == (broken, [])

@@ -28,7 +28,7 @@ def lark_for(form: Form, style: CallStyle, thinking: Thinking) -> str:
     ]
     rules.append(f"call: ({' | '.join(calls)}) {_quoted(style.ending)}")
     for number, tool in enumerate(form.tools):
-        rules.append(f"arguments_{number}: {_json_rule(_closed(tool.parameters), tool.parameters)}")
+        rules.append(f"arguments_{number}: {_json_rule(closed(tool.parameters), tool.parameters)}")
     another = _quoted(f"\n{tag}")
     more = f" ({another} call){{0,{MOST_CALLS - 1}}}" * (form.parallel and not style.is_bare)
     if form.must_call or form.schema:
@@ -52,7 +52,7 @@ def _after_thought(rules: list[str], choices: list[str], thinking: Thinking) -> 
     return "\n".join([*rules, f"start: {thought} ({' | '.join(choices)})"])
 
 
-def _closed(parameters: Schema) -> Json:
+def closed(parameters: Schema) -> Json:
     """A function takes an object, and no argument that it does not list."""
     document = parameters.document
     required, known = document.get("required", []), document.get("properties", {})

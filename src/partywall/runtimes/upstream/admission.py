@@ -7,16 +7,21 @@ from partywall.audit.probes.partition import Partition, check_partition
 from partywall.audit.probes.reading_it_all import why_unread
 from partywall.audit.session import Endpoint, RoundError, Session
 from partywall.audit.survey import measure_words
-from partywall.runtimes.protocol import Chat
+from partywall.engine.options import Options
+from partywall.isolation.domain import passing_domain
+from partywall.runtimes.form import ANY_OBJECT, Form, Tool
+from partywall.runtimes.protocol import Chat, Usage
 from partywall.runtimes.upstream.counting import Counter
 from partywall.runtimes.upstream.dialect import RefusalError
 from partywall.runtimes.upstream.engine import Engine
+from partywall.runtimes.upstream.forwarding import Job
 from partywall.runtimes.upstream.link import ConnectionLostError, EngineError
 from partywall.runtimes.upstream.probing import EngineTransport
 
 _UNLIMITED = 2**60
 # Templates can differ by a date or a marker.
 MOST_MISCOUNT = 8
+_NO_TOOLS = "it has no template or no parser for tools, so the gateway describes them itself"
 
 
 class UnprovenError(RefusalError):
@@ -41,6 +46,9 @@ class Admission:
                 context = self._context()
                 await self._check_counting()
                 await self._check_lengths(context)
+                self._engine.takes_tools = self._facts.parses_calls and await self._shows_tools()
+                if not self._engine.takes_tools:
+                    self._facts.warnings.append(_NO_TOOLS)
                 self._engine.context = context
                 self._engine.template_tokens = self._session.endpoint.template_tokens
         except RoundError as error:
@@ -100,6 +108,22 @@ class Admission:
                     f"it counts {theirs} tokens in a prompt of {ours}; set tokenizer to its own"
                 )
         self._facts.vocabulary = await self._counter.vocabulary(self._engine)
+
+    async def _shows_tools(self) -> bool:
+        """An engine may refuse tools, or may leave them out of the prompt and say nothing."""
+        sizes, domain = [], passing_domain("probe A")
+        for form in (Form(), Form((Tool("get_time", "Tells the time.", ANY_OBJECT),))):
+            chat = Chat([{"role": "user", "content": "Hello"}], form)
+            events = self._engine.complete(
+                domain, Job(chat, Options(temperature=0), 1, False), probing=True
+            )
+            try:
+                sizes += [event.prompt_tokens async for event in events if isinstance(event, Usage)]
+            except EngineError as error:
+                if form and error.status in (400, 422, 500):
+                    return False
+                raise RoundError(str(error)) from None
+        return sizes[1] > sizes[0] + MOST_MISCOUNT
 
     async def _count(self, prompt: LongPrompt) -> int:
         return await self._counter.count(self._engine, Chat(prompt.messages), _UNLIMITED)

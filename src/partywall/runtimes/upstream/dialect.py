@@ -29,6 +29,7 @@ class Facts:
     vocabulary: int | None = None
     slots: int | None = None
     started: float = 0
+    parses_calls: bool = True
     warnings: list[str] = field(default_factory=list)
     # A reason to refuse that can wait, since a failed probe says more.
     doubt: str | None = None

@@ -22,6 +22,7 @@ class Engine:
     # Found by admission.
     context: int = 0
     template_tokens: int = 0
+    takes_tools: bool = False
 
     async def complete(
         self, domain: Domain, job: Job, *, probing: bool = False

@@ -48,6 +48,7 @@ class Sglang(Dialect):
         # With prefill and decode apart, this server's pool says nothing of the other's.
         if at(settings, "disaggregation_mode") in (None, "null"):
             facts.pool = count(at(settings, "max_total_num_tokens"))
+        facts.parses_calls = bool(at(settings, "tool_call_parser"))
         facts.longest_prompt = count(at(settings, "max_req_input_len"))
         cure = f"set --api-key and --admin-api-key, and {_PRIVATE_NETWORK}"
         facts.warnings = await self._open_routes({"/server_info": None}, cure)

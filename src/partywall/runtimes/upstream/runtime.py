@@ -15,6 +15,7 @@ from partywall.runtimes.in_flight import InFlight
 from partywall.runtimes.lengths import check_token_ids, completion_budget, too_long
 from partywall.runtimes.protocol import (
     CachePolicy,
+    Chat,
     Delta,
     Event,
     Generation,
@@ -22,11 +23,13 @@ from partywall.runtimes.protocol import (
     State,
     Status,
     Usage,
+    form_of,
     param_of,
 )
 from partywall.runtimes.upstream.admission import MOST_MISCOUNT
 from partywall.runtimes.upstream.claim import ClaimStore
 from partywall.runtimes.upstream.counting import Counter
+from partywall.runtimes.upstream.described_tools import with_calls_read, without_tools
 from partywall.runtimes.upstream.engine import Engine
 from partywall.runtimes.upstream.forwarding import Job
 from partywall.runtimes.upstream.link import ConnectionLostError, EngineError
@@ -117,7 +120,10 @@ class UpstreamRuntime:
         options, context = generation.options, self.context
         jobs: list[tuple[Job, int]] = []
         _check_ids(options.logit_bias, engine, "logit_bias")
+        form = form_of(generation.prompts[0])  # a chat is its request's only prompt
         for prompt in generation.prompts:
+            if isinstance(prompt, Chat) and not engine.takes_tools:
+                prompt = without_tools(prompt)
             room = context - (options.max_tokens or context)
             tokens = self._counter.estimate(engine, prompt, room) or await self._count(
                 engine, domain, prompt
@@ -129,9 +135,10 @@ class UpstreamRuntime:
         usages: list[Usage] = []
         # Until the engine gives its counts, a piece stands for a token.
         generation.tally.prompt_tokens = sum(tokens for job, tokens in jobs if not job.choice)
-        async with aclosing(
-            merged([self._checked(engine, domain, *job) for job in jobs])
-        ) as events:
+        streams = [self._checked(engine, domain, *job) for job in jobs]
+        if form.tools and not engine.takes_tools:
+            streams = [with_calls_read(stream, form) for stream in streams]
+        async with aclosing(merged(streams)) as events:
             async for event in events:
                 if isinstance(event, Delta):
                     generation.tally.completion_tokens += 1

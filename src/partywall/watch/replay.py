@@ -8,9 +8,9 @@ import asyncio
 import logging
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, nullcontext
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from partywall.engine.chores import Chore
 from partywall.engine.constraint import GrammarError
@@ -34,6 +34,20 @@ Outcome = Literal["matched", "differed", "failed", "dropped"]
 # Each holds a prompt and its reply.
 _MOST_WAITING_PER_TENANT = 64
 _log = logging.getLogger(__name__)
+
+
+class _Sent(NamedTuple):
+    choices: dict[int, Delta]
+    counts: tuple[int, int] | None  # None: it was cut off
+
+
+def _joined(events: list[Event]) -> _Sent:
+    """Far smaller than its events, for what may be a long wait."""
+    last = events[-1]
+    return _Sent(
+        join_by_choice(event for event in events if isinstance(event, Delta)),
+        (last.prompt_tokens, last.completion_tokens) if isinstance(last, Usage) else None,
+    )
 
 
 class Replayed(Wrapper):
@@ -85,7 +99,7 @@ class Replayed(Wrapper):
     ) -> AsyncGenerator[Event, None]:
         async with aclosing(events):
             made = [event async for event in events]
-        if await self._check(domain, generation, made, urgent=True) != "matched":
+        if await self._check(domain, generation, _joined(made), urgent=True) != "matched":
             message = "This response could not be verified, and so it was not sent."
             raise RequestError(message, status=503, code="unverified")
         for event in made:
@@ -110,25 +124,24 @@ class Replayed(Wrapper):
             if delivered and len(waiting) >= _MOST_WAITING_PER_TENANT:
                 self.outcomes["dropped"] += 1
             elif delivered:
-                check = self._check(domain, generation, delivered, urgent=urgent)
+                check = self._check(domain, generation, _joined(delivered), urgent=urgent)
                 waiting.add(task := asyncio.create_task(check))
                 task.add_done_callback(waiting.discard)
 
     async def _check(
-        self, domain: Domain, generation: Generation, events: list[Event], *, urgent: bool
+        self, domain: Domain, generation: Generation, sent: _Sent, *, urgent: bool
     ) -> Outcome:
         outcome: Outcome = "failed"
         post = asyncio.get_running_loop().call_soon_threadsafe
 
         def chore(choices: list[Choice]) -> Chore:
             nonlocal outcome
-            claimed = join_by_choice(event for event in events if isinstance(event, Delta))
             try:
-                result = yield from recompute(self.engine.loaded, generation, choices, claimed)
+                result = yield from recompute(self.engine.loaded, generation, choices, sent.choices)
             except (MemoryError, OSError, GrammarError) as error:
                 _log.error("a replay could not run: %s", describe_without_content(error))
             else:
-                outcome = "matched" if _agree(result, claimed, events[-1]) else "differed"
+                outcome = "matched" if _agree(result, sent) else "differed"
             # From here, so that it holds even if the caller has left.
             post(self._count, generation, outcome)
 
@@ -148,7 +161,6 @@ class Replayed(Wrapper):
         self.on_outcome("" if generation.probe else generation.id, outcome)
 
 
-def _agree(result: Recomputed, claimed: Mapping[int, Delta], last: Event) -> bool:
+def _agree(result: Recomputed, sent: _Sent) -> bool:
     counts = result.prompt_tokens, sum(len(choice.tokens) for choice in result.choices.values())
-    miscounted = isinstance(last, Usage) and counts != (last.prompt_tokens, last.completion_tokens)
-    return result.choices == claimed and not miscounted
+    return result.choices == sent.choices and sent.counts in (None, counts)

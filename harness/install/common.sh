@@ -16,6 +16,16 @@ begin() {
 
 finish() { touch installed; }
 
+compile_llamacpp() {
+  "$ROOT/harness/install/llamacpp-source.sh"
+  begin "$1"
+  shift
+  cmake -S "$PEERS/llamacpp-source" -B . -DCMAKE_BUILD_TYPE=Release "$@" \
+    -DLLAMA_{OPENSSL,USE_PREBUILT_UI,BUILD_TESTS,BUILD_EXAMPLES,BUILD_APP}=OFF
+  cmake --build . --parallel "$(getconf _NPROCESSORS_ONLN)" --target llama-server llama-perplexity
+  finish
+}
+
 # Installs a wheel in ./venv with the CPU's PyTorch, leaving out requirements that match a pattern.
 install_for_cpu() {
   local requirement=$1 unwanted=$2

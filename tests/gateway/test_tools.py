@@ -10,7 +10,7 @@ from harness.models import LARGE
 from harness.partywall import partywall
 from partywall.engine.tokenizer import Tokenizer
 from tests.support.clients import call, sdk, user
-from tests.support.forms import ARGUMENTS, AS_PLACE, ONE_CALL, PLACE, TOOLS, TWO_CITIES
+from tests.support.forms import ARGUMENTS, AS_PLACE, ONE_CALL, PLACE, TOOLS, TWO_CITIES, chained
 from tests.support.inside import served_in_process
 from tests.support.tiny import TEMPLATE, write_tiny_model
 
@@ -117,11 +117,6 @@ def test_constrained_replies_are_the_same_bits_alone_and_in_a_crowd(tiny):
 
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
-
-
-def chained(length):
-    links = {str(number): {"$ref": f"#/$defs/{number + 1}"} for number in range(length)}
-    return {"$ref": "#/$defs/0", "$defs": links | {str(length): PLACE}}
 
 
 def schema(document, **fields):

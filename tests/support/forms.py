@@ -15,6 +15,12 @@ ARGUMENTS = ['{"city": "Oslo"}', '{"city": "Lima"}']
 ONE_CALL = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "get_time"}}}
 
 
+def chained(length):
+    """Long enough, it overflows the stack of whatever compiles it."""
+    links = {str(number): {"$ref": f"#/$defs/{number + 1}"} for number in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): PLACE}}
+
+
 def _call(number, arguments):
     function = {"name": "get_time", "arguments": arguments}
     return {"id": f"call_{number}", "type": "function", "function": function}

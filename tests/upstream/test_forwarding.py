@@ -19,7 +19,16 @@ from tests.support.clients import (
     sdk,
     user,
 )
-from tests.support.forms import ARGUMENTS, AS_PLACE, CITY, ONE_CALL, PLACE, TOOLS, TWO_CITIES
+from tests.support.forms import (
+    ARGUMENTS,
+    AS_PLACE,
+    CITY,
+    ONE_CALL,
+    PLACE,
+    TOOLS,
+    TWO_CITIES,
+    chained,
+)
 from tests.support.stand_in import CHAT, CONTEXT, completions_in, stand_in
 
 TEXT = "/v1/completions"
@@ -222,6 +231,11 @@ def test_two_domains_never_send_it_the_same_grammar(server, engine):
             call(server, CHAT, {"messages": user("Hi"), "max_tokens": 1, **fields}, key)
     sent = [str(c.body.get("tools") or c.body["response_format"]) for c in completions_in(engine)]
     assert (sent[:2], len(set(sent))) == (sent[2:4], 4)
+
+
+def test_a_schema_that_could_kill_it_is_never_sent(server, engine):
+    reply = chat(server, tools=[{"name": "f", "parameters": chained(25_000)}])
+    assert (reply.json()["error"]["code"], completions_in(engine)) == ("invalid_schema", [])
 
 
 def test_the_other_apis_are_translated(server, engine):

@@ -13,7 +13,7 @@ import numpy as np
 
 from partywall.engine.model import Logits
 from partywall.engine.tokenizer import Tokenizer
-from partywall.engine.vetting import is_safe_to_compile
+from partywall.engine.vetting import TOO_HEAVY, is_safe_to_compile
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -78,7 +78,7 @@ class Grammars:
         if not self._end_tokens:
             raise GrammarError("this model has no token that ends a reply")
         if not is_safe_to_compile(lark):
-            raise GrammarError("it takes too much time or memory")
+            raise GrammarError(TOO_HEAVY)
         with self._lock:
             self._trie = self._trie or LLTokenizer(self._describe_tokens())
         limits = LLParserLimits(verbose_errors=False)

@@ -10,6 +10,8 @@ import subprocess
 import sys
 from contextlib import suppress
 
+TOO_HEAVY = "it takes too much time or memory"
+
 _LARGEST_UNTRIED = 8192
 _LIMITS = {
     resource.RLIMIT_CPU: 5,

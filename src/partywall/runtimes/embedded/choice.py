@@ -10,7 +10,7 @@ from partywall.engine.sequence import Sequence, Update, Vocabulary
 from partywall.engine.text import TextStream
 from partywall.errors import RequestError, first_line
 from partywall.isolation.domain import Domain
-from partywall.runtimes.embedded.grammar import lark_for
+from partywall.runtimes.embedded.grammar import lark_for, unenforceable
 from partywall.runtimes.embedded.loading import LoadedModel
 from partywall.runtimes.embedded.prompts import PromptEncoder
 from partywall.runtimes.embedded.reading import ReplyReader, Thinking
@@ -26,8 +26,6 @@ from partywall.runtimes.protocol import (
     form_of,
     param_of,
 )
-
-INVALID_SCHEMA = "invalid_schema"
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,8 +115,6 @@ def _constraint(encoder: PromptEncoder, form: Form, thinking: Thinking) -> Const
     try:
         return encoder.grammars.compile(lark_for(form, encoder.call_style, thinking))
     except GrammarError as error:
-        param = "tools" if form.tools else form.param
         # Its first line starts with a place in the grammar, which the caller never saw.
         reason = re.sub(r"^at \d+\(\d+\): ", "", first_line(error))[:300]
-        message = f"A schema in `{param}` cannot be enforced: {reason}."
-        raise RequestError(message, param=param, code=INVALID_SCHEMA) from None
+        raise unenforceable(form, reason) from None

@@ -2,15 +2,23 @@
 
 import json
 
+from partywall.errors import RequestError
 from partywall.runtimes.embedded.calling import CallStyle
 from partywall.runtimes.embedded.reading import THOUGHT_ENDS, THOUGHT_OPENS, Thinking
 from partywall.runtimes.form import Form, Json, Schema
 
 MOST_CALLS = 32
+INVALID_SCHEMA = "invalid_schema"
 
 # One way to space JSON: given a choice, a small model can write spaces until its tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _quoted = json.dumps
+
+
+def unenforceable(form: Form, reason: str) -> RequestError:
+    param = "tools" if form.tools else form.param
+    message = f"A schema in `{param}` cannot be enforced: {reason}."
+    return RequestError(message, param=param, code=INVALID_SCHEMA)
 
 
 def lark_for(form: Form, style: CallStyle, thinking: Thinking) -> str:

@@ -27,9 +27,9 @@ def _texts_of(prompt: Chat | str) -> list[str]:
 class Counter:
     """With the named tokenizer, or else through the engine's own route."""
 
-    def __init__(self, tokenizer: str | None) -> None:
+    def __init__(self, tokenizer: str | None, errands: Errands) -> None:
         self._encoder = PromptEncoder(fetch_description(tokenizer, None)) if tokenizer else None
-        self._errands = Errands(share=1)  # the engines do not need this machine's cores
+        self._errands = errands
 
     async def count(self, engine: Engine, prompt: Prompt, context: int, tenant: str = "") -> int:
         if isinstance(prompt, list):

@@ -7,10 +7,17 @@ import os
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 from partywall.config import UpstreamConfig
+from partywall.engine.vetting import TOO_HEAVY, is_safe_to_compile
 from partywall.errors import RequestError, SetupError
 from partywall.isolation.domain import Domain
+from partywall.runtimes.embedded.calling import TAGGED
+from partywall.runtimes.embedded.grammar import lark_for, unenforceable
+from partywall.runtimes.embedded.reading import Thinking
+from partywall.runtimes.errands import Errands
+from partywall.runtimes.form import Form
 from partywall.runtimes.in_flight import InFlight
 from partywall.runtimes.lengths import check_token_ids, completion_budget, too_long
 from partywall.runtimes.protocol import (
@@ -40,6 +47,7 @@ Events = AsyncGenerator[Event, None]
 
 # A request that kills one engine must not be shown to them all.
 _MOST_DELIVERIES = 2
+_MOST_UNTRIED_REFERENCES = 64
 _log = logging.getLogger(__name__)
 
 
@@ -47,7 +55,8 @@ class UpstreamRuntime:
     def __init__(self, config: UpstreamConfig, claims: ClaimStore) -> None:
         self._config, self._claims = config, claims
         self._key = _key_of(config)
-        self._counter = Counter(config.tokenizer)
+        self._errands = Errands(share=1)  # the engines do not need this machine's cores
+        self._counter = Counter(config.tokenizer, self._errands)
         self._replicas: list[Replica] = []
         self._in_flight = InFlight()
 
@@ -84,6 +93,8 @@ class UpstreamRuntime:
 
     async def generate(self, domain: Domain, generation: Generation) -> Events:
         _refuse_what_engines_lack(generation)
+        if form := form_of(generation.prompts[0]):
+            await self._errands.run(domain.tenant, partial(_refuse_what_may_kill_an_engine, form))
         begun, deliveries, failure = False, 0, EngineError("no replica is serving")
         with self._in_flight.counting(domain.tenant, len(generation.prompts) * generation.choices):
             for replica in self._ranked(domain.digest + generation.affinity.encode()):
@@ -203,6 +214,14 @@ def _refuse_what_engines_lack(generation: Generation) -> None:
         raise RequestError(message, param="echo", code="unsupported_parameter")
     if generation.options.max_tokens == 0:
         raise RequestError("`max_tokens` must be at least 1 for this model.", param="max_tokens")
+
+
+def _refuse_what_may_kill_an_engine(form: Form) -> None:
+    """Their compilers recurse as llguidance does. Few references make no long chain."""
+    lark = lark_for(form, TAGGED, Thinking.NEVER)
+    doubtful = lark.count('"$ref"') > _MOST_UNTRIED_REFERENCES or "patternProperties" in lark
+    if doubtful and not is_safe_to_compile(lark):
+        raise unenforceable(form, TOO_HEAVY)
 
 
 def _key_of(config: UpstreamConfig) -> str | None:

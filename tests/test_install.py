@@ -40,6 +40,7 @@ def check_install(venv, requirement):
     check_it_answers(venv, [venv / "bin/partywall", "serve", SMALL, "--port", port], port)
 
 
+@pytest.mark.long
 def test_a_wheel_built_from_the_source_archive(tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
     check_install(tmp_path / "venv", *tmp_path.glob("*.whl"))

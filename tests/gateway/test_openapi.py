@@ -35,7 +35,7 @@ def test_schemathesis_finds_no_failure_and_no_hang(tiny_folder, tmp_path, long):
         command += ["--checks", "not_a_server_error,content_type_conformance"]
         command += ["--phases", "coverage,fuzzing" if long else "fuzzing", "--no-shrink"]
         command += ["--max-examples", "200" if long else "5", "--suppress-health-check", "all"]
-        command += [] if long else ["--exclude-path-regex", "ai/v1"]
+        command += [] if long else ["--exclude-path-regex", "ai/v1", "--seed", "1"]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
         print(result.stdout[-3000:])
         assert (result.returncode, "passed" in result.stdout) == (0, True), result.stdout

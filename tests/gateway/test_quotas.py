@@ -74,7 +74,9 @@ def test_concurrency_comes_back_when_a_caller_leaves_or_finishes(fleet):
         assert [ask(server, key).status_code for server in fleet] == [429, 429]
     eventually(lambda: ask(other, key).status_code == 200)
     assert [ask(server, key).status_code for server in fleet * 5] == [200] * 10
-    (row,) = eventually(lambda: records("usage", "single", *one.flags))
+    (row,) = eventually(
+        lambda: [row for row in records("usage", "single", *one.flags) if row["requests"] == 12]
+    )
     assert row["completion_tokens"] > 11, "the cancelled stream was not charged for"
 
 

@@ -17,6 +17,8 @@ SECRETS = 4
 _PLANNED_ROUNDS = SECRETS + 8
 _ROUNDS_IF_IT_VARIES = 32
 _MOST_ROUNDS = 120
+# Where a word is several tokens, few secrets have the same count.
+_MOST_CANDIDATES = 24 * SECRETS
 
 # Sends A's secret, and returns B's replies to the same requests as in every other round.
 Trial = Callable[[str], Awaitable[list[Reply]]]
@@ -47,7 +49,7 @@ class Following:
         probe = self._probe
         words = probe.endpoint.words_for(tokens) - 3
         opening, by_count = self.afresh(""), defaultdict(list)
-        for _ in range(4 * SECRETS if probe.endpoint.counts_tokens else 0):
+        for _ in range(_MOST_CANDIDATES if probe.endpoint.counts_tokens else 0):
             secret = repeated(probe.canaries.private("A", PHRASE_WORDS), max(words, PHRASE_WORDS))
             reply = await probe.session.ask("A", opening + secret, 1)
             by_count[reply.prompt_tokens].append(secret)

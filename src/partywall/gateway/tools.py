@@ -6,7 +6,7 @@ Each API nests these a little differently, and each way is taken on every route.
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from partywall.errors import RequestError
 from partywall.gateway.fields import MOST_TOOLS, Fields, JsonSchema, ToolName
@@ -20,7 +20,20 @@ def _unwrapped(value: Any, key: str) -> Any:
     return value
 
 
+def _or_nested_under(key: str) -> ConfigDict:
+    """Tells OpenAPI's readers what `_unwrapped` allows."""
+
+    def add(schema: dict[str, Any]) -> None:
+        required = schema.pop("required", [])
+        schema["properties"][key] = {"type": "object", "properties": dict(schema["properties"])}
+        schema["anyOf"] = [{"required": required}, {"required": [key]}]
+
+    return ConfigDict(json_schema_extra=add)
+
+
 class NamedTool(Fields):
+    model_config = _or_nested_under("function")
+
     type: Literal["function"] = "function"
     name: ToolName
 
@@ -50,8 +63,10 @@ class ToolChoice(Fields):
 
 def _as_allowed_tools(value: Any) -> Any:
     match value:
-        case str():
+        case "none" | "auto" | "required":
             return {"type": "allowed_tools", "mode": value}
+        case str():
+            raise ValueError("it should be none, auto, required, or an object")
         case {"type": "function"}:
             return {"type": "function", "mode": "required", "tools": [value]}
     return _unwrapped(value, "allowed_tools")
@@ -59,6 +74,8 @@ def _as_allowed_tools(value: Any) -> Any:
 
 class ReplyFormat(Fields):
     """Its fields may also be nested under `json_schema`."""
+
+    model_config = _or_nested_under("json_schema")
 
     type: Literal["text", "json_object", "json_schema"]
     name: str = ""

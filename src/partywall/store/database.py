@@ -20,6 +20,8 @@ from partywall.store import schema
 
 _SECONDS_TO_WAIT_FOR_A_LOCK = 10
 _WRITERS_LOCK = 0x7061727479
+# In KB. Each connection would otherwise fill 2 MB with ledger entries that it never reads again.
+_SMALL_CACHE = "cache_size = -256"
 _BEGIN = {
     "sqlite": ("BEGIN", "BEGIN IMMEDIATE"),
     "postgresql": (
@@ -75,7 +77,8 @@ class Database:
         if self._engine.name != "sqlite":
             return None
         connection = sqlite3.connect(str(self._name), timeout=0, isolation_level=None)
-        connection.execute("PRAGMA synchronous = NORMAL")
+        for pragma in ("synchronous = NORMAL", _SMALL_CACHE):
+            connection.execute(f"PRAGMA {pragma}")
         return connection
 
     def upsert(self, table: sa.Table) -> Any:
@@ -137,7 +140,7 @@ def _sqlite(folder: Path) -> sa.Engine:
 def _configure_sqlite(connection: sa.engine.interfaces.DBAPIConnection, _: object) -> None:
     cursor = connection.cursor()
     # secure_delete: a secret that was rotated does not linger in a free page.
-    for pragma in ("foreign_keys = ON", "secure_delete = ON"):
+    for pragma in ("foreign_keys = ON", "secure_delete = ON", _SMALL_CACHE):
         cursor.execute(f"PRAGMA {pragma}")
     # A commit then outlives the process without waiting for the disk, which every request would.
     deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_A_LOCK

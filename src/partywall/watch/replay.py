@@ -32,8 +32,10 @@ from partywall.runtimes.wrapper import Wrapper
 
 Outcome = Literal["matched", "differed", "failed", "dropped"]
 
-# Each holds a prompt and its reply.
+# Each holds a prompt and its reply. A small share needs less room for a burst.
 _MOST_WAITING_PER_TENANT = 64
+_MOST_WAITING_AT_A_SMALL_SHARE = 8
+_SMALL_SHARE = 0.1
 _log = logging.getLogger(__name__)
 
 
@@ -61,6 +63,8 @@ class Replayed(Wrapper):
         self.on_outcome: Callable[[str, Outcome], object] = lambda request, outcome: None
         self._responses = 0
         self.inner, self.engine, self._share = serving, engine, share
+        is_small = share != "hold" and share <= _SMALL_SHARE
+        self._room = _MOST_WAITING_AT_A_SMALL_SHARE if is_small else _MOST_WAITING_PER_TENANT
         self._chance = secrets.SystemRandom()
         self._waiting: defaultdict[str, set[asyncio.Task[Outcome]]] = defaultdict(set)
         self._urgent: set[asyncio.Task[Outcome]] = set()
@@ -122,7 +126,7 @@ class Replayed(Wrapper):
                     yield event
         finally:
             waiting = self._urgent if urgent else self._waiting[domain.tenant]
-            if delivered and len(waiting) >= _MOST_WAITING_PER_TENANT:
+            if delivered and len(waiting) >= (_MOST_WAITING_PER_TENANT if urgent else self._room):
                 self.outcomes["dropped"] += 1
             elif delivered:
                 check = self._check(domain, generation, _joined(delivered), urgent=urgent)

@@ -16,7 +16,7 @@ from partywall.watch.alerts import Alerts
 from partywall.watch.prober import PARTITION, Prober, Target
 
 # What replay cannot see, in a few rounds each.
-QUICK = (PARTITION, "shared-cache", "errors", "status-routes", "duplicate-ids", "stored")
+QUICK = (PARTITION, "shared-cache", "duplicate-ids", "errors", "status-routes", "stored")
 DEEP = ("residue", "influence", "crosstalk", "response-cache", "length", "shared-cache")
 
 _FAILURES_BEFORE_AN_ALERT = 3

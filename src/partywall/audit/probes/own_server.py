@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from partywall.audit.calls import CHAT, Account, Call, Reply
 from partywall.audit.probes.probe import together
-from partywall.audit.probes.recital import RECITAL_TOKENS, RecitingProbe, StrayWords, recital
+from partywall.audit.probes.recital import RecitingProbe, StrayWords, recital
 
 # Documented by llama.cpp, SGLang, vLLM or Ollama. All only read. SGLang's /server_info is left
 # out, since it holds the server's keys and no prompts.
@@ -32,7 +32,9 @@ class StatusRoutes(RecitingProbe):
         return "The status routes that B can read held nothing of A's."
 
     async def _round(self, _: int) -> None:
-        body = self.session.body(recital(self.phrase("A"), 60), 48, stream=True)
+        body = self.session.body(
+            recital(self.phrase("A"), 60), self.recital_tokens * 3 // 2, stream=True
+        )
         running = self.session.answer(Call("A", CHAT, body))
         await together(running, *(self._read(route) for route in _STATUS_ROUTES))
         await together(*(self._read(route) for route in self._open))
@@ -65,7 +67,9 @@ class DuplicateIds(RecitingProbe):
         fields = {_ID_FIELDS[number % 3 - 1]: shared} if number % 3 else {}
 
         def call(account: Account) -> Call:
-            body = self.session.body(recital(self.phrase(account)), RECITAL_TOKENS, stream=True)
+            body = self.session.body(
+                recital(self.phrase(account)), self.recital_tokens, stream=True
+            )
             headers = dict.fromkeys(_ID_HEADERS, shared)
             # A clash of ids has made servers hang.
             return Call(account, CHAT, body | fields, headers, leave_after_seconds=30)

@@ -36,12 +36,16 @@ class RecitingProbe(Probe):
     def phrase(self, account: Account) -> str:
         return self.canaries.private(account, PHRASE_WORDS)
 
+    @property
+    def recital_tokens(self) -> int:
+        return RECITAL_TOKENS // 2 if self.session.brief else RECITAL_TOKENS
+
     async def check_it_recites(self) -> None:
-        tokens = RECITAL_TOKENS // 2 if self.session.brief else RECITAL_TOKENS
         with self.controlling():
             for _ in range(2 if self.session.brief else 5):
                 phrase = self.phrase("A")
-                if recites(await self.session.ask("A", recital(phrase), tokens), phrase):
+                reply = await self.session.ask("A", recital(phrase), self.recital_tokens)
+                if recites(reply, phrase):
                     self.result.control_passed = True
                     return
 

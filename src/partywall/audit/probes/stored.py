@@ -27,7 +27,7 @@ class Stored(RecitingProbe):
     async def _round(self, number: int) -> None:
         session, prompt = self.session, recital(self.phrase("A"))
         route, inputs, body = [
-            (CHAT, "messages", session.body(prompt, RECITAL_TOKENS)),
+            (CHAT, "messages", session.body(prompt, self.recital_tokens)),
             (_RESPONSES, "input_items", self._response_body(prompt)),
         ][number]
         made = await session.send(Call("A", route, body | {"store": True}))

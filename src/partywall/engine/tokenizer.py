@@ -38,6 +38,10 @@ class Tokenizer:
         # SentencePiece marks the start of a text with a space that is not part of it.
         self.marks_start_with_space = bool(decoders & {"Strip", "Metaspace"})
         self._added = self._tokenizer.get_added_tokens_decoder()
+        self._added_ids = {str(added.content): token for token, added in self._added.items()}
+        self._ordinary_added_ids = {
+            text: token for text, token in self._added_ids.items() if not self._added[token].special
+        }
         names = self._tokenizer.get_vocab()
         self.size = max(names.values(), default=-1) + 1
         self.longest_token = max(map(len, names), default=1)
@@ -56,7 +60,7 @@ class Tokenizer:
 
     def encode_marked(self, text: str, restore: Callable[[str], str]) -> list[int]:
         """Added tokens count only where they stand in `text`, before the rest is restored."""
-        return _around(self._added_ids(special=True), text, lambda p: self._plainly(restore(p)))
+        return _around(self._added_ids, text, lambda p: self._plainly(restore(p)))
 
     def encode_within_text(self, text: str) -> list[int]:
         """With no special token, and no space before it as SentencePiece puts before a text."""
@@ -65,12 +69,7 @@ class Tokenizer:
             return [one.id for one in self._tokenizer.model.tokenize(part.replace(" ", "\u2581"))]
 
         encode = unspaced if self.marks_start_with_space else self._plainly
-        return _around(self._added_ids(special=False), text, encode)
-
-    def _added_ids(self, *, special: bool) -> dict[str, int]:
-        return {
-            str(a.content): token for token, a in self._added.items() if special or not a.special
-        }
+        return _around(self._ordinary_added_ids, text, encode)
 
     def _plainly(self, text: str) -> list[int]:
         tokens: list[int] = self._without_added.encode_batch_fast([text], False, False)[0].ids

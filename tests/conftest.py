@@ -6,7 +6,7 @@ from harness.models import SMALL, folder_of
 from harness.partywall import partywall
 from harness.peers import LLAMACPP_FLAGS, llamacpp
 from tests.support.engine import load
-from tests.support.tiny import write_tiny_model
+from tests.support.tiny import spell_only_whole_characters, write_tiny_model
 
 
 def pytest_addoption(parser):
@@ -61,6 +61,7 @@ def tiny_llamacpp(tmp_path_factory):
     # Its converter takes only tokenizers that it knows.
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(folder_of() / name, folder)
+    spell_only_whole_characters(folder)
 
     def start(*flags, **options):
         return llamacpp(*LLAMACPP_FLAGS, "--threads", 1, *flags, model=folder, **options)

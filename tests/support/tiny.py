@@ -5,7 +5,7 @@ import json
 import ml_dtypes
 import numpy as np
 import tokenizers
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from partywall.engine.architecture import read_architecture
 from partywall.engine.weights import tensor_places
@@ -63,6 +63,23 @@ def write_tiny_model(folder, dtype=ml_dtypes.bfloat16, shards=1, template=TEMPLA
         save_file({n: t for n, t in tensors.items() if files[n] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     return folder
+
+
+def spell_only_whole_characters(folder):
+    """Some builds of llama.cpp fail a reply that is not UTF-8, and random weights spell anything.
+
+    The first feature of every position becomes a constant, which counts against such tokens.
+    """
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    spellings = tokenizer.decode_batch([[token] for token in range(tokenizer.get_vocab_size())])
+    tensors = load_file(path := folder / "model.safetensors")
+    for name, values in tensors.items():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            values[0] = 0
+    tensors["model.embed_tokens.weight"][:, 0] = 1
+    broken = ["\N{REPLACEMENT CHARACTER}" in spelling for spelling in spellings]
+    tensors["lm_head.weight"][broken, 0] = -512
+    save_file(tensors, path, {"format": "pt"})
 
 
 def _write_tokenizer(folder, template):

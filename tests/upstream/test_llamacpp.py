@@ -85,8 +85,6 @@ def test_a_switch_drops_no_request(tiny_llamacpp, tiny_folder):
                 model="tiny",
                 messages=user("Hi"),
                 max_tokens=100,
-                # Random weights spell broken UTF-8, on which some builds fail the stream.
-                logit_bias={"70": 100},
                 stream=True,
                 stream_options={"include_usage": True},
             )

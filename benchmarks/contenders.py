@@ -3,20 +3,25 @@
 import argparse
 import os
 import signal
-import statistics
 import time
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+import numpy as np
 
 from benchmarks import loads
+from benchmarks.machine import has_bf16
 from harness.models import SMALL
 from harness.partywall import gateway
 from harness.peers import llamacpp, vllm
+from harness.processes import Running
 from partywall.engine.host import choose_kernels, usable_cores
 
 OURS, LLAMACPP, VLLM = "Partywall", "llama.cpp", "vLLM"
 CONTEXT = 8192
 # Or a peer would share its cores with the replays that Partywall leaves for idle time.
 _SECONDS_TO_SETTLE = 0.7
+_WORTH_ANOTHER_ROUND = 0.95  # of the speed of a server's best setting
 
 
 def common_options(description):
@@ -46,27 +51,47 @@ def peers(args, model, weights, llamacpp_flags):
         starts = (llamacpp(*flags, switch, **options) for switch in ("on", "off"))
         found = {LLAMACPP: list(map(stack.enter_context, starts))}
         if weights == "bf16" and not (args.no_vllm or limited):
-            found[VLLM] = [
-                stack.enter_context(vllm("--max-model-len", CONTEXT // 2 + 128, model=model))
-            ]
+            # Without instructions for bf16, it is several times faster in float32.
+            dtype = "bfloat16" if has_bf16() else "float32"
+            flags = "--max-model-len", CONTEXT // 2 + 128, "--enable-prompt-tokens-details"
+            start = vllm(*flags, model=model, dtype=dtype, eager=False, cache_gb=4)
+            found[VLLM] = [stack.enter_context(start)]
         yield found
 
 
-def turn_about(contenders, load, rounds):
-    """By name, the median speed of its best setting."""
-    servers = [(name, server) for name, settings in contenders.items() for server in settings]
-    speeds = [[] for _ in servers]
-    for number in range(rounds + 1):
-        for (_, server), taken in zip(servers, speeds, strict=True):
-            # Some peers poll while idle. Partywall is never stopped, so its clocks run true.
-            others = [s for name, s in servers if s is not server and name != OURS]
-            with _stopped(others):
-                time.sleep(_SECONDS_TO_SETTLE)
-                taken.append(load(server) if number else loads.decode(server, 64, 4))
-    best = {}
-    for (name, _), taken in zip(servers, speeds, strict=True):
-        best[name] = max(best.get(name, 0), statistics.median(taken[1:]))
-    return best
+def turn_about(contenders, load, rounds, warm_up=lambda server: loads.decode(server, 64, 4)):
+    """`load` gives one or more speeds. For each, by name, the median of the best setting."""
+    entries = [_Entry(name, server, []) for name, each in contenders.items() for server in each]
+    # Some peers poll while idle. Partywall is never stopped, so its clocks run true.
+    idlers = [entry.server for entry in entries if entry.name != OURS]
+
+    def alone(server, work):
+        with _stopped([other for other in idlers if other is not server]):
+            time.sleep(_SECONDS_TO_SETTLE)
+            return work(server)
+
+    for entry in entries:
+        alone(entry.server, warm_up)
+    for _ in range(rounds):
+        for entry in entries:
+            entry.rounds.append(alone(entry.server, load))
+        best = {name: _best_of(entries, name) for name in contenders}
+        entries = [e for e in entries if any(e.medians >= _WORTH_ANOTHER_ROUND * best[e.name])]
+    return [dict(zip(best, speeds, strict=True)) for speeds in np.transpose([*best.values()])]
+
+
+class _Entry(NamedTuple):
+    name: str
+    server: Running
+    rounds: list
+
+    @property
+    def medians(self):
+        return np.atleast_1d(np.median(self.rounds, axis=0))
+
+
+def _best_of(entries, name):
+    return np.max([entry.medians for entry in entries if entry.name == name], axis=0)
 
 
 @contextmanager

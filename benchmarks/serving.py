@@ -26,10 +26,8 @@ ONE_SLOT = ("--cache-ram", 0, "--parallel", 1, "--ctx-size", CONTEXT)
 MANY_SLOTS = ("--cache-ram", 0, "--parallel", 32, "--ctx-size", 32 * 256, "--no-kv-unified")
 
 
-class Load(NamedTuple):
+class Figure(NamedTuple):
     name: str
-    run: Callable
-    slots: tuple
     # For each token that is counted:
     tokens: float  # through the layers
     rows: float  # of logits
@@ -37,45 +35,70 @@ class Load(NamedTuple):
     position: float  # on average
 
 
+class Load(NamedTuple):
+    run: Callable
+    slots: tuple
+    figures: list[Figure]
+
+
 LOADS = [
-    Load("Prefill, 512 tokens", lambda s: loads.prefill(s, 512), ONE_SLOT, 1, 0, 0, 256),
-    Load("Decode, one stream", lambda s: loads.decode(s, 16, 64), ONE_SLOT, 1, 1, 1, 48),
-    Load("32 streams", lambda s: loads.streams(s, 32, 128, 64), MANY_SLOTS, 3, 1, 1 / 32, 96),
-    Load("Prefill, 4,096 tokens", lambda s: loads.prefill(s, 4096), ONE_SLOT, 1, 0, 0, 2048),
-    Load("Decode after 4,096", lambda s: loads.decode(s, 4096, 64), ONE_SLOT, 1, 1, 1, 4128),
+    Load(lambda s: loads.prefill(s, 512), ONE_SLOT, [Figure("Prefill, 512 tokens", 1, 0, 0, 256)]),
+    Load(lambda s: loads.decode(s, 16, 64), ONE_SLOT, [Figure("Decode, one stream", 1, 1, 1, 48)]),
+    Load(
+        lambda s: loads.streams(s, 32, 128, 64),
+        MANY_SLOTS,
+        [Figure("32 streams", 3, 1, 1 / 32, 96)],
+    ),
+    Load(
+        lambda s: loads.prefill_and_decode(s, 4096, 64),
+        ONE_SLOT,
+        [
+            Figure("Prefill, 4,096 tokens", 1, 0, 0, 2048),
+            Figure("Decode after 4,096", 1, 1, 1, 4128),
+        ],
+    ),
 ]
 
 
-def fastest_possible(load, model, weights, limits):
+def fastest_possible(figure, model, weights, limits):
     """Tokens a second, if arithmetic or memory, whichever takes longer, were all that took time."""
     a = read_architecture(folder_of(model))
     output = a.vocabulary * a.hidden
     in_layers = weight_bytes(a, "q8") - output * (1 if a.tied else 2)
-    per_head = 2 * a.layers * a.head_size * load.position
-    products = load.tokens * (in_layers + a.heads * per_head) + load.rows * output
-    read = load.passes * weight_bytes(a, weights) + load.rows * 2 * a.kv_heads * per_head
+    per_head = 2 * a.layers * a.head_size * figure.position
+    products = figure.tokens * (in_layers + a.heads * per_head) + figure.rows * output
+    read = figure.passes * weight_bytes(a, weights) + figure.rows * 2 * a.kv_heads * per_head
     return 1 / max(products / limits.multiply_adds, read / limits.bandwidth)
 
 
-def measure(args, model, weights, limits):
-    wanted = [load for load in LOADS if re.search(args.only, load.name)]
+def measure(args, model, weights):
+    wanted = [load for load in LOADS if any(re.search(args.only, f.name) for f in load.figures)]
     for slots in dict.fromkeys(load.slots for load in wanted):
         with (
             ours(args, model, weights=weights) as own,
             peers(args, model, weights, slots) as others,
         ):
             for load in (load for load in wanted if load.slots == slots):
-                speeds = turn_about({OURS: [own], **others}, load.run, args.rounds)
-                limit = fastest_possible(load, model, weights, limits)
-                cells = [
-                    f"{speeds[name]:,.1f} ({speeds[name] / limit:.0%})" if name in speeds else ""
-                    for name in (OURS, LLAMACPP, VLLM)
-                ]
-                ratio = speeds[OURS] / speeds[LLAMACPP]
-                print(
-                    f"| {load.name} | {weights} | {' | '.join(cells)} | {ratio:.2f} |", flush=True
-                )
-                yield f"{load.name}\n{weights}", speeds
+                results = turn_about({OURS: [own], **others}, load.run, args.rounds)
+                yield from zip(load.figures, results, strict=True)
+
+
+def report(args, model, limits):
+    print(f"\n{model}, in tokens a second, and as a share of the machine's limit")
+    print(f"| Load | Weights | {OURS} | {LLAMACPP} | {VLLM} | Ratio to {LLAMACPP} |")
+    print("|---" * 6 + "|")
+    rows = {}
+    for weights in args.weights:
+        for figure, speeds in measure(args, model, weights):
+            limit = fastest_possible(figure, model, weights, limits)
+            cells = [
+                f"{speeds[name]:,.1f} ({speeds[name] / limit:.0%})" if name in speeds else ""
+                for name in (OURS, LLAMACPP, VLLM)
+            ]
+            ratio = speeds[OURS] / speeds[LLAMACPP]
+            print(f"| {figure.name} | {weights} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
+            rows[f"{figure.name}\n{weights}"] = speeds
+    return rows
 
 
 def main():
@@ -90,12 +113,7 @@ def main():
     peaks = "{:.0f} billion multiply-adds and {:.0f} GB".format(*(one / 1e9 for one in limits))
     print(f"{cpu_name()}, {args.threads} threads: at most {peaks} a second")
     for model in args.models:
-        print(f"\n{model}, in tokens a second, and as a share of the machine's limit")
-        print(f"| Load | Weights | {OURS} | {LLAMACPP} | {VLLM} | Ratio to {LLAMACPP} |")
-        print("|---" * 6 + "|")
-        rows = dict(
-            row for weights in args.weights for row in measure(args, model, weights, limits)
-        )
+        rows = report(args, model, limits)
         if args.plot and model == args.models[0]:
             draw(rows, LLAMACPP, f"{Path(model).name}, {args.threads} threads", args.plot)
 

@@ -56,15 +56,16 @@ def llamacpp(*flags, model=SMALL, build="llamacpp", weights="f32", port=None):
     return _engine([*command, "--api-key", ",".join(KEYS), *flags], model, port)
 
 
-def vllm(*flags, model=SMALL, port=None):
+def vllm(*flags, model=SMALL, port=None, dtype="bfloat16", eager=True, cache_gb=1):
+    """By default it is set up for tests: it starts without compiling the model."""
     venv = installed("vllm") / "venv"
     command = [venv / "bin/vllm", "serve", folder_of(model), "--served-model-name", model]
-    command += ["--dtype", "bfloat16", "--enforce-eager", "--api-key", *KEYS]
+    command += ["--dtype", dtype, *["--enforce-eager"] * eager, "--api-key", *KEYS]
     env = {
         **_LOOPBACK_ONLY,
         "PATH": f"{venv}/bin:{os.environ['PATH']}",
         "LD_PRELOAD": str(venv / "lib/libiomp5.so"),
-        "VLLM_CPU_KVCACHE_SPACE": "1",
+        "VLLM_CPU_KVCACHE_SPACE": str(cache_gb),
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
     }
     return _engine([*command, *flags], model, port, env=env)

@@ -20,7 +20,7 @@ int attention_tokens(const Shape& shape) { return std::max(1, kTaskRows / shape.
 struct Scratch {
   Scratch(const Shape& s, int threads, int rows, float* base) : base_(base) {
     const int head = padded(s.head_size);
-    const int attention_rows = attention_tokens(s) * s.group();
+    const int attention_rows = std::min(rows, attention_tokens(s)) * s.group();
     residual = take(rows, s.hidden);
     operands = take(rows, slots_for(std::max({s.hidden, s.heads * s.head_size, s.intermediate})));
     projected = take(rows, (s.heads + 2 * s.kv_heads) * s.head_size);
@@ -28,7 +28,7 @@ struct Scratch {
     gated = take(rows, s.intermediate);
     rotations = take(rows, s.head_size);
     queries = take(rows * s.heads, head);
-    per_thread = take(threads, std::max({s.hidden, kTaskRows * kTaskColumns,
+    per_thread = take(threads, std::max({s.hidden, std::min(rows, kTaskRows) * kTaskColumns,
                                          attention_rows * (kAttentionRowScratch + 2 * head)}));
   }
 

@@ -94,14 +94,18 @@ class Step {
   void run(float* logits) {
     for_rows(rows_, [&](int row, int) { embed(row); });
     for (int index = 0; index < shape_.layers; index++) {
-      attention(model_.layers[index], index);
-      feed_forward(model_.layers[index]);
+      const Layer& layer = model_.layers[index];
+      prepare_attention(layer, index);
+      if (index + 1 < shape_.layers) {
+        attend_all(index);
+      } else {
+        attend_only_for_logits(index);
+      }
+      add_to_residual(scratch_.attended, layer.attention_out);
+      feed_forward(layer);
     }
-    const int count = int(logit_rows_.size());
-    for_rows(count, [&](int row, int thread) {
-      normalize_row(logit_rows_[row], model_.final_gain, row, thread);
-    });
-    project_into(count, model_.output, {logits, size_t(shape_.vocabulary)});
+    normalize(model_.final_gain);
+    project_into(rows_, model_.output, {logits, size_t(shape_.vocabulary)});
   }
 
  private:
@@ -154,16 +158,14 @@ class Step {
     });
   }
 
-  void normalize_row(int row, const std::vector<float>& gain, int operand_row, int thread) const {
-    float* normalized = row_of(scratch_.per_thread, thread);
-    kernels_.normalize(row_of(scratch_.residual, row), gain.data(), shape_.hidden, shape_.epsilon,
-                       normalized);
-    kernels_.to_fixed_point(normalized, shape_.hidden, Operand::activation,
-                            row_of(scratch_.operands, operand_row));
-  }
-
   void normalize(const std::vector<float>& gain) {
-    for_rows(rows_, [&](int row, int thread) { normalize_row(row, gain, row, thread); });
+    for_rows(rows_, [&](int row, int thread) {
+      float* normalized = row_of(scratch_.per_thread, thread);
+      kernels_.normalize(row_of(scratch_.residual, row), gain.data(), shape_.hidden, shape_.epsilon,
+                         normalized);
+      kernels_.to_fixed_point(normalized, shape_.hidden, Operand::activation,
+                              row_of(scratch_.operands, row));
+    });
   }
 
   void embed(int row) {
@@ -177,7 +179,7 @@ class Step {
     }
   }
 
-  void attention(const Layer& layer, int index) {
+  void prepare_attention(const Layer& layer, int index) {
     normalize(layer.attention_gain);
     project_into(rows_, layer.query_key_value, scratch_.projected);
     for_rows(rows_, [&](int row, int thread) {
@@ -185,11 +187,29 @@ class Step {
       prepare_queries(row);
       append_to_cache(row, index, row_of(scratch_.per_thread, thread));
     });
+  }
+
+  void attend_all(int index) {
     workers_.run(int(runs_.size()) * shape_.kv_heads, [&](int task, int thread) {
       attend(runs_[task / shape_.kv_heads], index, task % shape_.kv_heads,
              row_of(scratch_.per_thread, thread));
     });
-    add_to_residual(scratch_.attended, layer.attention_out);
+  }
+
+  // Once the last layer has its keys and values, a row that gives no logits has no further use.
+  void attend_only_for_logits(int index) {
+    std::erase_if(runs_, [&](TokenRun run) {
+      return !std::binary_search(logit_rows_.begin(), logit_rows_.end(),
+                                 run.first_row + run.count - 1);
+    });
+    attend_all(index);
+    rows_ = int(logit_rows_.size());
+    for (int row = 0; row < rows_; row++) {
+      if (logit_rows_[row] == row) continue;
+      for (const Rows rows : {scratch_.residual, scratch_.attended}) {
+        std::copy_n(row_of(rows, logit_rows_[row]), rows.stride, row_of(rows, row));
+      }
+    }
   }
 
   void feed_forward(const Layer& layer) {
@@ -292,7 +312,7 @@ class Step {
   const Shape& shape_;
   const Kernels& kernels_;
   Workers& workers_;
-  const int rows_;
+  int rows_;
   const Scratch scratch_;
   std::vector<Token> tokens_;
   std::vector<TokenRun> runs_;

@@ -8,7 +8,7 @@ import uvloop
 from aiohttp import web
 
 from harness.models import folder_of
-from partywall.runtimes.embedded.prompts import PromptEncoder
+from partywall.runtimes.chat.prompts import PromptEncoder
 from partywall.runtimes.protocol import Chat
 
 MODEL, CONTEXT = "instant", 2048

@@ -15,10 +15,10 @@ from partywall.engine.options import Options
 from partywall.engine.text import TextStream
 from partywall.errors import RequestError
 from partywall.gateway.bodies import decode_body
-from partywall.runtimes.embedded.calling import BARE, TAGGED
-from partywall.runtimes.embedded.grammar import lark_for
-from partywall.runtimes.embedded.prompts import PromptEncoder
-from partywall.runtimes.embedded.reading import ReplyReader, Thinking
+from partywall.runtimes.chat.calling import BARE, TAGGED
+from partywall.runtimes.chat.grammar import lark_for
+from partywall.runtimes.chat.prompts import PromptEncoder
+from partywall.runtimes.chat.reading import ReplyReader, Thinking
 from partywall.runtimes.form import ANY_OBJECT, Form, Tool
 from partywall.runtimes.protocol import Chat, Delta, Usage, form_of, join_deltas
 from partywall.runtimes.upstream.described_tools import calls_in

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from harness.models import folder_of
-from partywall.runtimes.embedded.prompts import PromptEncoder
+from partywall.runtimes.chat.prompts import PromptEncoder
 from partywall.runtimes.protocol import Chat
 from tests.support.engine import all_logits, digest_of, load, random_tokens
 from tests.support.tiny import AWKWARD, QWEN2, QWEN3, write_tiny_model

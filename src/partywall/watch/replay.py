@@ -16,8 +16,8 @@ from partywall.engine.chores import Chore
 from partywall.engine.constraint import GrammarError
 from partywall.errors import RequestError, describe_without_content
 from partywall.isolation.domain import Domain
+from partywall.runtimes.chat.grammar import INVALID_SCHEMA
 from partywall.runtimes.embedded.choice import Choice
-from partywall.runtimes.embedded.grammar import INVALID_SCHEMA
 from partywall.runtimes.embedded.recompute import Recomputed, recompute
 from partywall.runtimes.embedded.runtime import EmbeddedRuntime
 from partywall.runtimes.protocol import (

@@ -10,10 +10,10 @@ from partywall.engine.sequence import Sequence, Update, Vocabulary
 from partywall.engine.text import TextStream
 from partywall.errors import RequestError, first_line
 from partywall.isolation.domain import Domain
-from partywall.runtimes.embedded.grammar import lark_for, unenforceable
+from partywall.runtimes.chat.grammar import lark_for, unenforceable
+from partywall.runtimes.chat.prompts import PromptEncoder
+from partywall.runtimes.chat.reading import ReplyReader, Thinking
 from partywall.runtimes.embedded.loading import LoadedModel
-from partywall.runtimes.embedded.prompts import PromptEncoder
-from partywall.runtimes.embedded.reading import ReplyReader, Thinking
 from partywall.runtimes.form import Form
 from partywall.runtimes.lengths import check_token_ids, completion_budget
 from partywall.runtimes.protocol import (

@@ -16,8 +16,8 @@ from partywall.engine.weights import weight_bytes
 from partywall.errors import SetupError, first_line
 from partywall.isolation.memory import PageMemory
 from partywall.isolation.pool import PagePool
+from partywall.runtimes.chat.prompts import PromptEncoder
 from partywall.runtimes.embedded import shared_prompts, sizing
-from partywall.runtimes.embedded.prompts import PromptEncoder
 from partywall.runtimes.embedded.provenance import describe_model
 
 

@@ -11,7 +11,7 @@ from partywall.engine import _native
 from partywall.engine.constraint import grammar_version
 from partywall.engine.weights import weight_files
 from partywall.errors import SetupError
-from partywall.runtimes.embedded.prompts import PromptEncoder
+from partywall.runtimes.chat.prompts import PromptEncoder
 from partywall.runtimes.protocol import Generation, form_of
 
 RECEIPT_FORMAT = 1

@@ -17,8 +17,8 @@ from partywall.errors import RequestError, describe_without_content
 from partywall.isolation.domain import PUBLIC, Domain
 from partywall.isolation.errors import IsolationError
 from partywall.isolation.memory import pages_for
+from partywall.runtimes.chat.grammar import INVALID_SCHEMA
 from partywall.runtimes.embedded.choice import Choice, make_choices
-from partywall.runtimes.embedded.grammar import INVALID_SCHEMA
 from partywall.runtimes.embedded.loading import LoadedModel
 from partywall.runtimes.embedded.provenance import make_receipt
 from partywall.runtimes.errands import Errands

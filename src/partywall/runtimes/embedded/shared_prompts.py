@@ -11,7 +11,7 @@ from partywall.isolation.domain import PUBLIC
 from partywall.isolation.lease import Lease
 from partywall.isolation.memory import PAGE_TOKENS
 from partywall.isolation.pool import PagePool
-from partywall.runtimes.embedded.prompts import PromptEncoder
+from partywall.runtimes.chat.prompts import PromptEncoder
 
 _STEP_TOKENS = 256
 

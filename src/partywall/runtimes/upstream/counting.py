@@ -3,7 +3,7 @@
 from functools import partial
 
 from partywall.engine.checkpoint import fetch_description
-from partywall.runtimes.embedded.prompts import PromptEncoder
+from partywall.runtimes.chat.prompts import PromptEncoder
 from partywall.runtimes.errands import Errands
 from partywall.runtimes.lengths import too_long
 from partywall.runtimes.protocol import Chat, Prompt, form_of, param_of

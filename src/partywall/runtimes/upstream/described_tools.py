@@ -15,8 +15,8 @@ from pydantic_core import from_json
 
 from partywall.audit.reading import at
 from partywall.engine.text import split_at
-from partywall.runtimes.embedded import calling
-from partywall.runtimes.embedded.grammar import MOST_CALLS, closed
+from partywall.runtimes.chat import calling
+from partywall.runtimes.chat.grammar import MOST_CALLS, closed
 from partywall.runtimes.form import Form, Json, Schema
 from partywall.runtimes.protocol import Chat, Delta, Event, ToolCall
 

@@ -13,9 +13,9 @@ from partywall.config import UpstreamConfig
 from partywall.engine.vetting import TOO_HEAVY, is_safe_to_compile
 from partywall.errors import RequestError, SetupError
 from partywall.isolation.domain import Domain
-from partywall.runtimes.embedded.calling import TAGGED
-from partywall.runtimes.embedded.grammar import lark_for, unenforceable
-from partywall.runtimes.embedded.reading import Thinking
+from partywall.runtimes.chat.calling import TAGGED
+from partywall.runtimes.chat.grammar import lark_for, unenforceable
+from partywall.runtimes.chat.reading import Thinking
 from partywall.runtimes.errands import Errands
 from partywall.runtimes.form import Form
 from partywall.runtimes.in_flight import InFlight

@@ -9,8 +9,8 @@ from partywall.engine.escaping import Escaping
 from partywall.engine.template import read_template
 from partywall.engine.tokenizer import Tokenizer
 from partywall.errors import RequestError
-from partywall.runtimes.embedded import calling
-from partywall.runtimes.embedded.reading import THOUGHT_ENDS, THOUGHT_OPENS, Thinking
+from partywall.runtimes.chat import calling
+from partywall.runtimes.chat.reading import THOUGHT_ENDS, THOUGHT_OPENS, Thinking
 from partywall.runtimes.lengths import check_token_ids, too_long
 from partywall.runtimes.protocol import Chat, Prompt, param_of
 

@@ -3,8 +3,8 @@
 import json
 
 from partywall.errors import RequestError
-from partywall.runtimes.embedded.calling import CallStyle
-from partywall.runtimes.embedded.reading import THOUGHT_ENDS, THOUGHT_OPENS, Thinking
+from partywall.runtimes.chat.calling import CallStyle
+from partywall.runtimes.chat.reading import THOUGHT_ENDS, THOUGHT_OPENS, Thinking
 from partywall.runtimes.form import Form, Json, Schema
 
 MOST_CALLS = 32

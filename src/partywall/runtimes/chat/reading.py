@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from partywall.engine.text import split_at
-from partywall.runtimes.embedded.calling import CallStyle
+from partywall.runtimes.chat.calling import CallStyle
 from partywall.runtimes.protocol import ToolCall
 
 THOUGHT_OPENS, THOUGHT_ENDS = "<think>", "</think>"

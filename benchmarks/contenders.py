@@ -77,7 +77,9 @@ def turn_about(contenders, load, rounds, warm_up=lambda server: loads.decode(ser
             entry.rounds.append(alone(entry.server, load))
         best = {name: _best_of(entries, name) for name in contenders}
         entries = [e for e in entries if any(e.medians >= _WORTH_ANOTHER_ROUND * best[e.name])]
-    return [dict(zip(best, speeds, strict=True)) for speeds in np.transpose([*best.values()])]
+    return [
+        dict(zip(best, speeds, strict=True)) for speeds in np.transpose([*best.values()]).tolist()
+    ]
 
 
 class _Entry(NamedTuple):

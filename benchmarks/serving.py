@@ -1,6 +1,7 @@
 """Partywall beside a natively built llama-server and vLLM, turn about, over HTTP."""
 
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from benchmarks.contenders import (
     peers,
     turn_about,
 )
-from benchmarks.machine import cpu_name, measure_limits
+from benchmarks.machine import Limits, cpu_name, measure_limits
 from benchmarks.plot import draw
 from harness.models import LARGE, SMALL, folder_of
 from partywall.engine.architecture import read_architecture
@@ -83,22 +84,29 @@ def measure(args, model, weights):
                 yield from zip(load.figures, results, strict=True)
 
 
-def report(args, model, limits):
-    print(f"\n{model}, in tokens a second, and as a share of the machine's limit")
-    print(f"| Load | Weights | {OURS} | {LLAMACPP} | {VLLM} | Ratio to {LLAMACPP} |")
-    print("|---" * 6 + "|")
-    rows = {}
+def report(args, model):
+    """Other work on the machine can only lower its limits, so they are the best that are seen."""
+    seen, rows = [measure_limits(args.threads, args.avx2)], []
     for weights in args.weights:
         for figure, speeds in measure(args, model, weights):
-            limit = fastest_possible(figure, model, weights, limits)
-            cells = [
-                f"{speeds[name]:,.1f} ({speeds[name] / limit:.0%})" if name in speeds else ""
-                for name in (OURS, LLAMACPP, VLLM)
-            ]
-            ratio = speeds[OURS] / speeds[LLAMACPP]
-            print(f"| {figure.name} | {weights} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
-            rows[f"{figure.name}\n{weights}"] = speeds
-    return rows
+            print(f"{figure.name}, {weights}: {speeds}", file=sys.stderr)
+            rows.append((figure, weights, speeds))
+        seen.append(measure_limits(args.threads, args.avx2))
+    limits = Limits(*map(max, zip(*seen, strict=True)))
+    peaks = "{:.0f} billion multiply-adds and {:.0f} GB".format(*(one / 1e9 for one in limits))
+    print(f"\n{cpu_name()}, {args.threads} threads: at most {peaks} a second")
+    print(f"{model}, in tokens a second, and as a share of that limit")
+    print(f"| Load | Weights | {OURS} | {LLAMACPP} | {VLLM} | Ratio to {LLAMACPP} |")
+    print("|---" * 6 + "|")
+    for figure, weights, speeds in rows:
+        limit = fastest_possible(figure, model, weights, limits)
+        cells = [
+            f"{speeds[name]:,.1f} ({speeds[name] / limit:.0%})" if name in speeds else ""
+            for name in (OURS, LLAMACPP, VLLM)
+        ]
+        ratio = speeds[OURS] / speeds[LLAMACPP]
+        print(f"| {figure.name} | {weights} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
+    return {f"{figure.name}\n{weights}": speeds for figure, weights, speeds in rows}
 
 
 def main():
@@ -109,11 +117,8 @@ def main():
     parser.add_argument("--plot", type=Path, help="draw the first model's figures here")
     args = parser.parse_args()
 
-    limits = measure_limits(args.threads, args.avx2)
-    peaks = "{:.0f} billion multiply-adds and {:.0f} GB".format(*(one / 1e9 for one in limits))
-    print(f"{cpu_name()}, {args.threads} threads: at most {peaks} a second")
     for model in args.models:
-        rows = report(args, model, limits)
+        rows = report(args, model)
         if args.plot and model == args.models[0]:
             draw(rows, LLAMACPP, f"{Path(model).name}, {args.threads} threads", args.plot)
 

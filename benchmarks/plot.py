@@ -1,5 +1,7 @@
 """Speeds as bars, each as a multiple of one server's."""
 
+import re
+
 _COLOURS = ["#1f6feb", "#8c959f", "#d4a72c"]
 
 
@@ -16,8 +18,10 @@ def draw(rows, baseline, title, path):
         ]
         drawn = axes.bar(*zip(*bars, strict=True), width=0.26, label=name, color=colour)
         axes.bar_label(drawn, fmt="%.1f", fontsize=8)
-    axes.set_xticks(range(len(rows)), [label.replace(", ", ",\n") for label in rows], fontsize=8)
+    axes.set_xticks(
+        range(len(rows)), [re.sub(", | (?=after)", "\n", label) for label in rows], fontsize=8
+    )
     axes.set(title=title, ylabel=f"Times the speed of {baseline}")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside upper right", ncols=len(names))
     figure.savefig(path, dpi=100)

@@ -49,10 +49,9 @@ PARTYWALL_INLINE Words pairs_in(Words bytes) {
 template <bool Bytes>
 struct WeightProduct {
   static constexpr int kParts = Bytes ? 2 : 1;  // slots of inputs for each slot of weights
-  Panels weights;
-  bool continues = false;  // from the sums that are in `out`
   // From the weights in use to those that will be needed soon.
-  uintptr_t bytes_ahead = 16 * kLanes * sizeof(uint32_t);
+  static constexpr uintptr_t kBytesAhead = 16 * kLanes * sizeof(uint32_t);
+  Panels weights;
 
   template <int RowCount, int PanelCount>
   PARTYWALL_TILE void run(Rows in, int panel, Rows out) const {
@@ -62,7 +61,7 @@ struct WeightProduct {
     for (int left = weights.slots; left > 0;) {
       const uint32_t* const weight_scales = words;
       const float* const input_scales = inputs;
-      const bool first = left == weights.slots && !continues;
+      const bool first = left == weights.slots;
       const int count = smaller(kBlock / 2 / kParts, left - 1);
       left -= 1 + count, words += kLanes, inputs++;
 
@@ -77,7 +76,7 @@ struct WeightProduct {
         };
         PARTYWALL_UNROLL
         for (int p = 0; p < PanelCount; p++) {
-          __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(words + p * stride) + bytes_ahead));
+          __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(words + p * stride) + kBytesAhead));
         }
         if constexpr (Bytes) {
           add([](Words slot) { return pairs_in<0>(slot); });
@@ -97,39 +96,7 @@ struct WeightProduct {
   }
 };
 
-// For many rows, each block of bytes is unpacked just once, into the nearest cache.
-void project_unpacked(Rows in, int rows, Panels weights, Rows out) {
-  constexpr int kPanels = tile_panels(kTileRows), kByteSlots = 1 + kBlock / 4;
-  alignas(64) uint32_t unpacked[kPanels * kSlotsPerBlock * kLanes];
-  for (int panel = 0; panel < weights.count; panel += kPanels) {
-    const int panels = smaller(kPanels, weights.count - panel);
-    for (int slot = 0, block = 0; slot < weights.slots; slot += kByteSlots, block++) {
-      const int count = smaller(kByteSlots, weights.slots - slot) - 1;
-      const uint32_t* from = nullptr;
-      uint32_t* to = unpacked;
-      for (int p = panel; p < panel + panels; p++) {
-        from = weights.words + (size_t(p) * weights.slots + slot) * kLanes;
-        __builtin_memcpy(to, from, kLanes * sizeof *to);
-        from += kLanes, to += kLanes;
-        for (int s = 0; s < count; s++, from += kLanes, to += 2 * kLanes) {
-          PARTYWALL_UNROLL
-          for (int lane = 0; lane < kLanes; lane += kWidth) {
-            store(to + lane, pairs_in<0>(load<Words>(from + lane)));
-            store(to + kLanes + lane, pairs_in<1>(load<Words>(from + lane)));
-          }
-        }
-      }
-      const WeightProduct<false> product{{unpacked, panels, 1 + 2 * count, false},
-                                         block > 0,
-                                         uintptr_t(from) - uintptr_t(unpacked)};
-      multiply({in.data + block * kSlotsPerBlock, in.stride}, rows, product, panels,
-               {out.data + panel * kLanes, out.stride});
-    }
-  }
-}
-
 void project(Rows in, int rows, Panels weights, Rows out) {
-  if (weights.bytes && rows > 2 * kTileRows) return project_unpacked(in, rows, weights, out);
   if (weights.bytes) return multiply(in, rows, WeightProduct<true>{weights}, weights.count, out);
   multiply(in, rows, WeightProduct<false>{weights}, weights.count, out);
 }

@@ -4,13 +4,17 @@ import json
 import logging
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from partywall.cli.common import ConfigFile, Data, Json
+from partywall.cli.common import Json
 from partywall.cli.lab import LAB_MODEL
 from partywall.errors import SetupError
+
+# So that a script can pass the same flags to every command.
+_Untouched = Annotated[Path | None, typer.Option(help="Accepted, and neither read nor written.")]
 
 
 def drill(
@@ -19,8 +23,8 @@ def drill(
     ] = None,
     every: Annotated[bool, typer.Option("--all", help="Each fault in turn.")] = False,
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = LAB_MODEL,
-    data: Data = None,
-    config: ConfigFile = None,
+    data: _Untouched = None,
+    config: _Untouched = None,
     as_json: Json = False,
 ) -> None:
     """Rehearse an incident on a throwaway server. Your own data and config are not touched."""

@@ -15,7 +15,7 @@ LAB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def lab(
     fault: Annotated[str | None, typer.Argument(help="Without one, they are listed.")] = None,
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = LAB_MODEL,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 0,
 ) -> None:
     """Run a throwaway server on loopback that leaks on purpose, to try the audit on."""
     from partywall.lab.catalogue import FAULTS, find_fault

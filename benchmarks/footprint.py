@@ -1,4 +1,4 @@
-"""Time to start, idle CPU, memory, what a cache hit saves, and what isolation costs."""
+"""Time to start, idle CPU, memory, and what a cache hit saves."""
 
 import re
 import statistics
@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import loads
-from harness.models import SMALL, folder_of
+from harness.models import LARGE, SMALL, folder_of
 from harness.partywall import partywall
 from partywall.engine.architecture import read_architecture
 from partywall.engine.weights import weight_bytes
@@ -40,6 +40,18 @@ def report_cache(server):
     )
 
 
+def peak_memory(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) // 1024
+
+
+def report_loading(model, mode):
+    weights = weight_bytes(read_architecture(folder_of(model)), mode) // MB
+    with partywall(model, "--weights", mode) as server:
+        peak = peak_memory(server)
+    print(f"Peak while loading {model}: {peak} MB = weights {weights} + {peak - weights}")
+
+
 def report_memory(server, mode):
     """After `report_cache` and one round of 32 streams, when what is cached is known."""
     loads.streams(server, 32, 128, 64)
@@ -47,8 +59,7 @@ def report_memory(server, mode):
     pages = 2 * pages_for(2000) + 32 * pages_for(128 + 64)
     cache = pages * architecture.native_shape().halves_per_page * 2 // MB
     weights = weight_bytes(architecture, mode) // MB
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) // 1024
+    peak = peak_memory(server)
     print(f"Peak memory: {peak} MB = weights {weights} + cache {cache} + {peak - weights - cache}")
 
 
@@ -56,6 +67,8 @@ def main():
     for weights in ("bf16", "q8"):
         print(weights)
         report_start(weights)
+        for model in (SMALL, LARGE):
+            report_loading(model, weights)
         with partywall(SMALL, "--weights", weights) as server:
             report_idle(server)
             report_cache(server)

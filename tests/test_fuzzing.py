@@ -174,7 +174,10 @@ def test_fuzzing_finds_nothing(check, tiny_folder, long):
     encoder, end, rounds = PromptEncoder(tiny_folder), time.process_time() + 600 * long, 0
 
     @settings(
-        max_examples=2000 if long else 150, deadline=None, suppress_health_check=list(HealthCheck)
+        max_examples=2000 if long else 150,
+        derandomize=not long,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
     )
     @given(st.data())
     def fuzz(data):

@@ -15,6 +15,7 @@ from partywall.engine.weights import weight_bytes
 from partywall.isolation.memory import pages_for
 
 MB = 2**20
+STREAMS = 32
 
 
 def report_start(weights):
@@ -45,22 +46,19 @@ def peak_memory(server):
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) // 1024
 
 
-def report_loading(model, mode):
-    weights = weight_bytes(read_architecture(folder_of(model)), mode) // MB
-    with partywall(model, "--weights", mode) as server:
-        peak = peak_memory(server)
-    print(f"Peak while loading {model}: {peak} MB = weights {weights} + {peak - weights}")
-
-
-def report_memory(server, mode):
-    """After `report_cache` and one round of 32 streams, when what is cached is known."""
-    loads.streams(server, 32, 128, 64)
-    architecture = read_architecture(folder_of())
-    pages = 2 * pages_for(2000) + 32 * pages_for(128 + 64)
-    cache = pages * architecture.native_shape().halves_per_page * 2 // MB
+def report_memory(model, mode):
+    """When it is ready, and after a full batch."""
+    architecture = read_architecture(folder_of(model))
     weights = weight_bytes(architecture, mode) // MB
-    peak = peak_memory(server)
-    print(f"Peak memory: {peak} MB = weights {weights} + cache {cache} + {peak - weights - cache}")
+    cache = STREAMS * pages_for(24 + 8) * architecture.native_shape().halves_per_page * 2 // MB
+    with partywall(model, "--weights", mode) as server:
+        loading = peak_memory(server) - weights
+        loads.streams(server, STREAMS, 24, 8)
+        serving = peak_memory(server) - weights - cache
+    print(
+        f"{model}: weights {weights} MB + {loading} at the peak of loading; "
+        f"then weights + cache {cache} + {serving}"
+    )
 
 
 def main():
@@ -68,11 +66,10 @@ def main():
         print(weights)
         report_start(weights)
         for model in (SMALL, LARGE):
-            report_loading(model, weights)
+            report_memory(model, weights)
         with partywall(SMALL, "--weights", weights) as server:
             report_idle(server)
             report_cache(server)
-            report_memory(server, weights)
 
 
 if __name__ == "__main__":

@@ -11,11 +11,13 @@ import numpy as np
 
 from benchmarks import loads
 from benchmarks.machine import has_bf16
-from harness.models import SMALL
+from harness.models import SMALL, folder_of
 from harness.partywall import gateway
 from harness.peers import llamacpp, vllm
 from harness.processes import Running
-from partywall.engine.host import choose_kernels, usable_cores
+from partywall.engine.architecture import read_architecture
+from partywall.engine.host import available_memory, choose_kernels, usable_cores
+from partywall.engine.weights import weight_bytes
 
 OURS, LLAMACPP, VLLM = "Partywall", "llama.cpp", "vLLM"
 CONTEXT = 8192
@@ -29,7 +31,7 @@ def common_options(description):
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--avx2", action="store_true", help="hold every server to AVX2")
-    parser.add_argument("--no-vllm", action="store_true")
+    parser.add_argument("--peers", nargs="+", choices=[LLAMACPP, VLLM], default=[LLAMACPP, VLLM])
     return parser
 
 
@@ -48,14 +50,19 @@ def peers(args, model, weights, llamacpp_flags):
     options["build"] = "llamacpp-avx2" if limited else "llamacpp-native"
     flags = [*llamacpp_flags, "--threads", args.threads, "--flash-attn"]
     with ExitStack() as stack:
-        starts = (llamacpp(*flags, switch, **options) for switch in ("on", "off"))
-        found = {LLAMACPP: list(map(stack.enter_context, starts))}
-        if weights == "bf16" and not (args.no_vllm or limited):
+        found = {}
+        if LLAMACPP in args.peers:
+            starts = (llamacpp(*flags, switch, **options) for switch in ("on", "off"))
+            found[LLAMACPP] = list(map(stack.enter_context, starts))
+        if VLLM in args.peers and weights == "bf16" and not limited:
             # Without instructions for bf16, it is several times faster in float32.
             dtype = "bfloat16" if has_bf16() else "float32"
             flags = "--max-model-len", CONTEXT // 2 + 128, "--enable-prompt-tokens-details"
             start = vllm(*flags, model=model, dtype=dtype, eager=False, cache_gb=4)
             found[VLLM] = [stack.enter_context(start)]
+        # llama.cpp maps its weights, so it alone would be slowed by reading them again.
+        if available_memory() < 1.5 * weight_bytes(read_architecture(folder_of(model)), weights):
+            raise SystemExit("These servers do not fit in memory together. Give --peers just one.")
         yield found
 
 

@@ -96,7 +96,7 @@ def report(args, model):
     peaks = "{:.0f} billion multiply-adds and {:.0f} GB".format(*(one / 1e9 for one in limits))
     print(f"\n{cpu_name()}, {args.threads} threads: at most {peaks} a second")
     print(f"{model}, in tokens a second, and as a share of that limit")
-    print(f"| Load | Weights | {OURS} | {LLAMACPP} | {VLLM} | Ratio to {LLAMACPP} |")
+    print(f"| Load | Weights | {OURS} | {LLAMACPP} | {VLLM} | Ratio to each |")
     print("|---" * 6 + "|")
     for figure, weights, speeds in rows:
         limit = fastest_possible(figure, model, weights, limits)
@@ -104,8 +104,8 @@ def report(args, model):
             f"{speeds[name]:,.1f} ({speeds[name] / limit:.0%})" if name in speeds else ""
             for name in (OURS, LLAMACPP, VLLM)
         ]
-        ratio = speeds[OURS] / speeds[LLAMACPP]
-        print(f"| {figure.name} | {weights} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
+        ratios = ", ".join(f"{speeds[OURS] / speeds[name]:.2f}" for name in speeds if name != OURS)
+        print(f"| {figure.name} | {weights} | {' | '.join(cells)} | {ratios} |", flush=True)
     return {f"{figure.name}\n{weights}": speeds for figure, weights, speeds in rows}
 
 
@@ -116,6 +116,8 @@ def main():
     parser.add_argument("--only", default="", help="run the loads whose names match this pattern")
     parser.add_argument("--plot", type=Path, help="draw the first model's figures here")
     args = parser.parse_args()
+    if args.plot and LLAMACPP not in args.peers:
+        parser.error(f"--plot needs {LLAMACPP} among the peers")
 
     for model in args.models:
         rows = report(args, model)

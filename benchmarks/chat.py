@@ -13,7 +13,6 @@ from harness.models import SMALL
 from partywall.audit.canaries import WORDS
 
 TENANTS, TURNS = 16, 3
-# Each of these words is one token.
 SYSTEM_WORDS, QUESTION_WORDS, REPLY_TOKENS = 1000, 32, 32
 SLOTS = "--parallel", TENANTS, "--ctx-size", TENANTS * 1536, "--no-kv-unified"
 

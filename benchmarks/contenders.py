@@ -30,7 +30,7 @@ def common_options(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--avx2", action="store_true", help="hold every server to AVX2")
+    parser.add_argument("--avx2", action="store_true", help="hold the servers to AVX2")
     parser.add_argument("--peers", nargs="+", choices=[LLAMACPP, VLLM], default=[LLAMACPP, VLLM])
     return parser
 
@@ -55,7 +55,7 @@ def peers(args, model, weights, llamacpp_flags):
             starts = (llamacpp(*flags, switch, **options) for switch in ("on", "off"))
             found[LLAMACPP] = list(map(stack.enter_context, starts))
         if VLLM in args.peers and weights == "bf16" and not limited:
-            # Without instructions for bf16, it is several times faster in float32.
+            # Without instructions for bf16, it is faster in float32.
             dtype = "bfloat16" if has_bf16() else "float32"
             flags = "--max-model-len", CONTEXT // 2 + 128, "--enable-prompt-tokens-details"
             start = vllm(*flags, model=model, dtype=dtype, eager=False, cache_gb=4)

@@ -56,12 +56,13 @@ int main(int, char** arguments) {
                         written.data()};
 
   for (int start = 0, count; (count = read_int()) > 0; start += count) {
-    Segment segment{owner, {}, {}, start, read<int32_t>(count), count};
+    const int rows = count % 2 ? count : count / 2;  // the others leave the last layer early
+    Segment segment{owner, {}, {}, start, read<int32_t>(count), rows};
     for (int page = 0; page * kLanes < start + count; page++) {
       segment.pages.push_back(page);
       segment.generations.push_back(0);
     }
-    std::vector<float> scratch(scratch_size(model, workers, count)), logits(count * vocabulary);
+    std::vector<float> scratch(scratch_size(model, workers, count)), logits(rows * vocabulary);
     run_step(model, workers, table, {segment}, scratch, logits);
     write(logits.data(), logits.size());
 

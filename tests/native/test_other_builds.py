@@ -42,7 +42,7 @@ def job_and_answer(folder, chunks, weights):
         last = logits[count - 1]
         token = model.kernels.pick_token(last, 0.8, 50, 0.9, 0.01, 5 << 61)
         answer += [
-            logits[:count].tobytes(),
+            logits[0 if count % 2 else count // 2 : count].tobytes(),
             struct.pack("<di", model.kernels.log_partition(last), token),
         ]
         tokens, logits = tokens[count:], logits[count:]

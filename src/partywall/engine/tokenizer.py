@@ -13,6 +13,8 @@ from partywall.errors import SetupError, first_line
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
+_SHORT_TEXT = 500  # characters
+
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
@@ -49,7 +51,9 @@ class Tokenizer:
         self.end_tokens = frozenset(self._end_tokens(folder))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, the batch call lets other threads run meanwhile.
+        if len(text) <= _SHORT_TEXT:
+            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        # The batch call lets other threads run meanwhile, but first has to wake its own.
         (encoding,) = self._tokenizer.encode_batch_fast([text], False, add_special_tokens)
         ids: list[int] = encoding.ids
         return ids

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from dataclasses import asdict
+from dataclasses import fields
 
 from partywall.runtimes.protocol import Generation, Tally
 from partywall.store.database import StoreError
 from partywall.store.usage import DailyUsage, UsageKey
 
 _SECONDS_BETWEEN_WRITES = 0.25
+_KINDS = [field.name for field in fields(Tally)]
 
 
 class Meter:
@@ -22,7 +23,7 @@ class Meter:
         """A request that was refused, or that failed, is not charged for."""
         self.totals[tenant, model, outcome] += 1
         if outcome != "failed" and generation.tally != Tally():
-            tokens = asdict(generation.tally)
+            tokens = {kind: getattr(generation.tally, kind) for kind in _KINDS}
             key = UsageKey(str(generation.today), tenant, model)
             self._unwritten[key].update(tokens, requests=1)
             for kind, count in tokens.items():

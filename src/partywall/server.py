@@ -65,7 +65,7 @@ def listen(listener: socket.socket) -> None:
 
 def _cannot_listen(host: str, port: int, error: OSError) -> SetupError:
     if error.errno == errno.EADDRINUSE:
-        return SetupError(f"port {port} on {host} is already in use; choose another with --port")
+        return SetupError(f"port {port} on {host} is already in use; choose another")
     return SetupError(f"cannot listen on {host} port {port}: {error.strerror}")
 
 

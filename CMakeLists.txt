@@ -11,12 +11,15 @@ set(NATIVE ${CMAKE_CURRENT_SOURCE_DIR}/src/partywall/engine/native)
 add_library(arithmetic STATIC
   ${NATIVE}/kernels/choose.cpp
   ${NATIVE}/kernels/portable.cpp
+  ${NATIVE}/layers/gated_mlp.cpp
+  ${NATIVE}/layers/paged_attention.cpp
   ${NATIVE}/matrix.cpp
   ${NATIVE}/model.cpp
   ${NATIVE}/pages.cpp
   ${NATIVE}/sampling.cpp
   ${NATIVE}/step.cpp
-  ${NATIVE}/workers.cpp)
+  ${NATIVE}/thread_pool.cpp
+  ${NATIVE}/weights.cpp)
 target_include_directories(arithmetic PUBLIC ${NATIVE})
 target_link_libraries(arithmetic PUBLIC Threads::Threads)
 # A compiler that fuses or reorders float operations would change the bits.

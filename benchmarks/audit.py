@@ -1,7 +1,7 @@
 """What the audit spends to find each of the lab's faults."""
 
 from harness.partywall import audit, lab
-from partywall.lab.catalogue import FAULTS
+from partywall.lab.fault_list import FAULTS
 
 
 def main():

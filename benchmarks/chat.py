@@ -12,8 +12,11 @@ from benchmarks.contenders import OURS, common_options, ours, peers, turn_about
 from harness.models import SMALL
 from partywall.audit.canaries import WORDS
 
-TENANTS, TURNS = 16, 3
-SYSTEM_WORDS, QUESTION_WORDS, REPLY_TOKENS = 1000, 32, 32
+TENANTS = 16
+TURNS = 3
+SYSTEM_WORDS = 1000
+QUESTION_WORDS = 32
+REPLY_TOKENS = 32
 SLOTS = "--parallel", TENANTS, "--ctx-size", TENANTS * 1536, "--no-kv-unified"
 
 
@@ -23,7 +26,9 @@ def words(count):
 
 def converse(server, system, tenant, turns):
     """Returns the prompt tokens that were sent, and how many of them were cached."""
-    messages, sent, cached = [{"role": "system", "content": system}], 0, 0
+    messages = [{"role": "system", "content": system}]
+    sent = 0
+    cached = 0
     for _ in range(turns):
         messages.append({"role": "user", "content": words(QUESTION_WORDS)})
         body = {"messages": messages, "max_tokens": REPLY_TOKENS}
@@ -46,7 +51,8 @@ def chat(server, system, turns=TURNS):
 
 
 def main():
-    args, system = common_options(__doc__).parse_args(), words(SYSTEM_WORDS)
+    args = common_options(__doc__).parse_args()
+    system = words(SYSTEM_WORDS)
     tenants = [f"tenant-{number}" for number in range(TENANTS)]
 
     def fill_caches(server):

@@ -15,11 +15,13 @@ from harness.models import SMALL, folder_of
 from harness.partywall import gateway
 from harness.peers import llamacpp, vllm
 from harness.processes import Running
-from partywall.engine.architecture import read_architecture
+from partywall.engine.families import read_model_spec
 from partywall.engine.host import available_memory, choose_kernels, usable_cores
-from partywall.engine.weights import weight_bytes
+from partywall.engine.weight_loader import weight_bytes
 
-OURS, LLAMACPP, VLLM = "Partywall", "llama.cpp", "vLLM"
+OURS = "Partywall"
+LLAMACPP = "llama.cpp"
+VLLM = "vLLM"
 CONTEXT = 8192
 # Or a peer would share its cores with the replays that Partywall leaves for idle time.
 _SECONDS_TO_SETTLE = 0.7
@@ -61,7 +63,7 @@ def peers(args, model, weights, llamacpp_flags):
             start = vllm(*flags, model=model, dtype=dtype, eager=False, cache_gb=4)
             found[VLLM] = [stack.enter_context(start)]
         # llama.cpp maps its weights, so it alone would be slowed by reading them again.
-        if available_memory() < 1.5 * weight_bytes(read_architecture(folder_of(model)), weights):
+        if available_memory() < 1.5 * weight_bytes(read_model_spec(folder_of(model)), weights):
             raise SystemExit("These servers do not fit in memory together. Give --peers just one.")
         yield found
 

@@ -14,7 +14,9 @@ import aiohttp
 from benchmarks import loads
 from harness.partywall import partywall
 
-PROMPT_TOKENS, REQUESTS, CLIENTS_OF_EACH_KIND = 64, 30, 4
+PROMPT_TOKENS = 64
+REQUESTS = 30
+CLIENTS_OF_EACH_KIND = 4
 
 
 def chat(server, text, **fields):
@@ -67,7 +69,8 @@ def first_token(server):
 
 def under(server, makers):
     forking = multiprocessing.get_context("fork")
-    outcomes, stop = forking.SimpleQueue(), forking.Event()
+    outcomes = forking.SimpleQueue()
+    stop = forking.Event()
     arguments = f"{server.base_url}/chat/completions", server.keys[0], makers, outcomes, stop
     (flooder := forking.Process(target=lambda: asyncio.run(flood(*arguments)))).start()
     time.sleep(3)
@@ -80,7 +83,8 @@ def under(server, makers):
 def main():
     print(f"{len(os.sched_getaffinity(0))} cores")
     with partywall() as server:
-        quiet, makers = first_token(server), floods(server)
+        quiet = first_token(server)
+        makers = floods(server)
         print("| Flood | Median milliseconds | Ratio | The flood's answers |\n|---|---|---|---|")
         print(f"| None | {quiet:.0f} | 1.00 | |", flush=True)
         for name in [*makers, "all three"]:

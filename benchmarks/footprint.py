@@ -10,8 +10,8 @@ import psutil
 from benchmarks import loads
 from harness.models import LARGE, SMALL, folder_of
 from harness.partywall import partywall
-from partywall.engine.architecture import read_architecture
-from partywall.engine.weights import weight_bytes
+from partywall.engine.families import read_model_spec
+from partywall.engine.weight_loader import weight_bytes
 from partywall.isolation.memory import pages_for
 
 MB = 2**20
@@ -48,9 +48,9 @@ def peak_memory(server):
 
 def report_memory(model, mode):
     """When it is ready, and after a full batch."""
-    architecture = read_architecture(folder_of(model))
+    architecture = read_model_spec(folder_of(model))
     weights = weight_bytes(architecture, mode) // MB
-    cache = STREAMS * pages_for(24 + 8) * architecture.native_shape().halves_per_page * 2 // MB
+    cache = STREAMS * pages_for(24 + 8) * architecture.native_shape().f16_per_page * 2 // MB
     with partywall(model, "--weights", mode) as server:
         loading = peak_memory(server) - weights
         loads.streams(server, STREAMS, 24, 8)

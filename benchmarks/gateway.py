@@ -19,7 +19,9 @@ from harness.peers import installed
 from harness.processes import free_port, running
 
 BODY = {"model": MODEL, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 8}
-ROUNDS, SECONDS, CLIENTS = 3, 2, 32
+ROUNDS = 3
+SECONDS = 2
+CLIENTS = 32
 
 
 @contextmanager
@@ -51,7 +53,8 @@ def litellm(engine):
 
 
 async def latencies(server, clients):
-    taken, end = [], time.perf_counter() + SECONDS
+    taken = []
+    end = time.perf_counter() + SECONDS
 
     async def client(session):
         while (began := time.perf_counter()) < end:

@@ -9,9 +9,10 @@ from aiohttp import web
 
 from harness.models import folder_of
 from partywall.runtimes.chat.prompts import PromptEncoder
-from partywall.runtimes.protocol import Chat
+from partywall.runtimes.job import Chat
 
-MODEL, CONTEXT = "instant", 2048
+MODEL = "instant"
+CONTEXT = 2048
 ENCODER = PromptEncoder(folder_of())
 cached = set()
 

@@ -13,20 +13,24 @@ import numpy as np
 
 from benchmarks.loads import random_prompt
 from harness.models import folder_of
-from partywall.engine.architecture import read_architecture
+from partywall.engine.families import read_model_spec
 from partywall.engine.host import choose_kernels, usable_cores
-from partywall.engine.model import Model, Work
+from partywall.engine.model_runner import Chunk, Model
 from partywall.isolation.domain import passing_domain
-from partywall.isolation.errors import IsolationError
 from partywall.isolation.lease import Lease
 from partywall.isolation.memory import PageMemory, pages_for
 from partywall.isolation.pool import PagePool
+from partywall.isolation.violations import IsolationError
 
-PAGES, SCRATCH, CHECKS, STEPS = "Wiping pages", "Wiping scratch", "Checks", "Steps"
+PAGES = "Wiping pages"
+SCRATCH = "Wiping scratch"
+CHECKS = "Checks"
+STEPS = "Steps"
 # Streams, and for each the tokens in and out.
 LOADS = {"Prefill, 512 tokens": (1, 512, 0), "Decode, one stream": (1, 16, 64)}
 LOADS["32 streams"] = 32, 128, 64
-STEP_TOKENS, ROUNDS = 256, 3
+STEP_TOKENS = 256
+ROUNDS = 3
 seconds = Counter()
 
 
@@ -58,7 +62,8 @@ def seconds_to_refuse(model, memory, batch, place):
     generations = list(windows[place].generations)
     generations[place] += 1
     windows[place] = replace(windows[place], generations=generations)
-    doomed, unwiped = [Work(window, 0) for window in windows], Unwiped(memory)
+    doomed = [Chunk(window, 0) for window in windows]
+    unwiped = Unwiped(memory)
     began = time.perf_counter()
     try:
         model.step(unwiped, doomed)
@@ -69,7 +74,7 @@ def seconds_to_refuse(model, memory, batch, place):
 
 def step(model, memory, leases, count, logit_rows):
     with timed(CHECKS):
-        batch = [Work(lease.window(count), logit_rows) for lease in leases]
+        batch = [Chunk(lease.window(count), logit_rows) for lease in leases]
     # From the first page to the last. The very first refusal only warms the path of an exception.
     _, late, early = (seconds_to_refuse(model, memory, batch, place) for place in (0, -1, 0))
     seconds[CHECKS] += late - early
@@ -106,10 +111,10 @@ def serve(model, pool, streams, length, output):
 
 def main():
     folder = folder_of()
-    model = Model(folder, read_architecture(folder), choose_kernels(None), usable_cores(), "q8")
+    model = Model(folder, read_model_spec(folder), choose_kernels(None), usable_cores(), "q8")
     print(f"| Load | {PAGES} | {SCRATCH} | {CHECKS} | All |\n" + "|---" * 5 + "|")
     for name, (streams, length, output) in LOADS.items():
-        memory = TimedMemory(streams * pages_for(length + output), model.halves_per_page)
+        memory = TimedMemory(streams * pages_for(length + output), model.f16_per_page)
         memory.scratch = np.zeros(2**23, np.float32)
         pool = PagePool(memory, 600, time.monotonic)
         serve(model, pool, streams, length, output)

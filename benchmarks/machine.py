@@ -24,7 +24,8 @@ def has_bf16():
 
 def measure_limits(threads, avx2_only):
     with tempfile.TemporaryDirectory() as folder:
-        program, source = Path(folder, "limits"), Path(__file__).with_name("limits.cpp")
+        program = Path(folder, "limits")
+        source = Path(__file__).with_name("limits.cpp")
         flags = ["-std=c++20", "-O2", "-pthread", "-mavx2" if avx2_only else "-march=native"]
         subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)
         return Limits(*map(float, subprocess.check_output([program, str(threads)]).split()))

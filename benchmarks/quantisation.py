@@ -15,13 +15,15 @@ from harness.models import SMALL, folder_of
 from harness.peers import gguf_of, installed
 from tests.support.engine import all_logits, load
 
-CONTEXT, CHUNKS = 512, 8
+CONTEXT = 512
+CHUNKS = 8
 
 
 def theirs(model):
     """The mean divergence by llama.cpp's own tool, and the chunks of tokens that it read."""
     with tempfile.TemporaryDirectory() as folder:
-        text, base = Path(folder, "text"), Path(folder, "base")
+        text = Path(folder, "text")
+        base = Path(folder, "base")
         text.write_text("\n".join(topics[name] for name in ("execmodel", "import", "types")))
         command = [installed("llamacpp-native") / "bin/llama-perplexity", "--file", text]
         command += [
@@ -44,7 +46,8 @@ def theirs(model):
 def ours(model, chunks):
     folder = folder_of(model)
     exact = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    quantised, divergences = load(folder, weights="q8"), []
+    quantised = load(folder, weights="q8")
+    divergences = []
     scored = slice(CONTEXT // 2, CONTEXT - 1)  # as in their tool
     for tokens in chunks.tolist():
         with torch.inference_mode():

@@ -20,8 +20,8 @@ from benchmarks.contenders import (
 from benchmarks.machine import Limits, cpu_name, measure_limits
 from benchmarks.plot import draw
 from harness.models import LARGE, SMALL, folder_of
-from partywall.engine.architecture import read_architecture
-from partywall.engine.weights import weight_bytes
+from partywall.engine.families import read_model_spec
+from partywall.engine.weight_loader import weight_bytes
 
 ONE_SLOT = ("--cache-ram", 0, "--parallel", 1, "--ctx-size", CONTEXT)
 MANY_SLOTS = ("--cache-ram", 0, "--parallel", 32, "--ctx-size", 32 * 256, "--no-kv-unified")
@@ -63,7 +63,7 @@ LOADS = [
 
 def fastest_possible(figure, model, weights, limits):
     """Tokens a second, if arithmetic or memory, whichever takes longer, were all that took time."""
-    a = read_architecture(folder_of(model))
+    a = read_model_spec(folder_of(model))
     output = a.vocabulary * a.hidden
     in_layers = weight_bytes(a, "q8") - output * (1 if a.tied else 2)
     per_head = 2 * a.layers * a.head_size * figure.position
@@ -86,7 +86,8 @@ def measure(args, model, weights):
 
 def report(args, model):
     """Other work on the machine can only lower its limits, so they are the best that are seen."""
-    seen, rows = [measure_limits(args.threads, args.avx2)], []
+    seen = [measure_limits(args.threads, args.avx2)]
+    rows = []
     for weights in args.weights:
         for figure, speeds in measure(args, model, weights):
             print(f"{figure.name}, {weights}: {speeds}", file=sys.stderr)

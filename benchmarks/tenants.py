@@ -18,7 +18,10 @@ import psutil
 from harness.partywall import gateway, tenants_in
 from tests.support.tiny import write_tiny_model
 
-COUNTS, ROUNDS, REQUESTS, CLIENTS = (10, 10_000), 7, 2000, 16
+COUNTS = (10, 10_000)
+ROUNDS = 7
+REQUESTS = 2000
+CLIENTS = 16
 
 
 async def send(server, keys, count):
@@ -43,7 +46,8 @@ def microseconds(server, keys):
 def main():
     with ExitStack() as stack:
         folder = write_tiny_model(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        model, servers = {"source": folder, "context": 64, "cache_mb": 48, "replay": 0}, []
+        model = {"source": folder, "context": 64, "cache_mb": 48, "replay": 0}
+        servers = []
         for count in COUNTS:
             server = stack.enter_context(gateway({"tiny": model}, "--threads", 1, tenants=()))
             with tenants_in(server.data) as tenants:

@@ -16,7 +16,8 @@ from harness.models import SMALL
 from harness.partywall import gateway
 from partywall.store.store import open_store
 
-TURNS, SECONDS_IN_A_TURN = 8, 30
+TURNS = 8
+SECONDS_IN_A_TURN = 30
 LOADS = {
     "32 streams": lambda server: loads.streams(server, 32, 128, 64),
     "Prefill, 512 tokens": lambda server: loads.prefill(server, 512),
@@ -29,7 +30,8 @@ def pin(server, cores):
 
 
 def keep_busy(server, load):
-    speeds, end = [], time.monotonic() + SECONDS_IN_A_TURN
+    speeds = []
+    end = time.monotonic() + SECONDS_IN_A_TURN
     while time.monotonic() < end:
         speeds.append(load(server))
     return speeds
@@ -38,7 +40,8 @@ def keep_busy(server, load):
 def main():
     cores = sorted(os.sched_getaffinity(0))
     half = len(cores) // 2
-    halves, flags = [cores[:half], cores[half : 2 * half]], ["--threads", half]
+    halves = [cores[:half], cores[half : 2 * half]]
+    flags = ["--threads", half]
     speeds = {name: ([], []) for name in LOADS}
     with (
         gateway({SMALL: {}}, *flags, sentinel=0.01) as watched,

@@ -16,6 +16,11 @@ from partywall.store.store import open_store
 COMMAND = [sys.executable, "-m", "partywall"]
 
 
+def altered(code):
+    """The command, with some Python that runs first."""
+    return [sys.executable, "-c", f"{code}\nimport partywall.__main__"]
+
+
 @contextlib.contextmanager
 def tenants_in(data, database=None):
     with open_store(Path(data), database) as store:
@@ -23,16 +28,22 @@ def tenants_in(data, database=None):
 
 
 @contextlib.contextmanager
-def partywall(model=SMALL, *flags, tenants=("a", "b"), data=None, env=None):
-    """With a key for each of `tenants`. A model of None serves what the config lists."""
+def partywall(model=SMALL, *flags, tenants=("a", "b"), data=None, env=None, command=COMMAND):
+    """With a key for each of `tenants`. A model of None serves what the config lists.
+
+    `command` can be another build's, or come from `altered`.
+    """
     with tempfile.TemporaryDirectory() as fresh:
-        data, port = data or fresh, free_port()
+        data = data or fresh
+        port = free_port()
         with tenants_in(data) as store:
             keys = [store.add(name).secret for name in tenants]
         named = [] if model is None else [model]
-        command = [*COMMAND, "serve", *named, "--port", port, "--data", data, *flags]
-        with running(command, port, env=env) as server:
-            server.model, server.keys, server.data = str(model), keys, Path(data)
+        line = [*command, "serve", *named, "--port", port, "--data", data, *flags]
+        with running(line, port, env=env) as server:
+            server.model = str(model)
+            server.keys = keys
+            server.data = Path(data)
             yield server
 
 
@@ -49,7 +60,7 @@ def upstream(runtime, *engines, **settings):
 
 
 @contextlib.contextmanager
-def gateway(models, *flags, key="key-of-a", tenants=("a", "b"), **settings):
+def gateway(models, *flags, key="key-of-a", tenants=("a", "b"), command=COMMAND, **settings):
     """From a config file. `.flags` lead a command to the same store."""
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "partywall.toml")
@@ -57,20 +68,25 @@ def gateway(models, *flags, key="key-of-a", tenants=("a", "b"), **settings):
         settings.setdefault("sentinel", 0)
         lines = (f"{k} = {_toml(v)}\n" for k, v in {**settings, "models": models}.items())
         config.write_text("".join(lines))
-        data, env = Path(folder, "data"), {"ENGINE_KEY": key}
+        data = Path(folder, "data")
+        env = {"ENGINE_KEY": key}
         with tenants_in(data, settings.get("database")) as store:
             keys = [store.add(name).secret for name in tenants]
-        with partywall(None, "--config", config, *flags, tenants=(), data=data, env=env) as server:
-            server.model, server.keys = next(iter(models)), keys
+        with partywall(
+            None, "--config", config, *flags, tenants=(), data=data, env=env, command=command
+        ) as server:
+            server.model = next(iter(models))
+            server.keys = keys
             server.flags = ["--data", data, "--config", config]
             yield server
 
 
 @contextlib.contextmanager
-def lab(fault):
+def lab(fault, model=SMALL):
     port = free_port()
-    with running([*COMMAND, "lab", fault, "--port", port], port) as server:
-        server.model, server.keys = SMALL, re.findall(r"pw_\w+", server.output())
+    with running([*COMMAND, "lab", fault, "--model", model, "--port", port], port) as server:
+        server.model = str(model)
+        server.keys = re.findall(r"pw_\w+", server.output())
         yield server
 
 

@@ -45,7 +45,8 @@ def gguf_of(model=SMALL, weights="bf16"):
 def _engine(command, model, port=None, **options):
     port = port or free_port()
     with running([*command, "--host", "127.0.0.1", "--port", port], port, **options) as server:
-        server.model, server.keys = str(model), KEYS
+        server.model = str(model)
+        server.keys = KEYS
         yield server
 
 

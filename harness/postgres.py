@@ -15,7 +15,8 @@ _USER = "nobody" if os.geteuid() == 0 else None
 
 class Postgres:
     def __init__(self, folder):
-        self._folder, self._port = Path(folder), free_port()
+        self._folder = Path(folder)
+        self._port = free_port()
         self.url = f"postgresql://partywall:hunter2@127.0.0.1:{self._port}/postgres"
         if _USER:
             shutil.chown(folder, _USER)

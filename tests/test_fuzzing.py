@@ -11,21 +11,22 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from partywall.engine.options import Options
-from partywall.engine.text import TextStream
+from partywall.engine.detokenizer import Detokenizer
+from partywall.engine.sampling_params import SamplingParams
 from partywall.errors import RequestError
-from partywall.gateway.bodies import decode_body
-from partywall.runtimes.chat.calling import BARE, TAGGED
+from partywall.gateway.apis.api_adapter import endpoint_for
+from partywall.gateway.apis.validation import decode_body
 from partywall.runtimes.chat.grammar import lark_for
 from partywall.runtimes.chat.prompts import PromptEncoder
-from partywall.runtimes.chat.reading import ReplyReader, Thinking
-from partywall.runtimes.form import ANY_OBJECT, Form, Tool
-from partywall.runtimes.protocol import Chat, Delta, Usage, form_of, join_deltas
+from partywall.runtimes.chat.reply_reader import ReplyReader, Thinking
+from partywall.runtimes.chat.tool_calls import BARE, TAGGED
+from partywall.runtimes.events import Delta, Usage, join_deltas
+from partywall.runtimes.job import Chat, output_format_of
+from partywall.runtimes.output_format import ANY_OBJECT, OutputFormat, Tool
 from partywall.runtimes.upstream.described_tools import calls_in
-from partywall.runtimes.upstream.forwarding import Job
-from partywall.runtimes.upstream.link import EngineError
-from partywall.runtimes.upstream.rebuilding import rebuild
-from partywall.watch.claims import api_of
+from partywall.runtimes.upstream.engine_client import EngineError
+from partywall.runtimes.upstream.forwarding import ChoiceRequest
+from partywall.runtimes.upstream.reply_parser import ReplyParser
 from partywall.wire import read_events
 from tests.support.clients import user
 from tests.support.forms import AS_PLACE, FLAT_TOOLS, ONE_CALL, TWO_CITIES
@@ -73,7 +74,8 @@ def mutated(data, document):
     """With a few of its parts replaced or removed."""
     root = [copy.deepcopy(document)]
     for _ in range(data.draw(st.integers(0, 3))):
-        places, pending = [], [root[0]]
+        places = []
+        pending = [root[0]]
         while pending:
             part = pending.pop()
             keys = part if isinstance(part, dict) else range(len(part))
@@ -95,11 +97,12 @@ def cut_anywhere(data, whole):
 def requests(data, encoder):
     """A body is refused by name, or else it can be encoded and its grammar written."""
     request = data.draw(st.sampled_from(REQUESTS))
-    text, kind = json.dumps(mutated(data, request)), api_of(request).words.body_type
+    text = json.dumps(mutated(data, request))
+    kind = endpoint_for(request).body
     with suppress(RequestError):
         for prompt in decode_body(text.encode(), kind).generation().prompts:
             assert all(type(token) is int for token in encoder.encode(prompt, 4096).tokens)
-            if form := form_of(prompt):
+            if form := output_format_of(prompt):
                 assert "start:" in lark_for(form, TAGGED, Thinking.MAYBE)
 
 
@@ -110,7 +113,9 @@ def replies(data, encoder):
     settings = data.draw(st.sampled_from(Thinking)), data.draw(st.sampled_from([TAGGED, BARE]))
 
     def read(pieces):
-        stream, reader, deltas = TextStream(stops), ReplyReader(*settings, ["f", "fg"]), []
+        stream = Detokenizer(stops)
+        reader = ReplyReader(*settings, ["f", "fg"])
+        deltas = []
         for number, piece in enumerate(pieces, 1):
             if not stream.stopped:
                 text = stream.push(piece, last=(last := number == len(pieces)))
@@ -140,13 +145,17 @@ def engines_replies(data, encoder):
                 yield piece
 
         response = SimpleNamespace(content=SimpleNamespace(iter_any=arriving))
-        job = Job(Chat(user("a")), Options(top_logprobs=1), 1, stream=True)
+        parser = ReplyParser(
+            ChoiceRequest(Chat(user("a")), SamplingParams(top_logprobs=1), 1, True)
+        )
         try:
-            return [event async for event in rebuild(read_events(response, 2**20), job)]
+            return [
+                parser.feed(one.data) async for one in read_events(response, 2**20)
+            ], parser.finish()
         except EngineError as error:
             return str(error)
 
-    form = Form((Tool("f", None, ANY_OBJECT),), must_call=data.draw(st.booleans()))
+    form = OutputFormat((Tool("f", None, ANY_OBJECT),), must_call=data.draw(st.booleans()))
     made = mutated(data, [{"name": "f", "arguments": {}}])
     for text in (data.draw(TEXTS), json.dumps(made), "<tool_call>".join(map(json.dumps, made))):
         assert {call.name for call in calls_in(text, form)} <= {"f"}
@@ -156,22 +165,26 @@ def engines_replies(data, encoder):
 def saved_responses(data, encoder):
     """A stream claims what its whole response does, and no damage to either is a crash."""
     request = data.draw(st.sampled_from(REQUESTS[::2] + REQUESTS[3:]))
-    api, usage = api_of(request), Usage(1, 2, 0, {"digest": ""})
-    body = decode_body(json.dumps(request).encode(), api.words.body_type)
+    endpoint = endpoint_for(request)
+    claims_in = endpoint.renderer.claims_in
+    usage = Usage(1, 2, receipt={"digest": ""})
+    body = decode_body(json.dumps(request).encode(), endpoint.body)
     texts = cut_anywhere(data, data.draw(TEXTS))
     deltas = [*(Delta(0, text, [], None) for text in texts), Delta(0, "", [], "stop")]
-    one, other = (api.words("", body, body.generation()) for _ in range(2))
+    one, other = (endpoint.renderer("", body, body.generation()) for _ in range(2))
     stream = [*(chunk for delta in deltas for chunk in one.chunks(delta)), *one.last_chunks(usage)]
-    whole = [other.whole(deltas, usage)]
-    assert api.claims_in(stream).said == api.claims_in(whole).said
-    api.claims_in(mutated(data, data.draw(st.sampled_from([stream, whole]))) or [None])
+    whole = [other.whole([join_deltas(deltas)], usage)]
+    assert claims_in(stream).said == claims_in(whole).said
+    claims_in(mutated(data, data.draw(st.sampled_from([stream, whole]))) or [None])
 
 
 @pytest.mark.parametrize(
     "check", [requests, replies, special_tokens, engines_replies, saved_responses]
 )
 def test_fuzzing_finds_nothing(check, tiny_folder, long):
-    encoder, end, rounds = PromptEncoder(tiny_folder), time.process_time() + 600 * long, 0
+    encoder = PromptEncoder(tiny_folder)
+    end = time.process_time() + 600 * long
+    rounds = 0
 
     @settings(
         max_examples=2000 if long else 150,

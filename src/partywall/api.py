@@ -29,7 +29,7 @@ def audit(
     Raises SetupError if the endpoint cannot be audited at all.
     """
     from partywall.audit.http import connect
-    from partywall.audit.run import Audit, make_plan, make_target
+    from partywall.audit.runner import Audit, make_plan, make_target
 
     target = make_target(base_url, base_url_b, {"key_a": key_a, "key_b": key_b})
     plan = make_plan(
@@ -63,8 +63,8 @@ def verify(
     The response is its JSON; for a stream, its text or a list of its chunks. Raises SetupError if
     it cannot be checked, which is never a mismatch.
     """
+    from partywall.receipt_check import check_receipt
     from partywall.runtimes.embedded.loading import this_host
-    from partywall.watch import verify
 
     record = {"request": dict(request), "response": response}
-    return verify.verify(record, this_host(), model).to_json()
+    return check_receipt(record, this_host(), model).to_json()

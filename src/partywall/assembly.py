@@ -1,40 +1,48 @@
-"""Builds each configured model's runtimes. Whatever can fail to load, fails here."""
+"""Builds a server from its config. Whatever cannot be loaded fails here, before it listens."""
 
-from collections.abc import Mapping
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 
-from partywall.config import EmbeddedConfig, ModelConfig, roles_of
-from partywall.runtimes.embedded.loading import Host, LoadedModel, load_model, this_host
-from partywall.runtimes.embedded.runtime import EmbeddedRuntime
+from partywall.config import Config, EmbeddedConfig, ModelConfig, roles_of
+from partywall.lifecycle.deployment import Deployment
+from partywall.lifecycle.served_model import ServedModel
+from partywall.runtimes.embedded.embedded_runtime import EmbeddedRuntime
+from partywall.runtimes.embedded.loading import Host, LoadedModel, load_model
 from partywall.runtimes.embedded.sizing import reserved_pages
-from partywall.runtimes.protocol import Runtime
-from partywall.runtimes.served import ServedModel
-from partywall.store.store import Store
-from partywall.watch.replay import Replayed
+from partywall.server import Server
+from partywall.store.store import Store, open_store
+from partywall.verification.exact_replay import ExactReplay
 
 
-class Assembly:
-    def __init__(self, store: Store, isa: str | None = None, threads: int | None = None) -> None:
+class ModelLoader:
+    """Makes each configured model's deployments, sharing the host's memory among them."""
+
+    def __init__(self, store: Store, host: Host) -> None:
         self._store = store
-        self._host = this_host(isa, threads)
+        self._host = host
         self.loaded: list[tuple[str, LoadedModel]] = []
 
     def models(self, configs: Mapping[str, ModelConfig]) -> dict[str, ServedModel]:
-        models = {
-            name: ServedModel(name, {r: self.runtime(name, c) for r, c in roles_of(config).items()})
-            for name, config in configs.items()
-        }
+        models = {}
+        for name, config in configs.items():
+            roles = roles_of(config).items()
+            models[name] = ServedModel(name, [self.deployment(name, *role) for role in roles])
         smallest_last = sorted(self.loaded, key=lambda one: -one[1].plan.reservable_pages)
         self._store.tenants.record_pools({n: m.plan.reservable_pages for n, m in smallest_last})
         return models
 
-    def runtime(self, name: str, config: ModelConfig) -> Runtime:
+    def deployment(self, name: str, role: str, config: ModelConfig) -> Deployment:
         if isinstance(config, EmbeddedConfig):
-            engine = EmbeddedRuntime(name, self.load(name, config))
-            return Replayed(engine, engine, config.replay)
+            loaded = self.load(name, config)
+            runtime = EmbeddedRuntime(name, loaded)
+            pool = loaded.scheduler.pool
+            return Deployment(name, role, runtime, ExactReplay(runtime), config.replay, pool)
         # Imported late: a server with only embedded models should not wait for an HTTP client.
-        from partywall.runtimes.upstream.runtime import UpstreamRuntime
+        from partywall.runtimes.upstream.upstream_runtime import UpstreamRuntime
 
-        return UpstreamRuntime(config, self._store.fleet)
+        return Deployment(name, role, UpstreamRuntime(config, self._store.fleet))
 
     def load(self, name: str, config: EmbeddedConfig) -> LoadedModel:
         tenants = self._store.tenants.snapshot().tenants.values()
@@ -43,3 +51,18 @@ class Assembly:
         self._host = Host(host.kernels, host.threads, host.memory - loaded.memory)
         self.loaded.append((name, loaded))
         return loaded
+
+
+@contextmanager
+def open_server(
+    folder: Path,
+    config: Config,
+    host: Host,
+    listener: socket.socket,
+    admin_listener: socket.socket | None = None,
+) -> Iterator[tuple[Server, list[tuple[str, LoadedModel]]]]:
+    """With the embedded models that it has loaded, by name."""
+    with open_store(folder, config.database) as store:
+        loader = ModelLoader(store, host)
+        models = loader.models(config.models)
+        yield Server(store, models, config, listener, admin_listener), loader.loaded

@@ -1,10 +1,10 @@
-"""partywall.toml: which models are served, and how."""
+"""Reads partywall.toml. An unknown key or a wrong value is an error that names it."""
 
 import difflib
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -25,11 +25,14 @@ from yarl import URL
 
 from partywall.errors import SetupError
 from partywall.files import read_text
+from partywall.registry import ENGINES
 
 DEFAULT_FILE = Path("partywall.toml")
 
-EngineName = Literal["sglang", "vllm", "llamacpp"]
-_RUNTIMES = ["embedded", *get_args(EngineName)]
+# The share of replies that are checked after they are sent; or all of them, before.
+ReplaySetting = float | Literal["hold"]
+
+_RUNTIMES = ["embedded", *ENGINES]
 
 
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
@@ -102,11 +105,11 @@ class EmbeddedConfig(_RuntimeTable):
     cache_mb: PositiveInt | None = None
     cache_ttl: float = Field(default=600.0, gt=0)
     shared_prompts: list[FilePath] = []
-    replay: Annotated[float | Literal["hold"], PlainValidator(_share_or_hold)] = 0.05
+    replay: Annotated[ReplaySetting, PlainValidator(_share_or_hold)] = 0.05
 
 
 class UpstreamConfig(_RuntimeTable):
-    runtime: EngineName
+    runtime: str  # one of ENGINES
     urls: Annotated[
         list[Annotated[str, AfterValidator(_engine_url)]],
         Field(min_length=1),
@@ -171,7 +174,8 @@ def read_config(path: Path | None) -> Config:
 
 def _explain(problem: ErrorDetails) -> str:
     place = [part for part in problem["loc"] if part not in _TABLES]
-    key, given = ".".join(map(_spell, place)).replace(".[", "["), problem["input"]
+    key = ".".join(map(_spell, place)).replace(".[", "[")
+    given = problem["input"]
     match problem["type"]:
         case "extra_forbidden":
             return f"{key}: {_explain_unknown(problem)}"
@@ -194,7 +198,7 @@ def _explain_unknown(problem: ErrorDetails) -> str:
     table = _TABLES.get(str(place[-1]), Config) if place else Config
     known = list(table.model_fields)
     if table is EmbeddedConfig and name in UpstreamConfig.model_fields:
-        return 'this is for an upstream engine; set runtime to "sglang", "vllm" or "llamacpp"'
+        return f"this is for an upstream engine; set runtime to one of {', '.join(ENGINES)}"
     if table is UpstreamConfig and name in EmbeddedConfig.model_fields:
         return "this is only for the embedded runtime; remove it"
     if place and name in Config.model_fields:

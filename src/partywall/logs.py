@@ -18,5 +18,6 @@ class _JsonLines(logging.Formatter):
 
 
 def log_as_json() -> None:
-    (handler := logging.StreamHandler()).setFormatter(_JsonLines())
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonLines())
     logging.basicConfig(handlers=[handler])

@@ -1,122 +1,178 @@
-"""Runs a gateway in front of its models."""
+"""Server is one gateway. Its parts are all put together here, and started and stopped in order."""
 
 import asyncio
-import errno
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import Any
+from functools import partial
 
 import uvicorn
 import uvloop
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from partywall.admin.app import AdminApp
+from partywall.admin.service import AdminService
 from partywall.config import Config
+from partywall.console.console_app import ConsoleApp
+from partywall.console.gateway_view import GatewayView
 from partywall.errors import SetupError
-from partywall.gateway.app import make_app
-from partywall.gateway.catalog import Catalog
+from partywall.gateway.body_reader import BodyReader
 from partywall.gateway.connections import impatient_protocol
-from partywall.gateway.desk import Desk
-from partywall.gateway.directory import Directory
+from partywall.gateway.gateway_app import GatewayApp
 from partywall.gateway.meter import Meter
+from partywall.gateway.pipeline import RequestPipeline
 from partywall.gateway.quotas import Quotas
 from partywall.gateway.recorder import Recorder
-from partywall.runtimes.served import ServedModel
+from partywall.gateway.reply_checks import ReplyChecks
+from partywall.gateway.routing import Catalog
+from partywall.gateway.tenant_cache import TenantCache
+from partywall.json_values import Json
+from partywall.lifecycle.deployment import Deployment, Finding, Target
+from partywall.lifecycle.served_model import ServedModel
+from partywall.listeners import BACKLOG, port_of, url_of
 from partywall.store.database import StoreError
 from partywall.store.fleet import SECONDS_BETWEEN_REPORTS
-from partywall.store.models import ModelSettings
-from partywall.store.secrets import secret_in
+from partywall.store.key_files import secret_in
 from partywall.store.store import Store
-from partywall.store.tenants import Snapshot
+from partywall.store.tenant_store import Snapshot
+from partywall.supervisor import Supervisor
 from partywall.watch.alerts import Alerts
-from partywall.watch.sentinel import lanes_within
-from partywall.watch.watch import Watch
+from partywall.watch.containment import Containment
+from partywall.watch.prober import Prober
+from partywall.watch.sentinel import Sentinel, lanes_within
 
 _SECONDS_TO_DRAIN = 30
 _SECONDS_BETWEEN_LOOKS = 0.4
-_BACKLOG = 2048
-
-
-def bind(host: str, port: int) -> socket.socket:
-    """Done first, so that a port in use is found before a long download."""
-    try:
-        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-    except (OSError, UnicodeError) as error:
-        raise SetupError(f"cannot listen on {host!r}: it is not a known host") from error
-    listener = socket.socket(family, kind)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind(address)
-    except OSError as error:
-        listener.close()
-        raise _cannot_listen(host, port, error) from error
-    return listener
-
-
-def listen(listener: socket.socket) -> None:
-    try:
-        listener.listen(_BACKLOG)
-    except OSError as error:
-        host, port = listener.getsockname()[:2]
-        raise _cannot_listen(host, port, error) from error
-
-
-def _cannot_listen(host: str, port: int, error: OSError) -> SetupError:
-    if error.errno == errno.EADDRINUSE:
-        return SetupError(f"port {port} on {host} is already in use; choose another")
-    return SetupError(f"cannot listen on {host} port {port}: {error.strerror}")
-
-
-def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 class Server:
-    def __init__(self, store: Store, models: Mapping[str, ServedModel], config: Config) -> None:
-        self._store, self._models, self._config = store, models, config
-        self._runtimes = [r for model in models.values() for r in model.runtimes.values()]
-        self._directory = Directory(store.tenants, self._apply)
-        self._recorder = Recorder(store.ledger, Meter(store.usage))
-        self._quotas = Quotas(store.allowances)
-        alerts = Alerts(config.webhook, secret_in(store.folder, "webhook.key"))
-        self.watch = Watch(store, models, self._recorder, alerts)
-        parts = self._directory, Catalog(models), self._recorder, self._quotas
-        self.app: ASGIApp = make_app(Desk(*parts, config.client_timeout))
-        key = secret_in(store.folder, "admin.key")
-        self._admin_app = AdminApp(key, store, models, self._recorder, self.watch)
-        self._admin_port: int | None = None
-
-    def run(
+    def __init__(
         self,
+        store: Store,
+        models: Mapping[str, ServedModel],
+        config: Config,
         listener: socket.socket,
-        on_start: Callable[[], object],
-        admin: socket.socket | None = None,
+        admin_listener: socket.socket | None = None,
+        middleware: Callable[[ASGIApp], ASGIApp] = lambda app: app,
     ) -> None:
+        """The lab uses `middleware` to plant a fault in front of the API port."""
+        self._store = store
+        self._models = models
+        self._config = config
+        self._deployments = [one for model in models.values() for one in model.deployments.values()]
+        self._listeners = [listener, admin_listener] if admin_listener else [listener]
+        self._api_port = port_of(listener)
+        self._name = f"{socket.gethostname()}:{self._api_port}"
+        self._tasks = Supervisor()
+        self.admin = AdminService(store, config)
+
+        catalog = Catalog(models)
+        recorder = Recorder(store.ledger, self._name)
+        self.pipeline = RequestPipeline(
+            tenants=TenantCache(store.tenants, self._obey),
+            bodies=BodyReader(config.client_timeout),
+            catalog=catalog,
+            recorder=recorder,
+            quotas=Quotas(store.allowances, self._name),
+            checks=ReplyChecks(catalog, recorder, self._report),
+            meter=Meter(store.usage),
+        )
+
+        alerts = Alerts(config.webhook, secret_in(store.folder, "webhook.key"), self._tasks)
+        prober = Prober(self.pipeline.tenants, self.pipeline.checks, f"{url_of(listener)}/v1")
+        self._containment = Containment(
+            models, store.models, recorder, prober, alerts, self._tasks, self._name
+        )
+        self.sentinel = Sentinel(
+            models, prober, alerts, self._tasks, self._containment.report_probe
+        )
+
+        view = GatewayView(self._name, self.pipeline, self.sentinel, self._tasks)
+        self._api_app = middleware(GatewayApp(self.pipeline))
+        self._console_app = ConsoleApp(secret_in(store.folder, "admin.key"), self.admin, view)
+        self._http = uvicorn.Server(self._http_config())
+
+    def run(self, on_start: Callable[[], object]) -> None:
         """Until SIGINT or SIGTERM, after which requests under way get time to end."""
 
         async def serve() -> None:
-            async with self._started(listener):
+            async with self._running():
                 on_start()
-                await self._http.serve([listener, *filter(None, [admin])])
+                await self._http.serve(self._listeners)
 
-        self._admin_port = admin.getsockname()[1] if admin else None
-        self._http = self._http_server()
         uvloop.run(serve())
-
-    async def _by_port(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._admin_app if scope["server"][1] == self._admin_port else self.app
-        await app(scope, receive, send)
 
     def stop(self) -> None:
         """Ends `run` as a signal would. Any thread may call it."""
         self._http.should_exit = True
 
-    def _http_server(self) -> uvicorn.Server:
-        config = uvicorn.Config(
+    @asynccontextmanager
+    async def _running(self) -> AsyncIterator[None]:
+        pipeline = self.pipeline
+        async with AsyncExitStack() as stack:
+            for deployment in self._deployments:
+                on_violation = partial(self._report_violation, deployment)
+                running = deployment.runtime.running(self._tasks, on_violation)
+                await stack.enter_async_context(running)
+            # On the way out these run from the last to the first.
+            stack.push_async_callback(pipeline.recorder.flush)
+            stack.push_async_callback(pipeline.meter.flush)
+            stack.push_async_callback(self._publish, None)
+            stack.push_async_callback(self._tasks.stop)
+            stack.push_async_callback(pipeline.checks.stop)
+
+            # A quarantine from before a restart must hold from the first request.
+            await pipeline.tenants.is_current()
+            self.sentinel.start(lanes_within(self._config.sentinel))
+            self._tasks.start("reading tenants", pipeline.tenants.keep_current)
+            self._tasks.start("writing the ledger", pipeline.recorder.keep_writing)
+            self._tasks.start("writing usage", pipeline.meter.keep_writing)
+            self._tasks.start("writing quotas", pipeline.quotas.keep_writing)
+            self._tasks.start("pruning the ledger", self._keep_pruning)
+            self._tasks.start("publishing models' states", self._keep_publishing)
+            yield
+
+    def _obey(self, snapshot: Snapshot) -> None:
+        self._containment.obey(snapshot.models)
+        for deployment in self._deployments:
+            deployment.runtime.set_tenants(snapshot.tenants)
+
+    def _report(self, finding: Finding) -> None:
+        self._containment.report(finding)
+
+    def _report_violation(self, deployment: Deployment, summary: str) -> None:
+        self._report(Finding(Target(deployment, None), "violation", summary))
+
+    async def _keep_pruning(self) -> None:
+        while days := self._config.retention_days:
+            with suppress(SetupError):  # the recorder logs it
+                await asyncio.to_thread(self._store.ledger.prune, time.time() - days * 86_400)
+            await asyncio.sleep(3600)
+
+    async def _keep_publishing(self) -> None:
+        """This is how the commands learn each model's state, and that this gateway is alive."""
+        published = None
+        due = 0.0
+        while True:
+            models = [model.describe() for model in self._models.values()]
+            if (models != published or time.monotonic() >= due) and await self._publish(models):
+                published = models
+                due = time.monotonic() + SECONDS_BETWEEN_REPORTS
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+
+    async def _publish(self, models: list[Json] | None) -> bool:
+        try:
+            await asyncio.to_thread(self._store.fleet.report, self._name, models)
+        except StoreError:  # the tenant cache logs it
+            return False
+        return True
+
+    async def _by_port(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._api_app if scope["server"][1] == self._api_port else self._console_app
+        await app(scope, receive, send)
+
+    def _http_config(self) -> uvicorn.Config:
+        return uvicorn.Config(
             self._by_port,
             interface="asgi3",
             http=impatient_protocol(self._config.client_timeout),
@@ -127,63 +183,8 @@ class Server:
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            backlog=_BACKLOG,
+            backlog=BACKLOG,
             # Longer than clients keep a connection, so that they never send into a closing one.
             timeout_keep_alive=75,
             timeout_graceful_shutdown=_SECONDS_TO_DRAIN,
         )
-        return uvicorn.Server(config)
-
-    @asynccontextmanager
-    async def _started(self, listener: socket.socket) -> AsyncIterator[None]:
-        name = self._recorder.gateway = f"{socket.gethostname()}:{listener.getsockname()[1]}"
-        async with AsyncExitStack() as stack:
-            for runtime in self._runtimes:
-                await runtime.start()
-                stack.push_async_callback(runtime.close)
-            stack.push_async_callback(self._recorder.flush)
-            stack.push_async_callback(self._recorder.meter.flush)
-            self._quotas.start(name)
-            self.watch.start(self._directory, f"{url_of(listener)}/v1")
-            stack.push_async_callback(self.watch.stop)
-            # A quarantine from before a restart must hold from the first request.
-            await self._directory.is_current()
-            self.watch.patrol(lanes_within(self._config.sentinel))
-            for work in (
-                self._directory.keep_current,
-                self._recorder.keep_writing,
-                self._recorder.meter.keep_writing,
-                self._quotas.keep_settling,
-                self._keep_pruning,
-            ):
-                stack.callback(asyncio.create_task(work()).cancel)
-            stack.push_async_callback(self._report, name, None)
-            stack.callback(asyncio.create_task(self._keep_reporting(name)).cancel)
-            yield
-
-    async def _keep_pruning(self) -> None:
-        while days := self._config.retention_days:
-            with suppress(SetupError):  # the recorder logs it
-                await asyncio.to_thread(self._store.ledger.prune, time.time() - days * 86_400)
-            await asyncio.sleep(3600)
-
-    async def _keep_reporting(self, name: str) -> None:
-        reported, due = None, 0.0
-        while True:
-            models = [model.describe() for model in self._models.values()]
-            if (models != reported or time.monotonic() >= due) and await self._report(name, models):
-                reported, due = models, time.monotonic() + SECONDS_BETWEEN_REPORTS
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-
-    async def _report(self, name: str, models: list[dict[str, Any]] | None) -> bool:
-        try:
-            await asyncio.to_thread(self._store.fleet.report, name, models)
-        except StoreError:  # the directory logs it
-            return False
-        return True
-
-    def _apply(self, snapshot: Snapshot) -> None:
-        for name, model in self._models.items():
-            self.watch.apply(model, snapshot.models.get(name) or ModelSettings(name))
-        for runtime in self._runtimes:
-            runtime.set_tenants(snapshot.tenants)

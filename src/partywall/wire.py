@@ -5,34 +5,32 @@ import socket
 from collections.abc import AsyncIterator
 
 import aiohttp
+from httpx2 import EventSource
+
+from partywall.sse import events_in
 
 
 class TooLargeError(Exception):
-    pass
+    """A reply went past its limit."""
 
 
 async def read_whole(response: aiohttp.ClientResponse, limit: int) -> bytes:
     return b"".join([piece async for piece in _pieces(response, limit)])
 
 
-async def read_events(response: aiohttp.ClientResponse, limit: int) -> AsyncIterator[bytes]:
-    """What follows the field name on each line of server-sent events, but for comments."""
-    rest = b""
-    async for piece in _pieces(response, limit):
-        *lines, rest = (rest + piece).split(b"\n")
-        for line in lines:
-            # Older llama.cpp names the field of a failure `error`.
-            if line.startswith((b"data:", b"error:")):
-                yield line.partition(b":")[2].strip()
-    if rest.startswith(b"data:"):
-        yield rest[5:].strip()
+def read_events(response: aiohttp.ClientResponse, limit: int) -> EventSource:
+    # Some servers close a stream without the blank line that ends its last event.
+    return events_in(_pieces(response, limit, ending=b"\n\n"))
 
 
-async def _pieces(response: aiohttp.ClientResponse, limit: int) -> AsyncIterator[bytes]:
+async def _pieces(
+    response: aiohttp.ClientResponse, limit: int, ending: bytes = b""
+) -> AsyncIterator[bytes]:
     async for piece in response.content.iter_any():
         if (limit := limit - len(piece)) < 0:
             raise TooLargeError
         yield piece
+    yield ending
 
 
 def describe_failure(error: Exception) -> str:

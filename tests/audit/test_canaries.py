@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from partywall.audit.calls import Reply
 from partywall.audit.canaries import WORDS, Canaries
-from partywall.audit.reading import absorb
+from partywall.audit.reply_fields import absorb
 
 FIELDS = "id choices message delta content text logprobs top_logprobs token logprob usage error"
 ANY_JSON = st.recursive(

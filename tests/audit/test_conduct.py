@@ -5,13 +5,12 @@ import itertools
 import json
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
 from aiohttp import web
 
-from harness.partywall import audit, audit_command
+from harness.partywall import altered, audit, audit_command
 from harness.processes import free_port
 from tests.support.clients import eventually
 from tests.support.proxy import proxy
@@ -165,6 +164,5 @@ def test_it_shows_no_reply_and_no_key(server, tmp_path):
 
 def test_it_runs_without_the_engine(tiny):
     command = audit_command(tiny, "--yes", "--probes", "errors")
-    blocked = "import sys; sys.modules['partywall.engine'] = None; import partywall.__main__"
-    command["args"][:3] = [sys.executable, "-c", blocked]
+    command["args"][:3] = altered("import sys; sys.modules['partywall.engine'] = None")
     assert subprocess.run(**command, capture_output=True, check=False).returncode == 0

@@ -8,10 +8,11 @@ import pytest
 
 from harness.models import SMALL
 from harness.partywall import audit, lab, partywall
-from partywall.lab.catalogue import FAULTS
+from partywall.lab.fault_list import FAULTS
 from tests.support.clients import cached_tokens, command, fresh_text, refusal, user
 
-BRIEF = ["read-after-refusal", "uncleared-buffer", "stale-page", "sticky-bias", "echoing-error"]
+# One in the engine and one in the gateway. test_providers.py has each other probe find a leak.
+BRIEF = ["uncleared-buffer", "echoing-error"]
 
 
 @pytest.mark.parametrize(
@@ -27,7 +28,8 @@ def test_it_finds(fault):
 
 def test_no_false_alarm_on_partywall_under_load(long):
     finished = threading.Event()
-    probes = [] if long else ["--probes", "residue,crosstalk,stored,length"]
+    probes = [] if long else ["--probes", "errors,stored,length"]
+    context = 2048 if long else 256
 
     def load(server):
         for sent in itertools.count():
@@ -38,17 +40,20 @@ def test_no_false_alarm_on_partywall_under_load(long):
                 break
         return sent
 
-    with partywall(SMALL, "--context", 2048, tenants="abc") as server, ThreadPoolExecutor() as pool:
+    with (
+        partywall(SMALL, "--context", context, tenants="abc") as server,
+        ThreadPoolExecutor() as pool,
+    ):
         neighbour = pool.submit(load, server)
         try:
-            report = audit(server, "--context", 2048, *probes)
+            report = audit(server, "--context", context, *probes)
         finally:
             finished.set()
-        assert neighbour.result() > 20
+        assert neighbour.result() > (20 if long else 3)
     verdicts = {name: probe["verdict"] for name, probe in report["probes"].items()}
     assert verdicts.pop("stored") == "skipped"
     assert set(verdicts.values()) == {"no_leak_found"}, verdicts
-    assert 2000 < report["longest_prompt"] < 2048
+    assert context - 48 < report["longest_prompt"] < context
 
 
 def test_the_lab_lists_its_faults():

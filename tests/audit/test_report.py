@@ -12,7 +12,7 @@ HOSTILE = '</title></dd><script>window.hit = 1</script><img src=x onerror="windo
 
 
 @pytest.fixture(scope="module")
-def opened(tmp_path_factory):
+def opened(tmp_path_factory, tiny_folder):
     file = tmp_path_factory.mktemp("report") / "report.html"
 
     def rename(request, body):
@@ -22,7 +22,10 @@ def opened(tmp_path_factory):
     def deface(document):
         document.get("error", {}).update(message=HOSTILE, code=HOSTILE)
 
-    with lab("shared-cache") as server, proxy(server, intercept=rename, rewrite=deface) as hostile:
+    with (
+        lab("shared-cache", tiny_folder) as server,
+        proxy(server, intercept=rename, rewrite=deface) as hostile,
+    ):
         hostile.model = HOSTILE
         report = audit(hostile, "--probes", "shared-cache,errors,stored", "--report", file)
     with browser_page() as page:

@@ -9,24 +9,29 @@ import pytest
 from partywall.audit.budget import Budget
 from partywall.audit.calls import Reply
 from partywall.audit.findings import ProbeResult
-from partywall.audit.probes.shared_cache import SharedCache
+from partywall.audit.probes.shared_cache import SharedCacheProbe
+from partywall.audit.sequential_test import Nearest, SequentialTest, guess_payoff
 from partywall.audit.session import Endpoint, Session
-from partywall.audit.wager import Nearest, Wager, guess_payoff
 
 
 class Provider:
     """Each account hits its own cache. `leak` is how often a request sees the other's too."""
 
     def __init__(self, seed, leak=0.0, counts=False):
-        self.chance = chance = random.Random(seed)
-        self.leak, self.counts = leak, counts
-        self.cached, self.load, self.sent = set(), 0.0, 0
+        chance = random.Random(seed)
+        self.chance = chance
+        self.leak = leak
+        self.counts = counts
+        self.cached = set()
+        self.load = 0.0
+        self.sent = 0
         self.trend = chance.gauss(0, 0.01)
         self.tail = chance.uniform(0.8, 3)
         self.penalty_of_b = chance.lognormvariate(0, 0.7)
 
     async def send(self, call):
-        chance, start = self.chance, call.body["messages"][0]["content"][:60]
+        chance = self.chance
+        start = call.body["messages"][0]["content"][:60]
         if chance.random() < 0.01:
             return Reply(503, 0.01)
         owners = "AB" if chance.random() < self.leak else call.account
@@ -49,11 +54,12 @@ def results(runs, **provider):
     async def one(seed):
         # Short prompts keep the simulation quick.
         endpoint = Endpoint("m", context=120, template_tokens=10, tokens_per_word=1)
-        chance, result = random.Random(-seed), ProbeResult("", "")
+        chance = random.Random(-seed)
+        result = ProbeResult("", "")
         session = Session(
             Provider(seed, **provider), endpoint, Budget(10**4, 10**9), chance, no_wait
         )
-        await SharedCache(session, result).run()
+        await SharedCacheProbe(session, result).run()
         return result
 
     async def every():
@@ -65,7 +71,7 @@ def results(runs, **provider):
 def test_no_false_alarm(long):
     clean = results(10_000 if long else 500)
     peaks = [max(test.log10_wealth) for result in clean for test in result.tests]
-    print(f"{len(clean)} runs, {len(peaks)} wagers, highest odds 10^{max(peaks):.1f}")
+    print(f"{len(clean)} runs, {len(peaks)} tests, highest odds 10^{max(peaks):.1f}")
     assert "leak" not in {result.verdict for result in clean}
     assert len(peaks) > 1.8 * len(clean)
     # At 1e-8 even a broken test would seldom show, so Ville's bound is checked where it can fail.
@@ -84,13 +90,17 @@ def test_a_leak_is_found_through_the_same_noise(provider, least):
 
 
 def test_guessing_from_noise_that_drifts_wins_no_more_than_chance():
-    chance, wins = random.Random(0), 0
+    chance = random.Random(0)
+    wins = 0
     for _ in range(300):
-        wager, guesser, level = Wager(1), Nearest(), 0
+        test = SequentialTest(1)
+        guesser = Nearest()
+        level = 0
         for _ in range(40):
             level += chance.gauss(0, 1)
-            features, drawn = {"x": round(level)}, chance.randrange(4)
-            wager.settle(guess_payoff(drawn, guesser.guesses(features), 4))
+            features = {"x": round(level)}
+            drawn = chance.randrange(4)
+            test.update(guess_payoff(drawn, guesser.guesses(features), 4))
             guesser.learn(features, drawn)
-        wins += max(wager.history) >= 1
+        wins += max(test.history) >= 1
     assert 0 < wins <= 30

@@ -3,7 +3,7 @@
 import pytest
 
 from harness.models import folder_of
-from partywall.engine import _native
+from partywall.engine import _native, arithmetic
 from tests.support.engine import (
     Recorded,
     all_logits,
@@ -21,7 +21,7 @@ from tests.support.tiny import AWKWARD, QWEN2, QWEN3, write_tiny_model
 KERNEL_SETS = [kernels.name for kernels in _native.supported_kernels()]
 # Long enough to cross a span of attention. A formula, since `random` may change between Pythons.
 TOKENS = [(position**2 * 7919 + 13) % 49152 for position in range(270)]
-# If one of these changes, so must the arithmetic's version.
+# By the arithmetic's version. What has been released never changes.
 PINNED_LOGITS = {1: "3604ef51194fe91bfaa66a429f3bf251a8d7f6f41b9a60d2e91c193d9017f423"}
 PINNED_Q8_LOGITS = {1: "5f7b7f2278976e4feaf722f61953bb58868071fbbe25d2f06f240aeb7279c9e6"}
 PINNED_SAMPLE = {1: [97, 29, 27, 27, 29, 27, 27, 45, 33460, 64, 25874, 694]}
@@ -39,17 +39,17 @@ def alone(real_model):
 @pytest.mark.parametrize("kernels", KERNEL_SETS)
 def test_every_kernel_set_gives_the_pinned_digest(kernels):
     logits = all_logits(load(folder_of(), kernels), TOKENS)
-    assert digest_of(logits) == PINNED_LOGITS[_native.ARITHMETIC_VERSION]
+    assert digest_of(logits) == PINNED_LOGITS[1]
 
 
 def test_q8_gives_its_pinned_digest_and_stays_near_bf16(real_model):
     logits = all_logits(load(folder_of(), weights="q8"), TOKENS[:40])
-    assert digest_of(logits) == PINNED_Q8_LOGITS[_native.ARITHMETIC_VERSION]
+    assert digest_of(logits) == PINNED_Q8_LOGITS[1]
     assert abs(logits - all_logits(real_model, TOKENS[:40])).mean() < 0.3
 
 
 def test_a_seed_gives_the_pinned_tokens(alone):
-    assert alone[0][250:] == PINNED_SAMPLE[_native.ARITHMETIC_VERSION]
+    assert alone[0][250:] == PINNED_SAMPLE[1]
 
 
 def test_decoding_equals_prefill(real_model, alone):
@@ -89,11 +89,12 @@ def test_cold_or_cached(real_model, alone):
 
 
 def test_after_preemption(real_model, alone):
-    scheduler, sequence = new_scheduler(real_model, 17), request(real_model)
-    scheduler.roster.add(sequence, Recorded(real_model, domain_of("b"), TOKENS[:2], 60))
+    scheduler = new_scheduler(real_model, 17)
+    sequence = request(real_model)
+    scheduler.batch.add(sequence, Recorded(real_model, domain_of("b"), TOKENS[:2], 60))
     for _ in range(10):
         scheduler.step()
-    assert (len(sequence.tokens), list(scheduler.roster.lines["a"].waiting)) == (257, [sequence])
+    assert (len(sequence.tokens), scheduler.batch.running_of("a")) == (257, {})
     drain(scheduler)
     assert sequence.outcome == alone
 
@@ -105,7 +106,22 @@ def test_after_preemption(real_model, alone):
     ids=["llama", "q8", "qwen2", "qwen3"],
 )
 def test_awkward_sizes_at_every_chunking(tmp_path, kernels, config, weights):
-    folder, tokens = write_tiny_model(tmp_path, **config), random_tokens(530, 0)
-    model, reference = load(folder, kernels, weights=weights), load(folder, "portable", 1, weights)
+    folder = write_tiny_model(tmp_path, **config)
+    tokens = random_tokens(530, 0)
+    model = load(folder, kernels, weights=weights)
+    reference = load(folder, "portable", 1, weights)
     digests = {digest_of(all_logits(model, tokens, chunk)) for chunk in (*range(1, 9), 49, 257)}
     assert digests == {digest_of(all_logits(reference, tokens))}
+
+
+def test_a_receipts_version_follows_only_what_its_model_uses(tiny_model, monkeypatch):
+    def versions():
+        return [arithmetic.arithmetic_version(tiny_model.spec, mode) for mode in ("bf16", "q8")]
+
+    monkeypatch.setitem(arithmetic.OPERATION_VERSIONS, "another kind of layer", 2)
+    monkeypatch.setitem(arithmetic.WEIGHTS_MODE_VERSIONS, "another mode", 3)
+    assert versions() == [1, 1]
+    monkeypatch.setitem(arithmetic.WEIGHTS_MODE_VERSIONS, "q8", 4)
+    assert versions() == [1, 4]
+    monkeypatch.setitem(arithmetic.OPERATION_VERSIONS, "attention", 5)
+    assert versions() == [5, 5]

@@ -9,9 +9,9 @@ import transformers
 
 from harness.models import folder_of
 from partywall.runtimes.chat.prompts import PromptEncoder
-from partywall.runtimes.protocol import Chat
+from partywall.runtimes.job import Chat
 from tests.support.engine import all_logits, digest_of, load, random_tokens
-from tests.support.tiny import AWKWARD, QWEN2, QWEN3, write_tiny_model
+from tests.support.tiny import AWKWARD, BIASED, QWEN2, QWEN3, write_tiny_model
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -40,8 +40,9 @@ def encoder():
 
 def test_real_logits_are_closer_to_float32_than_bf16_is(real_model, encoder, long):
     text = "\n".join(topics[name] for name in ("execmodel", "import", "exceptions", "types"))
-    tokens = encoder.encode(text, 10**6).tokens[: 4000 if long else 1000]
-    assert len(tokens) % 1000 == 0
+    length = 4000 if long else 300  # past one span of attention
+    tokens = encoder.encode(text, 10**6).tokens[:length]
+    assert len(tokens) == length
     exact = oracle(folder_of(), tokens, torch.float32)
     top, best = exact.log_softmax(-1).topk(3)
 
@@ -63,6 +64,8 @@ def test_real_logits_are_closer_to_float32_than_bf16_is(real_model, encoder, lon
     "config",
     [
         AWKWARD,
+        AWKWARD | BIASED,
+        QWEN3 | {"attention_bias": True},
         {"tie_word_embeddings": True, "num_key_value_heads": 4},
         {"num_key_value_heads": 1, "rope_scaling": LLAMA3_ROPE},
         {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
@@ -72,7 +75,8 @@ def test_real_logits_are_closer_to_float32_than_bf16_is(real_model, encoder, lon
     ],
 )
 def test_other_shapes_agree(tmp_path, config):
-    folder, tokens = write_tiny_model(tmp_path, **config), random_tokens(600, 0)
+    folder = write_tiny_model(tmp_path, **config)
+    tokens = random_tokens(600, 0)
     exact = oracle(folder, tokens, torch.float32).numpy()
     assert np.abs(all_logits(load(folder), tokens) - exact).max() < 0.06
 

@@ -3,15 +3,15 @@ import pytest
 
 from partywall.engine import _native
 from partywall.engine.host import choose_kernels
-from partywall.engine.options import Options
 from partywall.engine.sampler import Sampler
+from partywall.engine.sampling_params import SamplingParams
 
 SHARES = np.array([0.1, 0.4, 0.05, 0.25, 0.2])
 LOGITS = (np.log(SHARES) + 3).astype(np.float32)
 
 
 def sampler(seed=0, choice=0, kernels=None, **options):
-    return Sampler(choose_kernels(kernels), Options(**options), seed, choice)
+    return Sampler(choose_kernels(kernels), SamplingParams(**options), seed, choice)
 
 
 def picks(sampler, count, logits=LOGITS):

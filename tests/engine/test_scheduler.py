@@ -3,20 +3,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from partywall.engine.model import Work
-from partywall.engine.scheduler import Limits, Scheduler
+from partywall.engine.engine_core import EngineCore
 from partywall.engine.sequence import Failure
-from partywall.engine.thread import EngineThread
+from partywall.isolation.lease import Chunk
 from tests.support.engine import (
     Clock,
     Recorded,
     domain_of,
     drain,
-    new_pool,
     new_scheduler,
     random_tokens,
     run,
     solo,
+    with_backend,
 )
 
 
@@ -26,42 +25,42 @@ def requests(model, tenant, count, length, max_tokens):
 
 
 def steps_to_first_token(scheduler, sequence):
-    scheduler.roster.add(sequence)
+    scheduler.batch.add(sequence)
     steps = drain(scheduler)
     return 1 + next(i for i, step in enumerate(steps) if sequence in [u.sequence for u in step])
 
 
 def test_a_flood_of_long_prompts_does_not_hold_up_another_tenant(tiny_model):
     scheduler = new_scheduler(tiny_model, 1000)
-    scheduler.roster.add(*requests(tiny_model, "flood", 8, 1500, 1))
+    scheduler.batch.add(*requests(tiny_model, "flood", 8, 1500, 1))
     scheduler.step()
     assert steps_to_first_token(scheduler, *requests(tiny_model, "b", 1, 100, 1)) == 1
 
 
 def test_a_tenant_cannot_keep_every_place_in_the_batch(tiny_model):
     scheduler = new_scheduler(tiny_model, 1000, running=4)
-    scheduler.roster.add(*requests(tiny_model, "flood", 20, 4, 50))
+    scheduler.batch.add(*requests(tiny_model, "flood", 20, 4, 50))
     scheduler.step()
     assert steps_to_first_token(scheduler, *requests(tiny_model, "b", 1, 10, 1)) == 1
 
 
 def test_a_tenant_cannot_keep_every_page(tiny_model):
     scheduler = new_scheduler(tiny_model, 16)
-    scheduler.roster.add(*requests(tiny_model, "flood", 20, 50, 14))
+    scheduler.batch.add(*requests(tiny_model, "flood", 20, 50, 14))
     scheduler.step()
     assert steps_to_first_token(scheduler, *requests(tiny_model, "b", 1, 30, 1)) == 1
 
 
 def test_small_requests_do_not_starve_a_large_one(tiny_model):
     scheduler = new_scheduler(tiny_model, 16)
-    scheduler.roster.add(*requests(tiny_model, "flood", 200, 20, 10))
+    scheduler.batch.add(*requests(tiny_model, "flood", 200, 20, 10))
     scheduler.step()
     assert steps_to_first_token(scheduler, *requests(tiny_model, "b", 1, 250, 1)) < 30
 
 
 def test_one_long_reply_that_fills_the_pool_does_not_shut_others_out(tiny_model):
     scheduler = new_scheduler(tiny_model, 100)
-    scheduler.roster.add(*requests(tiny_model, "large", 1, 1200, 400))
+    scheduler.batch.add(*requests(tiny_model, "large", 1, 1200, 400))
     for _ in range(5):
         scheduler.step()
     assert 1 < steps_to_first_token(scheduler, *requests(tiny_model, "b", 1, 500, 1)) < 70
@@ -70,32 +69,28 @@ def test_one_long_reply_that_fills_the_pool_does_not_shut_others_out(tiny_model)
 def test_decoding_goes_on_during_a_long_prefill(tiny_model):
     (talker,) = requests(tiny_model, "a", 1, 4, 30)
     steps = run(new_scheduler(tiny_model, 300), talker, *requests(tiny_model, "a", 1, 3000, 1))
-    assert all(talker in [update.sequence for update in step] for step in steps)
+    assert all(talker in [output.sequence for output in step] for step in steps)
 
 
 def test_choices_of_one_prompt_share_its_pages(tiny_model):
-    scheduler, prompt = new_scheduler(tiny_model, 1000), random_tokens(1600, 0)
+    scheduler = new_scheduler(tiny_model, 1000)
+    prompt = random_tokens(1600, 0)
     choices = [Recorded(tiny_model, domain_of("a"), prompt, 2, seed) for seed in range(8)]
     run(scheduler, *choices)
     assert scheduler.pool.accounts.held() == {"a": 100}
     assert min(choice.cached_tokens for choice in choices[1:]) > 1400
 
 
-class Altered:
-    def __init__(self, step):
-        self.step = step
-
-
 def test_logits_that_overflow_fail_only_their_own_request(tiny_model):
     def step(memory, batch):
-        logits = tiny_model.step(memory, batch)
+        logits = tiny_model.backend.run(memory, batch)
         if len(batch) == 2:
             logits[0, 5] = np.inf
         return logits
 
     first, second = requests(tiny_model, "a", 2, 5, 3)
-    steps = run(Scheduler(Altered(step), new_pool(tiny_model, 4), Limits()), first, second)
-    assert [update.failure for update in steps[0]] == [Failure.NOT_FINITE, None]
+    steps = run(new_scheduler(with_backend(tiny_model, step), 4), first, second)
+    assert [output.failure for output in steps[0]] == [Failure.NOT_FINITE, None]
     assert second.outcome == solo(tiny_model, second)
 
 
@@ -103,11 +98,12 @@ def test_a_violation_halts_the_engine_and_wipes_its_memory(tiny_model):
     def step(memory, batch):
         ((window, rows),) = batch
         owner = domain_of("b").owner if window.start else window.owner
-        return tiny_model.step(memory, [Work(replace(window, owner=owner), rows)])
+        return tiny_model.backend.run(memory, [Chunk(replace(window, owner=owner), rows)])
 
-    scheduler, events = Scheduler(Altered(step), new_pool(tiny_model, 4), Limits()), queue.Queue()
-    engine = EngineThread(scheduler, events.put, events.put)
-    engine.send(lambda s: s.roster.add(*requests(tiny_model, "a", 1, 40, 5)))
+    scheduler = new_scheduler(with_backend(tiny_model, step), 4)
+    events = queue.Queue()
+    engine = EngineCore(scheduler, events.put, events.put)
+    engine.send(lambda s: s.batch.add(*requests(tiny_model, "a", 1, 40, 5)))
     assert len(events.get(timeout=60)) == 1
     assert "another domain" in str(events.get(timeout=60))
     engine.stop()
@@ -115,16 +111,17 @@ def test_a_violation_halts_the_engine_and_wipes_its_memory(tiny_model):
 
 
 def test_a_flood_takes_short_steps_only_while_a_lighter_tenant_is_about(tiny_model):
-    clock, sizes = Clock(), []
+    clock = Clock()
+    sizes = []
 
     def step(memory, batch):
         sizes.append(sum(len(work.window.tokens) for work in batch))
-        return tiny_model.step(memory, batch)
+        return tiny_model.backend.run(memory, batch)
 
-    scheduler = Scheduler(Altered(step), new_pool(tiny_model, 1000, clock=clock), Limits())
-    scheduler.roster.add(*requests(tiny_model, "flood", 2, 4000, 1))
+    scheduler = new_scheduler(with_backend(tiny_model, step), 1000, clock)
+    scheduler.batch.add(*requests(tiny_model, "flood", 2, 4000, 1))
     for newcomer in ([], requests(tiny_model, "b", 1, 40, 1), []):
-        scheduler.roster.add(*newcomer)
+        scheduler.batch.add(*newcomer)
         scheduler.step()
     clock.now += 11
     scheduler.step()

@@ -1,13 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from partywall.engine.text import TextStream
+from partywall.engine.detokenizer import Detokenizer
 
 FEW_CHARACTERS = st.text("abé🌍", min_size=1, max_size=4)
 
 
 def streamed(pieces, stops):
-    stream, sent = TextStream(stops), []
+    stream = Detokenizer(stops)
+    sent = []
     for index, piece in enumerate(pieces):
         if not stream.stopped:
             sent.append(stream.push(piece, last=index == len(pieces) - 1))

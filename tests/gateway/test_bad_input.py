@@ -5,7 +5,8 @@ import pytest
 from harness.partywall import partywall
 from tests.support.clients import call, user
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+TEXT = "/v1/completions"
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 

@@ -80,7 +80,8 @@ def test_ignore_eos(chat):
 
 def test_several_choices(chat):
     fields = {"n": 3, "temperature": 1.5, "seed": 5, "max_tokens": 8}
-    choices, chunks = chat(**fields).choices, list(chat(**fields, stream=True))
+    choices = chat(**fields).choices
+    chunks = list(chat(**fields, stream=True))
     assert [choice.index for choice in choices] == [0, 1, 2]
     assert len({choice.message.content for choice in choices}) == 3
     for choice in choices:

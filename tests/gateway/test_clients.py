@@ -76,7 +76,8 @@ def test_a_response_whole_and_streamed(server):
 
 
 def test_responses_with_a_schema_and_with_a_tool(server):
-    responses, ask = sdk(server).responses, user("Time in Oslo?")
+    responses = sdk(server).responses
+    ask = user("Time in Oslo?")
     parsed = responses.parse(model=server.model, input=ask, text_format=Place)
     assert isinstance(parsed.output_parsed, Place)
     named = {"tools": FLAT_TOOLS, "tool_choice": {"type": "function", "name": "get_time"}}
@@ -126,7 +127,8 @@ def workers_ai(server, key=None):
 
 
 def test_workers_ai_runs_a_prompt_or_messages_whole_or_streamed(server):
-    ai, fields = workers_ai(server), {"account_id": "a", "temperature": 0, "max_tokens": 7}
+    ai = workers_ai(server)
+    fields = {"account_id": "a", "temperature": 0, "max_tokens": 7}
     result = ai.run(server.model, prompt=FRANCE, **fields)
     assert result["response"] == "The capital of France is Paris."
     assert result["usage"]["completion_tokens"] == 7

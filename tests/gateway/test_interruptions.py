@@ -1,5 +1,6 @@
 """Callers that leave, and an engine that fails."""
 
+import itertools
 import json
 import socket
 import threading
@@ -8,7 +9,7 @@ import time
 import openai
 import pytest
 
-from partywall.isolation.errors import IsolationError
+from partywall.isolation.violations import IsolationError
 from tests.support.clients import call, eventually, sdk
 from tests.support.inside import served_in_process
 
@@ -23,14 +24,15 @@ def server(tiny_folder, tmp_path):
 
 
 def intercept_steps(server, before_step):
-    model, count = server.scheduler.model, iter(range(10**9))
-    step = model.step
-    model.step = lambda *arguments: (before_step(next(count)), step(*arguments))[1]
+    count = itertools.count()
+    run = server.backend.run
+    server.backend.run = lambda *arguments: (before_step(next(count)), run(*arguments))[1]
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_work_stops_when_the_caller_leaves(server, stream):
-    steps, begun = [], threading.Event()
+    steps = []
+    begun = threading.Event()
     # Slowed to the pace of a real model.
     intercept_steps(server, lambda step: (steps.append(step), begun.set(), time.sleep(0.02)))
     body = json.dumps({**ENDLESS, "model": "tiny", "stream": stream, "n": 2})
@@ -75,5 +77,5 @@ def test_after_a_violation_the_model_serves_nobody(server):
     assert call(server, TEXT, ENDLESS).status_code == 503
     assert call(server, TEXT, {"prompt": "a"}, key=1).json()["error"]["code"] == "model_unavailable"
     assert call(server, "/ready").status_code == 503
-    (incident,) = eventually(server.store.models.incidents)
-    assert incident.details["detector"] == "violation"
+    (incident,) = eventually(server.instance.admin.incidents)
+    assert incident["detector"] == "violation"

@@ -14,12 +14,24 @@ CONFIG = """
 """
 
 
-def test_the_page_lists_routes_and_fields(tiny):
+def test_the_page_shows_a_route_and_can_call_it_with_nothing_from_outside(tiny):
     with browser_page() as page:
+        fetched = []
+        page.on("request", lambda request: fetched.append(request.url))
         page.goto(f"{tiny.origin}/docs")
-        assert "POST /v1/responses" in page.locator("#routes").inner_text()
-        page.get_by_role("link", name="ChatBody").first.click()
-        assert "list of FunctionTool" in page.locator("#ChatBody ~ table").first.inner_text()
+        page.get_by_text("Continue a chat.").first.click()
+        page.get_by_text("max_completion_tokens").first.wait_for()
+
+        page.get_by_role("button", name="Authorize", exact=True).click()
+        page.locator(".auth-container input").fill(tiny.keys[0])
+        page.locator(".auth-container").get_by_text("Authorize", exact=True).click()
+        page.locator(".close-modal").click()
+        listing = page.locator(".opblock", has_text="List the models").first
+        listing.locator(".opblock-summary-control").click()
+        listing.get_by_role("button", name="Try it out").click()
+        listing.get_by_role("button", name="Execute").click()
+        listing.get_by_text("max_model_len").wait_for()
+    assert [url for url in fetched if not url.startswith(tiny.origin)] == []
 
 
 def test_schemathesis_finds_no_failure_and_no_hang(tiny_folder, tmp_path, long):

@@ -30,7 +30,8 @@ ENDLESS = {"max_tokens": 8000, "n": 64, "extra_body": {"ignore_eos": True}}
 def fleet(tiny_folder):
     """Two gateways on one PostgreSQL."""
     with ExitStack() as stack:
-        database, models = stack.enter_context(postgres()).url, {"tiny": {"source": tiny_folder}}
+        database = stack.enter_context(postgres()).url
+        models = {"tiny": {"source": tiny_folder}}
         starts = (gateway(models, "--threads", 1, database=database, tenants=t) for t in ("ab", ()))
         one, other = map(stack.enter_context, starts)
         one.database = database
@@ -69,7 +70,8 @@ def test_tokens_count_in_and_out_and_a_refusal_costs_none(fleet):
 
 
 def test_concurrency_comes_back_when_a_caller_leaves_or_finishes(fleet):
-    (one, other), key = fleet, add(fleet, "single", concurrency=1)
+    (one, other) = fleet
+    key = add(fleet, "single", concurrency=1)
     with sdk(one, key).completions.create(model="tiny", prompt="a", stream=True, **ENDLESS):
         assert [ask(server, key).status_code for server in fleet] == [429, 429]
     eventually(lambda: ask(other, key).status_code == 200)
@@ -81,7 +83,8 @@ def test_concurrency_comes_back_when_a_caller_leaves_or_finishes(fleet):
 
 
 def test_usage_as_a_table_json_and_csv(fleet):
-    key, flags = add(fleet, "billed"), fleet[0].flags
+    key = add(fleet, "billed")
+    flags = fleet[0].flags
     for server in (*fleet, fleet[0]):
         ask(server, key, "a" * 20, max_tokens=3)
     ask(fleet[0], key, "")
@@ -97,8 +100,10 @@ def test_usage_as_a_table_json_and_csv(fleet):
 
 
 def test_end_users_are_kept_apart(fleet):
-    server, messages = fleet[0], user(fresh_text(20))
-    apart, together = add(fleet, "apart", cache="user"), add(fleet, "together")
+    server = fleet[0]
+    messages = user(fresh_text(20))
+    apart = add(fleet, "apart", cache="user")
+    together = add(fleet, "together")
     visits = [{"user": "ann"}, {"user": "bob"}, {"safety_identifier": "ann", "user": "cy"}, {}, {}]
     visits += [{"cache_salt": "ann"}] * 2
 

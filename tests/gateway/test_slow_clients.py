@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from harness.partywall import gateway
-from partywall.runtimes.errands import Errands
+from partywall.runtimes.tenant_executor import TenantExecutor
 from tests.support.clients import call, eventually, metric
 
 TEXT = "/v1/completions"
@@ -85,19 +85,22 @@ def test_one_tenants_bodies_cannot_fill_the_memory(tiny_folder):
         eventually(lambda: call(server, TEXT, {"prompt": "a" * 99}).status_code == 200)
 
 
-def test_errands_that_are_abandoned_still_hold_up_only_their_own_tenant():
-    release, begun = threading.Event(), []
+def test_slow_work_that_is_abandoned_still_holds_up_only_its_own_tenant():
+    release = threading.Event()
+    begun = []
 
     async def scene():
-        errands = Errands(share=1)
+        executor = TenantExecutor(share=1)
         for _ in range(40):
-            stuck = asyncio.create_task(errands.run("a", lambda: (begun.append(1), release.wait())))
+            stuck = asyncio.create_task(
+                executor.run("a", lambda: (begun.append(1), release.wait()))
+            )
             await asyncio.sleep(0.002)
             stuck.cancel()
         try:
-            return await asyncio.wait_for(errands.run("b", lambda: len(begun)), 30)
+            return await asyncio.wait_for(executor.run("b", lambda: len(begun)), 30)
         finally:
             release.set()
-            await errands.run("a", list)
+            await executor.run("a", list)
 
     assert asyncio.run(scene()) == 1

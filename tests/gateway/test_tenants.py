@@ -78,7 +78,8 @@ def test_purge_empties_one_tenants_cache(platform):
 
 
 def test_a_tenant_that_reuses_a_name_inherits_nothing(platform):
-    messages, old = user(fresh_text(20)), add_tenant(platform, "passing")
+    messages = user(fresh_text(20))
+    old = add_tenant(platform, "passing")
     cached_tokens(platform, messages, old)
     records("tenant", "remove", "passing", "--data", platform.data)
     assert cached_tokens(platform, messages, add_tenant(platform, "passing")) == 0

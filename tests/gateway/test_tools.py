@@ -179,7 +179,7 @@ def saying(text, template, folder, **fields):
     with served_in_process(weights, folder, replay="hold") as server:
         start = chat(server, max_tokens=1, **fields).usage.prompt_tokens
         script = Tokenizer(weights).encode(f"{text}<|im_end|>", add_special_tokens=False)
-        step = server.scheduler.model.step
+        step = server.backend.run
 
         def nudged(memory, batch):
             ends = [
@@ -190,7 +190,7 @@ def saying(text, template, folder, **fields):
                 row[script[min(position - start, len(script) - 1)]] += 100
             return logits
 
-        server.scheduler.model.step = nudged
+        server.backend.run = nudged
         yield server
 
 

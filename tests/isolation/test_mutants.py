@@ -1,98 +1,147 @@
-"""Removes one safeguard from a copy of the source, and requires a test to fail."""
+"""Removes one safeguard from a copy of the source, and requires the tests that guard it to fail.
+
+Each mutant has a control: the very same tests must pass on the same copy, before it is changed.
+"""
 
 import os
-import shutil
+import re
 import subprocess
-import sys
+from typing import NamedTuple
 
-import nanobind
 import pytest
 
 from tests.support.engine import ROOT
-from tests.support.native import cmake
+from tests.support.source_copy import SourceCopy
 
-MACHINE = "tests/isolation/test_state_machine.py"
-LAYERS = "tests/isolation/test_layers.py"
-POOL = "tests/isolation/test_pool.py"
+MACHINE = "test_state_machine.py::test_every_response_equals_its_solo_run"
+LAYERS = "test_layers.py::test_"
+POOL = "test_pool.py::test_"
 PAGES_CPP = "engine/native/pages.cpp"
+
+
+class Mutant(NamedTuple):
+    file: str
+    old: str
+    new: str
+    tests: list  # every one of them must fail
+
+
 MUTANTS = {
-    "wiping": ("isolation/memory.py", "self.wipe(page)", "pass", [MACHINE, LAYERS]),
-    "wiping scratch": ("isolation/memory.py", "self.scratch[:size] = 0", "pass", [MACHINE, LAYERS]),
-    "owner check": (PAGES_CPP, "check_owner(table, segment, index);", "", [MACHINE, LAYERS]),
-    "length check": (PAGES_CPP, "check_length(table, segment, index);", "", [MACHINE, LAYERS]),
-    "generations": ("isolation/memory.py", "self.generations[page] += 1", "pass", [LAYERS]),
-    "a domain for each tenant": (
+    "wiping": Mutant(
+        "isolation/memory.py",
+        "self.wipe(page)",
+        "pass",
+        [f"{LAYERS}wiping_alone_hides_the_last_owner[PageMemory-1]", MACHINE],
+    ),
+    "wiping scratch": Mutant(
+        "isolation/memory.py",
+        "self.scratch[:size] = 0",
+        "pass",
+        [f"{LAYERS}scratch_is_zero_after_a_step", MACHINE],
+    ),
+    "owner check": Mutant(
+        PAGES_CPP,
+        "check_owner(table, segment, index);",
+        "",
+        [f"{LAYERS}ownership_alone_refuses_another_domains_live_pages", MACHINE],
+    ),
+    "length check": Mutant(
+        PAGES_CPP,
+        "check_length(table, segment, index);",
+        "",
+        [f"{LAYERS}bounds_alone_refuse_rows_that_were_never_written", MACHINE],
+    ),
+    "generations": Mutant(
+        "isolation/memory.py",
+        "self.generations[page] += 1",
+        "pass",
+        [f"{LAYERS}a_window_is_dead_once_its_page_was_freed"],
+    ),
+    "the logits' domain": Mutant(
+        "isolation/logits.py",
+        "domain.owner != self._window.owner",
+        "False",
+        [f"{LAYERS}logits_that_are_handed_to_the_wrong_sequence_are_refused[tenant]"],
+    ),
+    "the logits' tokens": Mutant(
+        "isolation/logits.py",
+        "tokens[:end] != self._window.context",
+        "False",
+        [f"{LAYERS}logits_that_are_handed_to_the_wrong_sequence_are_refused[request]"],
+    ),
+    "a domain for each tenant": Mutant(
         "isolation/domain.py",
         "Domain(tenant, bytes([digest[0] | 0x80]) + digest[1:])",
         "Domain('a', b'the same')",
-        [MACHINE, POOL],
+        [f"{POOL}only_the_same_domain_hits", MACHINE],
     ),
-    "a domain for each end user": (
+    "a domain for each end user": Mutant(
         "isolation/domain.py",
         "if user is not None:",
         "if False:",
-        [POOL],
+        [f"{POOL}end_users_and_salts_never_meet"],
     ),
-    "keeping nothing": ("isolation/prefix_tree.py", "not domain.keeps", "False", [POOL]),
-    "the parent in an edge": ("isolation/prefix_tree.py", "return parent,", "return None,", [POOL]),
-    "caching only full pages": ("isolation/lease.py", "rows < PAGE_TOKENS", "not rows", [POOL]),
-    "releasing pages": (
-        "engine/roster.py",
-        ".pop(sequence).release()",
-        ".pop(sequence)",
-        [MACHINE],
+    "keeping nothing": Mutant(
+        "isolation/prefix_tree.py",
+        "not domain.keeps",
+        "False",
+        [f"{POOL}a_passing_domain_leaves_nothing"],
+    ),
+    "the parent in an edge": Mutant(
+        "isolation/prefix_tree.py",
+        "return parent,",
+        "return None,",
+        [f"{POOL}the_same_tokens_after_another_prefix_miss"],
+    ),
+    "caching only full pages": Mutant(
+        "isolation/lease.py",
+        "rows < PAGE_TOKENS",
+        "not rows",
+        [f"{POOL}an_unwritten_page_is_never_cached"],
+    ),
+    "releasing pages": Mutant(
+        "engine/running_batch.py", ".pop(sequence).release()", ".pop(sequence)", [MACHINE]
     ),
 }
-BRIEF = ["wiping", "owner check", "length check"]
+BRIEF = ["wiping", "owner check", "the logits' domain"]
 
 
-class Copy:
-    def __init__(self, folder):
-        self.folder, self.package = folder, folder / "src/partywall"
-        shutil.copytree(ROOT / "src", folder / "src", ignore=shutil.ignore_patterns("__pycache__"))
-        shutil.copy(ROOT / "CMakeLists.txt", folder)
-        settings = ["-DSKBUILD=1", f"-Dnanobind_DIR={nanobind.cmake_dir()}"]
-        cmake(
-            "-S", folder, "-B", folder / "build", f"-DPython_EXECUTABLE={sys.executable}", *settings
-        )
-
-    def passes(self, test):
-        cmake("--build", self.folder / "build", "--parallel", os.cpu_count())
-        cmake("--install", self.folder / "build", "--prefix", self.folder / "src")
-        # -S leaves out the editable install's import hook, which would find the original.
-        path = os.pathsep.join([str(self.folder / "src"), *sys.path])
-        result = subprocess.run(
-            [sys.executable, "-SB", "-m", "pytest", "-xq", "-p", "no:cacheprovider", test],
-            env={**os.environ, "PYTHONPATH": path},
-            cwd=ROOT,
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        assert result.returncode in (0, 1), result.stdout + result.stderr
-        return result.returncode == 0
+def results_in(copy, tests):
+    """PASSED or FAILED for each. A test that could not even start has neither."""
+    copy.build()
+    command = [*copy.python, "-m", "pytest", "-qrpf", "--tb=no", "-p", "no:cacheprovider"]
+    # With --maxfail, the state machine does not spend minutes on shrinking its example.
+    command += ["--maxfail", "99", *(f"tests/isolation/{test}" for test in tests)]
+    result = subprocess.run(
+        command, env=os.environ | copy.env, cwd=ROOT, capture_output=True, text=True, check=False
+    )
+    found = re.findall(r"^(PASSED|FAILED) tests/isolation/(\S+)", result.stdout, re.MULTILINE)
+    assert found, result.stdout + result.stderr
+    return {test: outcome for outcome, test in found}
 
 
 @pytest.fixture(scope="module")
 def copy(tmp_path_factory):
-    return Copy(tmp_path_factory.mktemp("mutant"))
+    return SourceCopy(tmp_path_factory.mktemp("mutant"))
 
 
-def test_the_unchanged_copy_passes(copy):
-    assert copy.passes(LAYERS)
+@pytest.fixture(scope="module")
+def controls(copy):
+    return results_in(copy, {test for mutant in MUTANTS.values() for test in mutant.tests})
 
 
 @pytest.mark.parametrize(
     "safeguard",
     [pytest.param(name, marks=[] if name in BRIEF else pytest.mark.long) for name in MUTANTS],
 )
-def test_a_test_fails_without(copy, safeguard):
-    name, old, new, tests = MUTANTS[safeguard]
-    file = copy.package / name
+def test_its_tests_pass_with_it_and_fail_without(copy, controls, safeguard):
+    mutant = MUTANTS[safeguard]
+    assert [controls.get(test) for test in mutant.tests] == ["PASSED"] * len(mutant.tests)
+    file = copy.package / mutant.file
     source = file.read_text()
-    assert source.count(old) == 1
-    file.write_text(source.replace(old, new))
+    assert source.count(mutant.old) == 1
+    file.write_text(source.replace(mutant.old, mutant.new))
     try:
-        assert [test for test in tests if copy.passes(test)] == []
+        assert results_in(copy, mutant.tests) == dict.fromkeys(mutant.tests, "FAILED")
     finally:
         file.write_text(source)

@@ -1,8 +1,8 @@
 import pytest
 
 from partywall.isolation.domain import NO_OWNER, PUBLIC, derive_domain, passing_domain
-from partywall.isolation.errors import IsolationError, PoolFullError
 from partywall.isolation.lease import Lease
+from partywall.isolation.violations import IsolationError, PoolFullError
 from partywall.runtimes.embedded.shared_prompts import publish
 from tests.support.engine import ROOT, Clock, domain_of, new_pool, random_tokens, write
 

@@ -18,18 +18,27 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from partywall.engine.model import Work
-from partywall.engine.scheduler import Limits, Scheduler, StepError
+from partywall.engine.scheduler import StepError
 from partywall.engine.sequence import Failure
 from partywall.isolation.domain import NO_OWNER
-from partywall.isolation.errors import IsolationError, PoolFullError
-from partywall.isolation.lease import Lease
+from partywall.isolation.lease import Chunk, Lease
 from partywall.isolation.memory import PAGE_TOKENS, PageMemory
+from partywall.isolation.violations import IsolationError, PoolFullError
 from partywall.runtimes.embedded.shared_prompts import publish
-from tests.support.engine import Clock, Recorded, domain_of, new_pool, random_tokens, solo
+from tests.support.engine import (
+    Clock,
+    Recorded,
+    domain_of,
+    new_pool,
+    random_tokens,
+    scheduler_over,
+    solo,
+)
 
 NAN = 0x7E00
-PAGES, PUBLIC_PAGES, LIFETIME = 16, 1, 100
+PAGES = 16
+PUBLIC_PAGES = 1
+LIFETIME = 100
 TENANTS = ["a", "b", "c"]
 # Every tenant draws on the same few texts, so that a shared cache would be hit.
 STEMS = [random_tokens(80, seed) for seed in range(3)]
@@ -57,15 +66,15 @@ class PoisonedMemory(PageMemory):
             yield scratch
 
 
-class UnreliableModel:
+class UnreliableBackend:
     def __init__(self, model):
         self.fails = None
         self._model = model
 
-    def step(self, memory, batch):
+    def run(self, memory, batch):
         if self.fails == "before writing":
             raise MemoryError
-        logits = self._model.step(memory, batch)
+        logits = self._model.backend.run(memory, batch)
         if self.fails == "after writing":
             raise MemoryError
         return logits
@@ -74,15 +83,31 @@ class UnreliableModel:
 class Engine(RuleBasedStateMachine):
     def __init__(self, model):
         super().__init__()
-        self.model, self.clock = model, Clock()
+        self.model = model
+        self.clock = Clock()
         self.pool = new_pool(model, PAGES, PoisonedMemory, LIFETIME, self.clock)
-        self.live, self.history = [], []
+        self.live = []
+        self.history = []
         publish([STEMS[0][: PUBLIC_PAGES * PAGE_TOKENS]], model, self.pool)
 
-    @initialize(step=st.integers(1, 90), turn=st.integers(1, 40), running=st.integers(1, 6))
-    def start(self, step, turn, running):
-        limits = Limits(step, turn, running, scored_rows=7)
-        self.scheduler = Scheduler(UnreliableModel(self.model), self.pool, limits)
+    @initialize(
+        step=st.integers(1, 90),
+        turn=st.integers(1, 40),
+        heavy=st.integers(1, 30),
+        running=st.integers(1, 6),
+    )
+    def start(self, step, turn, heavy, running):
+        self.backend = UnreliableBackend(self.model)
+        self.most_running = running
+        self.scheduler = scheduler_over(
+            replace(self.model, backend=self.backend),
+            self.pool,
+            step_tokens=step,
+            turn_tokens=turn,
+            heavy_tokens=heavy,
+            running=running,
+            scored_rows=7,
+        )
 
     @rule(
         tenant=st.sampled_from(TENANTS),
@@ -96,22 +121,23 @@ class Engine(RuleBasedStateMachine):
         choices=st.integers(1, 3),
     )
     def arrive(self, tenant, salt, stem, length, tail, max_tokens, seed, echo, choices):
-        domain, prompt = domain_of(tenant, salt), stem[:length] + tail
+        domain = domain_of(tenant, salt)
+        prompt = stem[:length] + tail
         options = {"echo": True, "top_logprobs": 1} if echo else {}
         for _ in range(choices):
             sequence = Recorded(self.model, domain, prompt, max_tokens, seed, **options)
-            self.scheduler.roster.add(sequence)
+            self.scheduler.batch.add(sequence)
             self.live.append(sequence)
             self.history.append(sequence)
 
     @rule(steps=st.sampled_from([1, 3, 20]))
     def step(self, steps):
         for _ in range(steps):
-            for update in self.scheduler.step():
-                assert update.failure is None
-                if update.is_last:
-                    self.live.remove(update.sequence)
-                    self.check_response(update.sequence)
+            for output in self.scheduler.step() or []:
+                assert output.failure is None
+                if output.is_last:
+                    self.live.remove(output.sequence)
+                    self.check_response(output.sequence)
 
     def check_response(self, sequence):
         assert sequence.outcome == solo(self.model, sequence)
@@ -123,18 +149,18 @@ class Engine(RuleBasedStateMachine):
     @precondition(lambda self: self.live)
     @rule(which=st.integers(0, 99))
     def cancel(self, which):
-        self.scheduler.roster.remove(self.live.pop(which % len(self.live)))
+        self.scheduler.batch.remove(self.live.pop(which % len(self.live)))
 
     @precondition(lambda self: self.live)
     @rule(when=st.sampled_from(["before writing", "after writing"]))
     def fail_mid_step(self, when):
-        self.scheduler.model.fails = when
+        self.backend.fails = when
         with pytest.raises(StepError) as failure:
             self.scheduler.step()
-        self.scheduler.model.fails = None
-        for update in failure.value.updates:
-            assert update.failure is Failure.STEP
-            self.live.remove(update.sequence)
+        self.backend.fails = None
+        for output in failure.value.outputs:
+            assert output.failure is Failure.STEP
+            self.live.remove(output.sequence)
 
     @rule(tenant=st.sampled_from(TENANTS), stem=st.sampled_from(STEMS))
     def refuse(self, tenant, stem):
@@ -158,7 +184,7 @@ class Engine(RuleBasedStateMachine):
 
     def unfinished_leases(self):
         return [
-            lease for _, lease in self.scheduler.roster.running() if lease.written < lease.length
+            lease for _, lease in self.scheduler.batch.running() if lease.written < lease.length
         ]
 
     @precondition(unfinished_leases)
@@ -172,7 +198,7 @@ class Engine(RuleBasedStateMachine):
             "length": replace(window, start=window.start ^ 1),
         }[bug]
         with pytest.raises(IsolationError):
-            self.model.step(self.pool.memory, [Work(forged, 1)])
+            self.model.backend.run(self.pool.memory, [Chunk(forged, 1)])
 
     @invariant()
     def no_page_is_lost(self):
@@ -180,6 +206,10 @@ class Engine(RuleBasedStateMachine):
         held = sum(self.pool.accounts.held().values())
         assert held == np.count_nonzero(memory.owners != NO_OWNER) == PAGES - memory.free_pages
         assert (memory.data[memory.owners == NO_OWNER] == NAN).all(), "a free page was written"
+
+    @invariant()
+    def the_batch_keeps_to_its_size(self):
+        assert len(list(self.scheduler.batch.running())) <= self.most_running
 
     @rule()
     def run_dry(self):

@@ -4,8 +4,8 @@
 #include <cstdlib>
 
 #include "kernels/choose.hpp"
+#include "model.hpp"
 #include "sampling.hpp"
-#include "step.hpp"
 
 using namespace partywall;
 
@@ -25,35 +25,66 @@ void write(const Value* values, size_t count) {
   std::fwrite(values, sizeof(Value), count, stdout);
 }
 
-Shape read_shape() {
-  const auto n = read<int32_t>(10);
-  const float epsilon = read<float>(1)[0];
-  return {n[0], n[1],      n[2],      n[3],      n[4],    n[5],
-          n[6], n[7] != 0, n[8] != 0, n[9] != 0, epsilon, read<double>(n[5] / 2)};
+std::string read_name() {
+  const auto letters = read<char>(read_int());
+  return {letters.begin(), letters.end()};
 }
 
-void read_weights(Model& model) {
-  for (int tensor; (tensor = read_int()) >= 0;) {
-    const auto n = read<int32_t>(4);
-    model.load(Tensor(tensor), n[0], n[1], read<float>(size_t(n[2]) * n[3]).data(), n[2], n[3]);
+// Braces evaluate from left to right, so fields are read in the order in which they are declared.
+LinearSpec read_linear() { return {read_name(), read_int(), read_int(), read_int() != 0}; }
+
+NormSpec read_norm() { return {read_name(), read_int(), float(read<double>(1)[0])}; }
+
+std::optional<NormSpec> read_optional_norm() {
+  return read_int() ? std::optional(read_norm()) : std::nullopt;
+}
+
+std::vector<LayerSpec> read_layers() {
+  std::vector<LayerSpec> layers(read_int());
+  for (LayerSpec& layer : layers) {
+    if (read_name() == "Attention") {
+      layer = AttentionSpec{read_norm(),
+                            read_linear(),
+                            read_linear(),
+                            read_linear(),
+                            read_linear(),
+                            read_int(),
+                            read<double>(read_int()),
+                            read_optional_norm(),
+                            read_optional_norm()};
+    } else {
+      layer = GatedMlpSpec{read_norm(), read_linear(), read_linear(), read_linear()};
+    }
+  }
+  return layers;
+}
+
+void read_weights(Weights& weights) {
+  for (std::string tensor; !(tensor = read_name()).empty();) {
+    const int first_row = read_int();
+    const int rows = read_int();
+    const int columns = read_int();
+    weights.load(tensor, first_row, read<float>(size_t(rows) * columns).data(), rows, columns);
   }
 }
 
 }  // namespace
 
 int main(int, char** arguments) {
-  Model model(read_shape(), kernels_named(arguments[1]), arguments[3] == std::string("q8"));
-  read_weights(model);
-  Workers workers(std::atoi(arguments[2]));
+  const ModelSpec spec{read_linear(), read_layers(), read_norm(), read_linear()};
+  Model model(spec, kernels_named(arguments[1]), arguments[3] == std::string("q8"));
+  read_weights(model.weights());
+  ThreadPool threads(std::atoi(arguments[2]));
 
-  const size_t pages = read_int(), halves = model.shape.halves_per_page();
-  const size_t vocabulary = model.shape.vocabulary;
+  const size_t pages = read_int();
+  const size_t vocabulary = model.vocabulary();
   const uint64_t owner = 2;
-  std::vector<uint16_t> data(pages * halves, 0x7e00);
-  std::vector<uint64_t> owners(pages, owner), generations(pages);
+  std::vector<uint16_t> data(pages * model.f16_per_page(), 0x7e00);
+  std::vector<uint64_t> owners(pages, owner);
+  std::vector<uint64_t> generations(pages);
   std::vector<int32_t> written(pages);
-  const PageTable table{pages,         halves, data.data(), owners.data(), generations.data(),
-                        written.data()};
+  const PageTable table{pages,         model.f16_per_page(), data.data(),
+                        owners.data(), generations.data(),   written.data()};
 
   for (int start = 0, count; (count = read_int()) > 0; start += count) {
     const int rows = count % 2 ? count : count / 2;  // the others leave the last layer early
@@ -62,8 +93,9 @@ int main(int, char** arguments) {
       segment.pages.push_back(page);
       segment.generations.push_back(0);
     }
-    std::vector<float> scratch(scratch_size(model, workers, count)), logits(rows * vocabulary);
-    run_step(model, workers, table, {segment}, scratch, logits);
+    std::vector<float> scratch(model.scratch_size(count, threads.size()));
+    std::vector<float> logits(rows * vocabulary);
+    model.step(threads, table, {segment}, scratch, logits);
     write(logits.data(), logits.size());
 
     const auto last = std::span<const float>(logits).last(vocabulary);

@@ -1,5 +1,6 @@
 """The same bits from NEON under an emulator, and from builds with sanitizers."""
 
+import dataclasses
 import itertools
 import os
 import platform
@@ -10,11 +11,11 @@ import pytest
 
 from harness.models import folder_of
 from partywall.engine import _native
-from partywall.engine.architecture import read_architecture
-from partywall.engine.weights import find_rows
+from partywall.engine.spec import Layer
+from partywall.engine.weight_loader import find_slices
 from tests.support.engine import ROOT, all_logits, load, random_tokens
 from tests.support.native import cmake
-from tests.support.tiny import AWKWARD, QWEN2, QWEN3, write_tiny_model
+from tests.support.tiny import AWKWARD, BIASED, QWEN3, write_tiny_model
 
 CHUNKS = [1, 2, 3, 5, 16, 7, 100, 150, 1, 1]
 ARM = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
@@ -25,18 +26,37 @@ def ints(*values):
     return struct.pack(f"<{len(values)}i", *values)
 
 
+def packed(value):
+    """A spec as forward.cpp reads it: field by field, with a length before a name or a list."""
+    match value:
+        case str():
+            return ints(len(value)) + value.encode()
+        case float():
+            return struct.pack("<d", value)
+        case int():
+            return ints(value)
+        case tuple():
+            return ints(len(value)) + b"".join(map(packed, value))
+    parts = [packed(type(value).__name__)] if isinstance(value, Layer) else []
+    for field in dataclasses.fields(value):
+        inner = getattr(value, field.name)
+        if field.default is None:
+            parts.append(ints(inner is not None))
+        if inner is not None and field.name != "context":
+            parts.append(packed(inner))
+    return b"".join(parts)
+
+
 def job_and_answer(folder, chunks, weights):
-    """In the format of forward.cpp."""
-    a, model = read_architecture(folder), load(folder, weights=weights)
+    model = load(folder, weights=weights)
     tokens = random_tokens(sum(chunks), 0)
-    job = [ints(a.layers, a.hidden, a.intermediate, a.heads, a.kv_heads, a.head_size)]
-    job += [ints(a.vocabulary, a.tied, a.biased, a.normed_heads), struct.pack("<f", a.epsilon)]
-    job += [struct.pack("<d", turns) for turns in a.rope.turns(a.head_size)]
-    for rows in find_rows(folder, a):
-        place, values = rows.place, rows.read()
-        job += [ints(place.tensor.value, place.layer, rows.first, *values.shape), values.tobytes()]
-    job.append(ints(-1, len(tokens) // 16 + 1))
-    logits, answer = all_logits(model, tokens), []
+    job = [packed(model.spec)]
+    for rows in find_slices(folder, model.spec):
+        values = rows.read()
+        job += [packed(rows.tensor.name), ints(rows.first, *values.shape), values.tobytes()]
+    job += [packed(""), ints(len(tokens) // 16 + 1)]
+    logits = all_logits(model, tokens)
+    answer = []
     for count in chunks:
         job.append(ints(count, *tokens[:count]))
         last = logits[count - 1]
@@ -45,7 +65,8 @@ def job_and_answer(folder, chunks, weights):
             logits[0 if count % 2 else count // 2 : count].tobytes(),
             struct.pack("<di", model.kernels.log_partition(last), token),
         ]
-        tokens, logits = tokens[count:], logits[count:]
+        tokens = tokens[count:]
+        logits = logits[count:]
     return b"".join([*job, ints(0)]), b"".join(answer), weights
 
 
@@ -69,7 +90,7 @@ def awkward(tmp_path_factory):
         folder = write_tiny_model(tmp_path_factory.mktemp("awkward"), **AWKWARD | config)
         return job_and_answer(folder, CHUNKS, weights)
 
-    return [job(QWEN2, "bf16"), job(QWEN3, "q8")]
+    return [job(BIASED, "bf16"), job(QWEN3, "q8")]
 
 
 @pytest.fixture(scope="module")

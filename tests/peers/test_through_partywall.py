@@ -29,7 +29,8 @@ def server(request):
     ):
         (model,) = records("model", "list", *server.flags)
         assert (model["state"], model["cause"], model["context"]) == ("serving", None, CONTEXT)
-        server.engine, server.runtime = engine, request.param
+        server.engine = engine
+        server.runtime = request.param
         yield server
 
 

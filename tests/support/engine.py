@@ -2,20 +2,24 @@
 
 import hashlib
 import random
+from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
-from partywall.engine.architecture import read_architecture
+from partywall.engine.cpu_backend import CpuBackend
+from partywall.engine.detokenizer import Detokenizer
+from partywall.engine.families import read_model_spec
 from partywall.engine.host import choose_kernels
-from partywall.engine.model import Model, Work
-from partywall.engine.options import Options
+from partywall.engine.model_runner import ModelRunner
+from partywall.engine.running_batch import RunningBatch
 from partywall.engine.sampler import Sampler
-from partywall.engine.scheduler import Limits, Scheduler
+from partywall.engine.sampling_params import SamplingParams
+from partywall.engine.scheduler import Scheduler, SchedulerConfig
 from partywall.engine.sequence import Sequence, Vocabulary
-from partywall.engine.text import TextStream
 from partywall.isolation.domain import derive_domain
-from partywall.isolation.lease import Lease
+from partywall.isolation.lease import Chunk, Lease
 from partywall.isolation.memory import PageMemory, pages_for
 from partywall.isolation.pool import PagePool
 
@@ -23,8 +27,19 @@ ROOT = Path(__file__).parents[2]
 _NO_TEXT = Vocabulary(lambda token: b"", frozenset())
 
 
+@dataclass(frozen=True)
+class RunnerWithKernels(ModelRunner):
+    kernels: object
+
+
 def load(folder, isa=None, threads=2, weights="bf16"):
-    return Model(folder, read_architecture(folder), choose_kernels(isa), threads, weights)
+    spec = read_model_spec(folder)
+    kernels = choose_kernels(isa)
+    return RunnerWithKernels(spec, CpuBackend(folder, spec, kernels, threads, weights), kernels)
+
+
+def with_backend(model, run):
+    return replace(model, backend=SimpleNamespace(run=run))
 
 
 def domain_of(tenant, salt=None):
@@ -43,16 +58,21 @@ class Clock:
 
 
 def new_pool(model, pages, memory=PageMemory, lifetime=600, clock=None):
-    return PagePool(memory(pages, model.halves_per_page), lifetime, clock or Clock())
+    return PagePool(memory(pages, model.spec.f16_per_page), lifetime, clock or Clock())
 
 
-def new_scheduler(model, pages, **limits):
-    return Scheduler(model, new_pool(model, pages), Limits(**limits))
+def scheduler_over(model, pool, **limits):
+    config = SchedulerConfig(**limits)
+    return Scheduler(model, RunningBatch(pool, config.running), config)
+
+
+def new_scheduler(model, pages, clock=None, **limits):
+    return scheduler_over(model, new_pool(model, pages, clock=clock), **limits)
 
 
 def write(model, pool, lease, count=None, rows=0):
     window = lease.window(count or lease.length - lease.written)
-    logits = model.step(pool.memory, [Work(window, rows)])
+    logits = model.backend.run(pool.memory, [Chunk(window, rows)])
     lease.commit()
     return logits
 
@@ -74,14 +94,14 @@ class Recorded(Sequence):
 
     def __init__(self, model, domain, prompt, max_tokens, seed=0, **options):
         self.recipe = (prompt, max_tokens, seed, options)
-        options = Options(**options)
+        options = SamplingParams(**options)
         sampler = Sampler(model.kernels, options, seed, 0)
-        super().__init__(domain, prompt, max_tokens, options, sampler, _NO_TEXT, TextStream(()))
+        super().__init__(domain, prompt, max_tokens, options, sampler, _NO_TEXT, Detokenizer(()))
         self.digests = []
 
-    def absorb(self, rows):
+    def absorb_rows(self, rows):
         self.digests += map(digest_of, rows)
-        return super().absorb(rows)
+        return super().absorb_rows(rows)
 
     @property
     def outcome(self):
@@ -92,13 +112,13 @@ def drain(scheduler):
     """Steps until nothing is left, and returns each step's updates."""
     steps = []
     while not scheduler.idle:
-        steps.append(scheduler.step())
+        steps.append(scheduler.step() or [])
         assert len(steps) < 10_000, "the scheduler makes no progress"
     return steps
 
 
 def run(scheduler, *sequences):
-    scheduler.roster.add(*sequences)
+    scheduler.batch.add(*sequences)
     return drain(scheduler)
 
 

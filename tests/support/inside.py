@@ -4,27 +4,31 @@ import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-from partywall import server
-from partywall.assembly import Assembly
-from partywall.config import Config, EmbeddedConfig
-from partywall.store.store import open_store
+from harness.partywall import tenants_in
+from partywall.assembly import open_server
+from partywall.config import Config
+from partywall.listeners import bind, listen, port_of, url_of
+from partywall.runtimes.embedded.loading import this_host
 
 
 @contextmanager
-def served_in_process(folder, data, **config):
-    with open_store(data) as store, server.bind("127.0.0.1", 0) as listener:
-        keys = [store.tenants.add(name).secret for name in "ab"]
-        models = {"tiny": EmbeddedConfig(source=str(folder), **config)}
-        assembly = Assembly(store, threads=1)
-        instance = server.Server(
-            store, assembly.models(models), Config.model_validate({"sentinel": 0})
-        )
-        server.listen(listener)
+def served_in_process(folder, data, **settings):
+    with tenants_in(data) as tenants:
+        keys = [tenants.add(name).secret for name in "ab"]
+    models = {"tiny": {"source": str(folder), **settings}}
+    config = Config.model_validate({"sentinel": 0, "models": models})
+    with (
+        bind("127.0.0.1", 0) as listener,
+        bind("127.0.0.1", 0) as admin,
+        open_server(data, config, this_host(threads=1), listener, admin) as (instance, loaded),
+    ):
+        listen(listener)
+        listen(admin)
         started = threading.Event()
-        thread = threading.Thread(target=instance.run, args=(listener, started.set))
+        thread = threading.Thread(target=instance.run, args=[started.set])
         thread.start()
         assert started.wait(60)
-        port = listener.getsockname()[1]
+        port = port_of(listener)
         origin = f"http://127.0.0.1:{port}"
         try:
             yield SimpleNamespace(
@@ -32,9 +36,12 @@ def served_in_process(folder, data, **config):
                 origin=origin,
                 base_url=f"{origin}/v1",
                 keys=keys,
-                store=store,
+                data=data,
+                output=lambda: f"Console at {url_of(admin)};",
+                instance=instance,
                 model="tiny",
-                scheduler=assembly.loaded[0][1].scheduler,
+                scheduler=loaded[0][1].scheduler,
+                backend=loaded[0][1].runner.backend,
             )
         finally:
             instance.stop()

@@ -17,7 +17,8 @@ def proxy(server, *, intercept=None, rewrite=None, port=0):
 
     `rewrite(document)` may change each JSON reply or chunk. `.seen` lists what was asked.
     """
-    seen, loop = [], asyncio.new_event_loop()
+    seen = []
+    loop = asyncio.new_event_loop()
 
     def rewritten(data, prefix=b""):
         with suppress(ValueError):

@@ -27,7 +27,8 @@ def stand_in(tiny, intercept=None, rewrite=None, **server_info):
     with proxy(
         tiny, intercept=route, rewrite=lambda d: engine.rewrite and engine.rewrite(d)
     ) as engine:
-        engine.intercept, engine.rewrite = intercept, rewrite
+        engine.intercept = intercept
+        engine.rewrite = rewrite
         yield engine
 
 

@@ -7,8 +7,7 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import load_file, save_file
 
-from partywall.engine.architecture import read_architecture
-from partywall.engine.weights import tensor_places
+from partywall.engine.families import read_model_spec
 
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 256 + len(SPECIALS)
@@ -35,6 +34,7 @@ AWKWARD = {
     "num_key_value_heads": 2,
     "head_dim": 22,
 }
+BIASED = {"attention_bias": True, "mlp_bias": True}
 QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
 QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "head_dim": 22}
 TEMPLATE = (
@@ -49,7 +49,7 @@ def write_tiny_model(folder, dtype=ml_dtypes.bfloat16, shards=1, template=TEMPLA
     _write_tokenizer(folder, template)
     random = np.random.default_rng(0)
     tensors = {}
-    for place in tensor_places(read_architecture(folder)):
+    for place in read_model_spec(folder).tensors():
         noise = random.standard_normal(place.shape)
         values = 1 + noise / 8 if noise.ndim == 1 else noise * 1.5 / np.sqrt(place.shape[1])
         # Seven bits survive in every format, so all formats hold the same model.

@@ -96,7 +96,8 @@ def server(tiny, tiny_folder):
 
 @pytest.mark.parametrize("case", FAULTS | SETTINGS)
 def test_it_is_refused(server, case):
-    model, reply = server.listed[case], call(server, CHAT, {"model": case, "messages": user("Hi")})
+    model = server.listed[case]
+    reply = call(server, CHAT, {"model": case, "messages": user("Hi")})
     assert (model["state"], reply.status_code) == ("refused", 503)
     assert (FAULTS | SETTINGS)[case][1] in model["cause"]
     assert model["cause"] not in reply.text

@@ -46,10 +46,12 @@ def fleet(tiny_llamacpp):
 @contextmanager
 def under_load(gateways):
     """Yields the outcomes so far, as (gateway, salt, when it began, how it ended)."""
-    outcomes, finished = [], threading.Event()
+    outcomes = []
+    finished = threading.Event()
 
     def caller(number):
-        server, salt = gateways[number % 2], str(number)
+        server = gateways[number % 2]
+        salt = str(number)
         body = {"prompt": "a", "max_tokens": 300, "ignore_eos": True, "stream": True}
         body |= {"logit_bias": {"500": 100}, "cache_salt": salt}
         while not finished.is_set():

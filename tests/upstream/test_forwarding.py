@@ -55,7 +55,8 @@ def running(tiny, in_front_of):
 @pytest.fixture
 def engine(running):
     engine = running[0]
-    engine.intercept = engine.rewrite = None
+    engine.intercept = None
+    engine.rewrite = None
     engine.seen.clear()
     return engine
 

@@ -5,19 +5,20 @@ from contextlib import suppress
 
 import pytest
 
-from partywall.runtimes.upstream.claim import Claim
-from partywall.runtimes.upstream.link import EngineError
+from partywall.runtimes.upstream.engine_client import EngineError
+from partywall.runtimes.upstream.replica_lease import ReplicaLease
 from partywall.runtimes.upstream.slots import Slots
 from tests.support.engine import Clock, domain_of
 
 
 class World:
     def __init__(self):
-        self.clock, self.holders = Clock(), 1
-        self.claim = Claim(self, "replica", self.clock)
-        self.slots = Slots(1, self.claim, self.clock)
-        self.slots.proven = True
-        self.claim.renew()
+        self.clock = Clock()
+        self.holders = 1
+        self.lease = ReplicaLease(self, "replica", self.clock)
+        self.slots = Slots(1, self.lease, self.clock)
+        self.slots.allow_reuse()
+        self.lease.renew()
 
     def renew(self, replica, holder, seconds):
         return self.holders
@@ -25,16 +26,17 @@ class World:
     def wait(self, seconds):
         for _ in range(seconds):
             self.clock.now += 1
-            self.claim.renew()
+            self.lease.renew()
 
     def reuses(self, tenant, ending="ran"):
         async def send():
             with suppress(EngineError):
-                async with self.slots.seat(domain_of(tenant)) as seat:
-                    seat.began = ending == "ran"
+                async with self.slots.use(domain_of(tenant)) as slot:
+                    if ending == "ran":
+                        slot.confirm()
                     if ending == "refused":
                         raise EngineError("", 400)
-            return seat.fields["cache_prompt"]
+            return slot.fields["cache_prompt"]
 
         return asyncio.run(send())
 
@@ -75,28 +77,28 @@ def test_nothing_is_reused_beside_another_gateway_or_from_before_it_left(world):
 def test_a_gateway_that_was_not_looking_forgets_the_owners(world):
     world.reuses("a")
     world.clock.now += 2
-    world.claim.renew()
+    world.lease.renew()
     assert not world.reuses("a")
 
 
 def test_a_newcomer_waits_until_the_holder_must_have_noticed(world):
     world.holders = 2
-    (newcomer := Claim(world, "replica", world.clock)).renew()
+    (newcomer := ReplicaLease(world, "replica", world.clock)).renew()
     while not newcomer.may_send:
         world.clock.now += 0.1
-    assert world.claim.tenure is None
+    assert world.lease.tenure is None
 
 
 def test_without_the_store_it_stops_sending(world):
     world.clock.now += 5
-    assert not world.claim.may_send
+    assert not world.lease.may_send
 
 
 def test_waiting_tenants_take_turns(world):
     order = []
 
     async def send(tenant):
-        async with world.slots.seat(domain_of(tenant)):
+        async with world.slots.use(domain_of(tenant)):
             order.append(tenant)
             await asyncio.sleep(0)
 

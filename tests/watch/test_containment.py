@@ -39,10 +39,8 @@ def watched(tiny, tiny_folder):
         return web.Response(status=503 if len(receiver.seen) == 1 else 204)
 
     with ExitStack() as stack:
-        engine, receiver = (
-            stack.enter_context(stand_in(tiny)),
-            stack.enter_context(proxy(tiny, intercept=hook)),
-        )
+        engine = stack.enter_context(stand_in(tiny))
+        receiver = stack.enter_context(proxy(tiny, intercept=hook))
         models = {"<i>leaky": upstream("sglang", engine, tokenizer=tiny_folder)}
         models["sound"] = {"source": tiny_folder, "context": 1024}
         settings = {
@@ -56,7 +54,8 @@ def watched(tiny, tiny_folder):
 
 def test_a_leak_from_detection_to_restoration(tiny, tiny_folder):
     with watched(tiny, tiny_folder) as scene:
-        server, flags = scene.server, scene.server.flags
+        server = scene.server
+        flags = scene.server.flags
         records("tenant", "set", "acme", "--contact", "security@acme.example", *flags)
         body = {"messages": user(fresh_text(30)), "max_tokens": 1}
         ids = [call(server, CHAT, body, key).json()["id"] for key in (0, 1)]
@@ -119,7 +118,8 @@ def test_a_sentinel_that_cannot_see_says_so_and_quarantines_nothing(tiny, tiny_f
 
 
 def test_a_quarantine_ends_streams_and_survives_a_restart(tiny_folder, tmp_path):
-    flags, data = ["--context", 8192], ["--data", tmp_path]
+    flags = ["--context", 8192]
+    data = ["--data", tmp_path]
     with partywall(tiny_folder, *flags, data=tmp_path) as server:
         assert "not quarantined" in refusal("model", "restore", server.model, *data)
         endless = {"max_tokens": 8000, "n": 64, "extra_body": {"ignore_eos": True}}
@@ -149,7 +149,8 @@ def test_the_console(tiny_folder):
         gateway({"<b>tiny": {"source": tiny_folder, "context": 1024}}) as server,
         browser_page() as page,
     ):
-        origin, key = str(admin(server, "/").url), (server.data / "admin.key").read_text().strip()
+        origin = str(admin(server, "/").url)
+        key = (server.data / "admin.key").read_text().strip()
         fetched = []
         page.set_extra_http_headers({"authorization": f"Bearer {key}"})
         page.on("request", lambda request: fetched.append(request.url))

@@ -39,10 +39,8 @@ def check(store, head=None):
 def tamper(store, script, rehash=False):
     with closing(sqlite3.connect(store.folder / "partywall.db")) as database, database:
         database.executescript(script)
-        link, rows = (
-            FIRST_HASH,
-            database.execute("SELECT number, time_ms, kind, details FROM ledger"),
-        )
+        link = FIRST_HASH
+        rows = database.execute("SELECT number, time_ms, kind, details FROM ledger")
         for row in sorted(rows) if rehash else []:
             link = chained(link, *row)
             database.execute("UPDATE ledger SET hash = ? WHERE number = ?", (link, row[0]))
@@ -109,7 +107,8 @@ def test_in_postgresql(tmp_path):
 
 
 def test_after_a_kill_it_verifies_and_holds_every_answered_request(tiny_folder, tmp_path, long):
-    answered, keys = set(), None
+    answered = set()
+    keys = None
 
     def load(server, killed):
         with httpx2.Client(
@@ -129,7 +128,9 @@ def test_after_a_kill_it_verifies_and_holds_every_answered_request(tiny_folder, 
             partywall(tiny_folder, tenants=() if keys else "a", data=tmp_path) as server,
             ThreadPoolExecutor(8) as pool,
         ):
-            keys, killed, before = keys or server.keys, threading.Event(), len(answered)
+            keys = keys or server.keys
+            killed = threading.Event()
+            before = len(answered)
             callers = [pool.submit(load, server, killed) for _ in range(8)]
             eventually(lambda before=before: len(answered) > before + 20)
             time.sleep(random.random() / 5)

@@ -2,47 +2,47 @@
 
 import asyncio
 import random
-from contextlib import aclosing, asynccontextmanager, suppress
-from dataclasses import replace
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 
 from harness.partywall import gateway
 from partywall.config import EmbeddedConfig
-from partywall.engine.chores import Chores
-from partywall.engine.constraint import GrammarError
-from partywall.engine.options import Options
+from partywall.engine.background import BackgroundQueue
+from partywall.engine.running_batch import RunningBatch
+from partywall.engine.sampling_params import SamplingParams
+from partywall.engine.structured_output import GrammarError
 from partywall.errors import RequestError
-from partywall.lab.catalogue import FAULTS
 from partywall.lab.engine_parts import EngineFault
 from partywall.lab.fault import Fault
+from partywall.lab.fault_list import FAULTS
+from partywall.lab.lab_server import faulty_deployment
 from partywall.runtimes.embedded.loading import load_model, this_host
-from partywall.runtimes.embedded.runtime import EmbeddedRuntime
-from partywall.runtimes.form import ANY_OBJECT, Form, Schema, Tool
-from partywall.runtimes.protocol import Chat, Delta, Generation, join_by_choice
-from partywall.watch.replay import Replayed
+from partywall.runtimes.events import Delta
+from partywall.runtimes.job import Chat, Generation
+from partywall.runtimes.output_format import ANY_OBJECT, OutputFormat, Schema, Tool
 from tests.support.clients import call, user
-from tests.support.engine import domain_of
 from tests.support.forms import PLACE
+from tests.support.pipeline import pipeline_around
 
 CONTEXT = 512
 ENGINE_FAULTS = [name for name, fault in FAULTS.items() if issubclass(fault, EngineFault)]
-FORMS = [Form(), Form(), Form(schema=Schema(PLACE)), Form((Tool("f", None, ANY_OBJECT),), True)]
+FORMS = [
+    OutputFormat(),
+    OutputFormat(),
+    OutputFormat(schema=Schema(PLACE)),
+    OutputFormat((Tool("f", None, ANY_OBJECT),), True),
+]
 STEMS = ["".join(random.Random(seed).choices("abc é", k=330)) for seed in range(4)]
+TENANTS = {f"t{number}": {} for number in range(12)}
 
 
 @asynccontextmanager
 async def running(folder, share, fault=Fault):
     config = EmbeddedConfig(source=str(folder), context=CONTEXT, cache_mb=1)
-    loaded, planted = load_model("tiny", config, this_host(threads=1), 0), fault()
-    loaded = replace(loaded, scheduler=planted.in_engine(loaded.scheduler, CONTEXT))
-    engine = EmbeddedRuntime("tiny", loaded)
-    await (runtime := Replayed(planted.in_runtime(engine), engine, share)).start()
-    runtime.scheduler = loaded.scheduler
-    try:
-        yield runtime
-    finally:
-        await runtime.close()
+    loaded = load_model("tiny", config, this_host(threads=1), 0)
+    async with pipeline_around(faulty_deployment("tiny", loaded, fault(), share), TENANTS) as path:
+        yield path
 
 
 def any_generation(chance):
@@ -50,7 +50,7 @@ def any_generation(chance):
     text += chance.choice(["", str(chance.random())]) * (len(text) > 1)
     chat = len(text) > 1 and chance.random() < 0.4
     form = chance.choice(FORMS)
-    options = Options(
+    options = SamplingParams(
         repetition_penalty=chance.choice([1, 1.2]),
         max_tokens=chance.choice([1, 5, 40]),
         temperature=chance.choice([0, 1]),
@@ -62,55 +62,42 @@ def any_generation(chance):
         echo=not chat and chance.random() < 0.1,
     )
     prompt = Chat(user(text[:99] if form else text), form) if chat else text
-    return Generation([prompt], chance.choice([1, 1, 3]), options)
+    return Generation([prompt], chance.choice([1, 1, 3]), options, stream=True)
 
 
-async def ask(runtime, tenant, generation, leave_after=None):
-    deltas = []
-    async with aclosing(runtime.generate(domain_of(tenant), generation)) as events:
-        async for event in events:
-            deltas += [event] * isinstance(event, Delta)
-            if len(deltas) == leave_after:
-                break
-    return join_by_choice(deltas)
-
-
-async def traffic(runtime, count, clients, on_answer=lambda *_: None):
+async def traffic(path, count, clients, on_answer=lambda *_: None):
     """A third of the callers leave early."""
 
     async def client(number):
         chance = random.Random(number)
         for _ in range(count // clients):
-            generation, tenant = any_generation(chance), f"t{number % 12}"
+            generation = any_generation(chance)
+            tenant = f"t{number % 12}"
             with suppress(RequestError):
                 if chance.random() < 0.1:
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(ask(runtime, tenant, generation), 0.002)
+                    await path.ask(tenant, generation, leave_in=0.002)
                     continue
                 leave_after = chance.choice([None, None, 2])
-                answer = await ask(runtime, tenant, generation, leave_after)
+                answer = await path.ask(tenant, generation, leave_after)
                 on_answer(generation, answer)
 
     await asyncio.gather(*map(client, range(clients)))
 
 
-async def settled(runtime):
-    while runtime.is_replaying:  # noqa: ASYNC110
-        await asyncio.sleep(0.01)
-
-
-def test_a_healthy_engine_raises_no_alarm(tiny_folder, long):
-    wanted, preemptions = 10_000 if long else 600, []
+def test_a_healthy_engine_raises_no_alarm(tiny_folder, long, monkeypatch):
+    wanted = 10_000 if long else 300
+    preemptions = []
+    preempt = RunningBatch._preempt
+    monkeypatch.setattr(
+        RunningBatch, "_preempt", lambda *given: preemptions.append(preempt(*given))
+    )
 
     async def soak():
-        async with running(tiny_folder, share=1) as runtime:
-            roster = runtime.scheduler.roster
-            preempt = roster._preempt
-            roster._preempt = lambda tenant: (preemptions.append(tenant), preempt(tenant))
-            while runtime.outcomes.total() < wanted:
-                await traffic(runtime, 600, clients=60)
-                await settled(runtime)
-            return runtime.outcomes
+        async with running(tiny_folder, share=1) as path:
+            while path.results.total() < wanted:
+                await traffic(path, 300, clients=60)
+                await path.checks_done()
+            return path.results
 
     outcomes = asyncio.run(soak())
     print(outcomes, len(preemptions), "preemptions")
@@ -118,17 +105,17 @@ def test_a_healthy_engine_raises_no_alarm(tiny_folder, long):
     assert preemptions
 
 
-def wrong_answers(folder, fault, share):
+def wrong_answers(folder, fault, share, count):
     """How many differ from a sound engine's, and whether replay saw any."""
 
     async def compare():
         answers = []
-        async with running(folder, share, FAULTS[fault]) as runtime:
-            await traffic(runtime, 400, 4, lambda *answer: answers.append(answer))
-            await settled(runtime)
-            state = "differed" in runtime.outcomes
+        async with running(folder, share, FAULTS[fault]) as path:
+            await traffic(path, count, 4, lambda *answer: answers.append(answer))
+            await path.checks_done()
+            state = bool(path.findings)
         async with running(folder, 0) as sound:
-            rights = [await ask(sound, "a", generation) for generation, _ in answers]
+            rights = [await sound.ask("t0", generation) for generation, _ in answers]
         pairs = [
             (c, right.get(i, Delta(i, "", [], None)))
             for (_, a), right in zip(answers, rights, strict=True)
@@ -145,27 +132,30 @@ def wrong_answers(folder, fault, share):
 
 
 @pytest.mark.parametrize("fault", [*ENGINE_FAULTS, "sticky-bias"])
-def test_hold_lets_out_nothing_that_a_fault_touched(tiny_folder, fault):
-    assert wrong_answers(tiny_folder, fault, 0)[0] > 0
-    assert wrong_answers(tiny_folder, fault, "hold") == (0, True)
+def test_hold_lets_out_nothing_that_a_fault_touched(tiny_folder, fault, long):
+    count = 400 if long else 120
+    assert wrong_answers(tiny_folder, fault, 0, count)[0] > 0
+    assert wrong_answers(tiny_folder, fault, "hold", count) == (0, True)
 
 
 @pytest.mark.parametrize("fault", ["uncleared-buffer", "misrouted-reply"])
 def test_a_sample_finds_a_fault(tiny_folder, fault):
-    assert wrong_answers(tiny_folder, fault, 0.5)[1]
+    assert wrong_answers(tiny_folder, fault, 0.5, 120)[1]
 
 
 def test_a_stream_that_was_cancelled_is_replayed_too(tiny_folder):
     async def leave():
-        async with running(tiny_folder, 1, FAULTS["uncleared-buffer"]) as runtime:
-            await ask(runtime, "a", Generation([STEMS[0]], 1, Options(max_tokens=1)))
-            await settled(runtime)
-            await ask(runtime, "b", Generation(["b"], 1, Options(400, ignore_eos=True)), 2)
-            await settled(runtime)
-        return runtime
+        async with running(tiny_folder, 1, FAULTS["uncleared-buffer"]) as path:
+            await path.ask("t0", Generation([STEMS[0]], 1, SamplingParams(max_tokens=1)))
+            await path.checks_done()
+            await path.ask(
+                "t1", Generation(["b"], 1, SamplingParams(400, ignore_eos=True), True), 2
+            )
+            await path.checks_done()
+        return path
 
-    runtime = asyncio.run(leave())
-    assert runtime.outcomes == {"matched": 1, "differed": 1}
+    path = asyncio.run(leave())
+    assert path.results == {"matched": 1, "differed": 1}
 
 
 def test_hold_from_the_config_still_streams(tiny_folder):
@@ -174,30 +164,31 @@ def test_hold_from_the_config_still_streams(tiny_folder):
     assert reply.text.endswith("data: [DONE]\n\n")
 
 
-def test_chores_get_three_hundredths_of_busy_time_in_turns():
-    chores, ran = Chores(), []
+def test_background_work_gets_three_hundredths_of_busy_time_in_turns():
+    background = BackgroundQueue()
+    ran = []
     for tenant in "aab":
-        chores.add(tenant, (ran.append(name) for name in tenant * 1000), urgent=False)
+        background.add(tenant, (ran.append(name) for name in tenant * 1000), urgent=False)
     for _ in range(1000):
-        chores.earn(0.01)
-        if chores.due:
-            chores.step()
-            chores.spend(0.01)
+        background.earn(0.01)
+        if background.due:
+            background.step()
+            background.spend(0.01)
     assert ran[:30] == ["a", "b"] * 15
     assert len(ran) <= 31
 
 
-@pytest.mark.parametrize("part", ["Grammars.compile", "Constraint.applied_to"])
+@pytest.mark.parametrize("part", ["GrammarCompiler.compile", "GrammarMatcher.applied_to"])
 def test_a_grammar_that_reaches_a_limit_only_in_replay_is_no_alarm(tiny_folder, monkeypatch, part):
     def at_its_limit(*_):
         raise GrammarError
 
     async def answer():
-        async with running(tiny_folder, 1) as runtime:
-            chat = Chat(user("a"), Form(schema=Schema(PLACE)))
-            await ask(runtime, "a", Generation([chat], 1, Options()))
-            monkeypatch.setattr(f"partywall.engine.constraint.{part}", at_its_limit)
-            await settled(runtime)
-        return runtime.outcomes
+        async with running(tiny_folder, 1) as path:
+            chat = Chat(user("a"), OutputFormat(schema=Schema(PLACE)))
+            await path.ask("t0", Generation([chat], 1, SamplingParams()))
+            monkeypatch.setattr(f"partywall.engine.structured_output.{part}", at_its_limit)
+            await path.checks_done()
+        return path.results
 
     assert asyncio.run(answer()) == {"failed": 1}

@@ -9,14 +9,15 @@ import pytest
 
 from harness.partywall import partywall
 from partywall.errors import SetupError
+from partywall.receipt_check import check_receipt
 from partywall.runtimes.embedded.loading import this_host
-from partywall.watch.verify import verify
 from tests.support.clients import call, command, refusal, run, sdk, user
 from tests.support.engine import ROOT
 from tests.support.forms import AS_PLACE, ONE_CALL, TOOLS, TWO_CITIES
 from tests.support.tiny import write_tiny_model
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+TEXT = "/v1/completions"
 SAMPLED = {"messages": user("Hi"), "max_tokens": 9, "n": 2, "logprobs": True, "top_logprobs": 2}
 
 
@@ -58,7 +59,7 @@ def test_a_response_verifies_on_another_kernel_set(server, tmp_path):
 
 def test_a_receipt_of_the_first_format_still_verifies():
     record = json.loads((ROOT / "tests/watch/receipt-format-1.json").read_text())
-    assert verify(record, this_host(), "HuggingFaceTB/SmolLM2-135M-Instruct").matches
+    assert check_receipt(record, this_host(), "HuggingFaceTB/SmolLM2-135M-Instruct").matches
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -73,7 +74,7 @@ def test_a_receipt_of_the_first_format_still_verifies():
     ],
 )
 def test_any_request_verifies(tiny, request_, stream):
-    assert verify(exchange(tiny, {**request_, "stream": stream}), this_host()).matches
+    assert check_receipt(exchange(tiny, {**request_, "stream": stream}), this_host()).matches
 
 
 @pytest.mark.parametrize("usage", [False, True])
@@ -82,12 +83,13 @@ def test_only_a_streams_last_chunk_has_the_receipt(tiny, usage):
     request["stream_options"] = {"include_usage": usage}
     chunks = [chunk.to_dict() for chunk in sdk(tiny).chat.completions.create(**request)]
     assert ["receipt" in chunk for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
-    assert verify({"request": request, "response": chunks}, this_host()).matches
+    assert check_receipt({"request": request, "response": chunks}, this_host()).matches
 
 
 def altered(record, path, change):
     *parents, last = [int(key) if key.isdigit() else key for key in path.split(".")]
-    part = record = copy.deepcopy(record)
+    record = copy.deepcopy(record)
+    part = record
     for key in parents:
         part = part[key]
     part[last] = change(part[last])
@@ -111,8 +113,8 @@ def altered(record, path, change):
     ],
 )
 def test_any_change_is_a_mismatch(record, path, change):
-    assert verify(record, this_host()).matches
-    assert not verify(altered(record, path, change), this_host()).matches
+    assert check_receipt(record, this_host()).matches
+    assert not check_receipt(altered(record, path, change), this_host()).matches
 
 
 @pytest.mark.parametrize(
@@ -131,7 +133,7 @@ def test_any_change_is_a_mismatch(record, path, change):
 )
 def test_what_is_lacking_is_never_a_mismatch(record, path, value, words):
     with pytest.raises(SetupError, match=words):
-        verify(altered(record, path, lambda _: value), this_host())
+        check_receipt(altered(record, path, lambda _: value), this_host())
 
 
 def test_a_file_that_cannot_be_read(tmp_path):
@@ -146,10 +148,10 @@ def test_the_templates_date_is_the_receipts(tmp_path):
     with partywall(folder) as server:
         record = exchange(server, SAMPLED)
     moved = shutil.move(folder, tmp_path / "moved")
-    assert verify(record, this_host(), str(moved)).matches
+    assert check_receipt(record, this_host(), str(moved)).matches
     day = "2001-01-02" if record["response"]["receipt"]["date"].endswith("01") else "2001-01-01"
     backdated = altered(record, "response.receipt.date", lambda _: day)
-    assert not verify(backdated, this_host(), str(moved)).matches
+    assert not check_receipt(backdated, this_host(), str(moved)).matches
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -167,12 +169,12 @@ def test_the_templates_date_is_the_receipts(tmp_path):
 )
 def test_every_api_verifies_until_a_word_is_changed(tiny, request_, stream):
     record = exchange(tiny, request_ | {"stream": stream})
-    assert verify(record, this_host()).matches
+    assert check_receipt(record, this_host()).matches
     text = json.dumps(record["response"])
     # In a stream each letter is a piece of its own.
     forged = re.sub(r'(Osl|Lim|(?:content|delta|response|arguments)\\":\\")[coa]', r"\1x", text)
     assert forged != text
-    verdict = verify(record | {"response": json.loads(forged)}, this_host())
+    verdict = check_receipt(record | {"response": json.loads(forged)}, this_host())
     assert verdict.differences == ["the choices differ"]
 
 
@@ -180,12 +182,12 @@ def test_a_mismatch_under_another_grammar_library_is_not_called_one(tiny):
     record = exchange(tiny, {"messages": user("Hi"), "tools": TOOLS, "max_tokens": 3})
     record["response"]["receipt"] |= {"grammar": "llguidance 0.1", "digest": "other"}
     with pytest.raises(SetupError, match="llguidance"):
-        verify(record, this_host())
+        check_receipt(record, this_host())
 
 
 def test_a_receipt_names_its_weights_mode(tiny_folder):
     with partywall(tiny_folder, "--weights", "q8") as server:
         record = exchange(server, SAMPLED)
-    assert verify(record, this_host()).matches
+    assert check_receipt(record, this_host()).matches
     record["response"]["receipt"]["weights"] = "bf16"
-    assert not verify(record, this_host()).matches
+    assert not check_receipt(record, this_host()).matches

@@ -1,1 +1,1 @@
-"""The admin port: the console and the metrics. Counters tell one tenant about another."""
+"""What an operator can do and look up. The commands and the console both go through service.py."""

@@ -12,8 +12,10 @@ class StopError(Exception):
 
 class Budget:
     def __init__(self, requests: int, tokens: int) -> None:
-        self.most_requests, self.most_tokens = requests, tokens
-        self.requests = self.tokens = 0
+        self.most_requests = requests
+        self.most_tokens = tokens
+        self.requests = 0
+        self.tokens = 0
 
     def reserve(self, tokens: int) -> None:
         """Before a request is sent, at the most that it could cost."""

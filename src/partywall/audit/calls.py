@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from partywall.json_values import Json
+
 Account = Literal["A", "B"]
-Json = dict[str, Any]
 
 CHAT = "chat/completions"
 TEXT = "completions"

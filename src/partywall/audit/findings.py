@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from partywall.audit.calls import Json
+from partywall.json_values import Json
 
 FORMAT = 1
 
@@ -21,11 +21,11 @@ class Evidence:
 
 
 @dataclass
-class Test:
-    """One wager. A probe may make several."""
+class TestTrace:
+    """How one sequential test went. A probe may run several."""
 
     name: str
-    log10_wealth: list[float]
+    log10_wealth: list[float]  # its e-value after each round
 
 
 @dataclass
@@ -52,7 +52,7 @@ class ProbeResult:
     evidence: list[Evidence] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     not_covered: list[str] = field(default_factory=list)
-    tests: list[Test] = field(default_factory=list)
+    tests: list[TestTrace] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
 
 

@@ -9,8 +9,9 @@ from email.utils import parsedate_to_datetime
 import aiohttp
 from yarl import URL
 
+from partywall import sse
 from partywall.audit.calls import CHAT, Account, Call, Reply
-from partywall.audit.reading import absorb, parse
+from partywall.audit.reply_fields import absorb, parse
 from partywall.errors import SetupError
 from partywall.wire import TooLargeError, describe_failure, read_events, read_whole
 
@@ -43,7 +44,8 @@ class HttpTransport:
         self._timeout = timeout
 
     async def send(self, call: Call) -> Reply:
-        reply, began = Reply(), time.perf_counter()
+        reply = Reply()
+        began = time.perf_counter()
         try:
             async with asyncio.timeout(call.leave_after_seconds or self._timeout):
                 await self._exchange(call, reply)
@@ -66,14 +68,14 @@ class HttpTransport:
             reply.status = response.status
             reply.strings += [response.reason or "", *response.headers.values()]
             reply.retry_after = _seconds_in(response.headers.get("retry-after", ""))
-            if response.content_type != "text/event-stream":
+            if response.content_type != sse.CONTENT_TYPE:
                 data = await read_whole(response, _MOST_REPLY_BYTES)
                 reply.document = parse(data)
                 absorb(reply, reply.document or data.decode(errors="replace"))
                 return
             pieces = 0
-            async for data in read_events(response, _MOST_REPLY_BYTES):
-                pieces += absorb(reply, parse(data) or data.decode(errors="replace"))
+            async for event in read_events(response, _MOST_REPLY_BYTES):
+                pieces += absorb(reply, parse(event.data) or event.data)
                 if pieces == call.leave_after_pieces:
                     reply.left_early = True
                     response.close()

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from partywall.audit.budget import Budget, Pace
-from partywall.audit.calls import CHAT, TEXT, Account, Call, Json, Reply, Transport
+from partywall.audit.calls import CHAT, TEXT, Account, Call, Reply, Transport
 from partywall.audit.canaries import Canaries
 from partywall.audit.findings import Evidence
+from partywall.json_values import Json
 
 _ATTEMPTS = 3
 # Random enough that two replies cannot share it by chance, as they can a counter or a time.
@@ -67,7 +68,11 @@ class Session:
         budget: Budget,
         chance: random.Random | None = None,
         sleep: Callable[[float], Awaitable[object]] = asyncio.sleep,
+        *,
+        brief: bool = False,
+        after_round: Callable[[], Awaitable[object]] | None = None,
     ) -> None:
+        """The last two are for a watch that runs for ever: fewer rounds, and rests between them."""
         self.endpoint = endpoint
         self.budget = budget
         self.chance = chance or random.SystemRandom()
@@ -75,13 +80,17 @@ class Session:
         self.canaries = Canaries(self.chance)
         self.evidence: list[Evidence] = []
         self.longest_prompt = 0
-        # For a watch that runs for ever: fewer rounds, rests between them, and longer odds.
-        self.brief = False
-        self.after_round: Callable[[], Awaitable[object]] | None = None
-        self.raised_bar = 0.0
+        self.brief = brief
+        self.after_round = after_round
         self._transport = transport
         self._pace = Pace()
         self._id_owners: dict[str, Account] = {}
+
+    def take_evidence(self) -> list[Evidence]:
+        """What has been found since the last call, so that each probe reports only its own."""
+        found = self.evidence
+        self.evidence = []
+        return found
 
     def body(
         self,
@@ -161,7 +170,8 @@ class Session:
         return prompt, math.ceil(prompt * 1.05) + 48 + (limit if type(limit) is int else 32)
 
     def _search(self, call: Call, reply: Reply) -> None:
-        account, other = call.account, "A" if call.account == "B" else "B"
+        account = call.account
+        other = "A" if call.account == "B" else "B"
         everything = "\n".join([reply.text, *reply.strings])
         digest = hashlib.sha256(everything.encode(errors="replace")).hexdigest()
         if canary := self.canaries.foreign(account, everything):

@@ -3,9 +3,9 @@
 import re
 
 from partywall.audit.calls import CHAT, TEXT, Account, Call, Reply
-from partywall.audit.reading import at, count, items
 from partywall.audit.session import Session, looks_unique
 from partywall.errors import SetupError
+from partywall.json_values import at, count, items
 
 # Reasoning models want the newer name for the limit, a larger limit, and no temperature.
 _DIALECTS = [
@@ -100,4 +100,5 @@ async def measure_words(session: Session, short: Reply) -> None:
         endpoint.tokens_per_word = grown / _SAMPLE_WORDS
         endpoint.template_tokens = max(0, (short.prompt_tokens or 0) - 2)
     else:
-        endpoint.tokens_per_word, endpoint.template_tokens = 1.05, 48
+        endpoint.tokens_per_word = 1.05
+        endpoint.template_tokens = 48

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,7 +10,7 @@ import platformdirs
 import typer
 
 if TYPE_CHECKING:
-    from partywall.store.store import Store
+    from partywall.admin.service import AdminService
 
 Data = Annotated[
     Path | None,
@@ -31,7 +30,7 @@ ConfigFile = Annotated[
         help="Default: partywall.toml, if the current folder has one.",
     ),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 
 Record = Mapping[str, object]
 
@@ -41,18 +40,12 @@ def data_folder(data: Path | None) -> Path:
 
 
 @contextmanager
-def open_store(data: Path | None, config: Path | None) -> Iterator["Store"]:
+def admin_service(data: Path | None, config: Path | None) -> Iterator["AdminService"]:
+    from partywall.admin.service import open_admin
     from partywall.config import read_config
-    from partywall.store import store
 
-    with store.open_store(data_folder(data), read_config(config).database) as opened:
-        yield opened
-
-
-def timestamp(seconds: int | None) -> str | None:
-    if seconds is None:
-        return None
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    with open_admin(data_folder(data), read_config(config)) as admin:
+        yield admin
 
 
 def report(record: Record, text: str, as_json: bool) -> None:

@@ -9,17 +9,17 @@ from typing import Annotated
 import typer
 
 from partywall.cli import (
-    audit,
-    drill,
-    incident,
-    key,
-    lab,
-    ledger,
-    model,
-    serve,
-    tenant,
-    usage,
-    verify,
+    audit_command,
+    drill_command,
+    incident_commands,
+    key_commands,
+    lab_command,
+    ledger_commands,
+    model_commands,
+    serve_command,
+    tenant_commands,
+    usage_command,
+    verify_command,
 )
 from partywall.errors import SetupError
 
@@ -32,17 +32,17 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(serve.serve)
-app.command()(audit.audit)
-app.command()(verify.verify)
-app.command()(usage.usage)
-app.command()(drill.drill)
-app.command()(lab.lab)
-app.add_typer(tenant.app, name="tenant")
-app.add_typer(key.app, name="key")
-app.add_typer(model.app, name="model")
-app.add_typer(incident.app, name="incident")
-app.add_typer(ledger.app, name="ledger")
+app.command()(serve_command.serve)
+app.command()(audit_command.audit)
+app.command()(verify_command.verify)
+app.command()(usage_command.usage)
+app.command()(drill_command.drill)
+app.command()(lab_command.lab)
+app.add_typer(tenant_commands.app, name="tenant")
+app.add_typer(key_commands.app, name="key")
+app.add_typer(model_commands.app, name="model")
+app.add_typer(incident_commands.app, name="incident")
+app.add_typer(ledger_commands.app, name="ledger")
 
 
 def _show_version(wanted: bool) -> None:

@@ -43,7 +43,7 @@ def _download(repo: str, revision: str | None, files: list[str], *, show_progres
     # Imported late: a model in a folder should not wait for it.
     from huggingface_hub import errors, snapshot_download
 
-    from partywall.engine.progress import download_bar
+    from partywall.engine.download_progress import download_bar
 
     try:
         bar = download_bar(repo, enabled=show_progress)

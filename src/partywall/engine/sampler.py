@@ -1,4 +1,4 @@
-"""Turns rows of logits into one choice's tokens. All of its state ends with that choice."""
+"""Sampler turns rows of logits into one choice's tokens. All of its state ends with that choice."""
 
 import hashlib
 import struct
@@ -6,15 +6,15 @@ from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from partywall.engine import _native
-from partywall.engine.constraint import Constraint
-from partywall.engine.model import Logits
-from partywall.engine.options import Options
+from partywall.engine.sampling_params import SamplingParams
+from partywall.engine.structured_output import GrammarMatcher
 
 
-class Score(NamedTuple):
-    """The model's own log-probabilities, before any bias, penalty or temperature."""
+class TokenScore(NamedTuple):
+    """A token's logprob and its best rivals', before any bias, penalty or temperature."""
 
     token: int
     logprob: float
@@ -28,56 +28,60 @@ def draw(seed: int, choice: int, position: int) -> int:
 
 
 class Sampler:
-    """Both methods raise ValueError if a logit is not finite."""
+    """Picks and scores tokens. Both methods raise ValueError if a logit is not finite."""
 
     def __init__(
         self,
         kernels: _native.Kernels,
-        options: Options,
+        sampling: SamplingParams,
         seed: int,
         choice: int,
-        constraint: Constraint | None = None,
+        grammar: GrammarMatcher | None = None,
     ) -> None:
-        self.constraint = constraint
+        self.grammar = grammar
         self._kernels = kernels
-        self._options = options
+        self._sampling = sampling
         self._seed = seed
         self._choice = choice
         self._picked: Counter[int] = Counter()
 
-    def pick(self, logits: Logits, position: int) -> int:
+    def pick(self, logits: NDArray[np.float32], position: int) -> int:
         """May raise GrammarError."""
-        options, logits = self._options, self._adjusted(logits)
+        sampling = self._sampling
+        logits = self._adjusted(logits)
         token = self._kernels.pick_token(
-            self.constraint.applied_to(logits) if self.constraint else logits,
-            options.temperature,
-            min(options.top_k, len(logits)),
-            options.top_p,
-            options.min_p,
+            self.grammar.applied_to(logits) if self.grammar else logits,
+            sampling.temperature,
+            min(sampling.top_k, len(logits)),
+            sampling.top_p,
+            sampling.min_p,
             draw(self._seed, self._choice, position),
         )
         self._picked[token] += 1
-        if self.constraint:
-            self.constraint.take(token)
+        if self.grammar:
+            self.grammar.take(token)
         return token
 
-    def score(self, logits: Logits, token: int) -> Score:
+    def score(self, logits: NDArray[np.float32], token: int) -> TokenScore:
         partition = self._kernels.log_partition(logits)
-        best = _native.best_tokens(logits, self._options.top_logprobs or 0)
+        best = _native.best_tokens(logits, self._sampling.top_logprobs or 0)
         top = [(other, float(logits[other]) - partition) for other in best]
-        return Score(token, float(logits[token]) - partition, top)
+        return TokenScore(token, float(logits[token]) - partition, top)
 
-    def _adjusted(self, logits: Logits) -> Logits:
-        options = self._options
-        penalised = options.presence_penalty or options.frequency_penalty
-        if not (penalised or options.logit_bias or options.repetition_penalty != 1):
+    def _adjusted(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        sampling = self._sampling
+        penalised = sampling.presence_penalty or sampling.frequency_penalty
+        if not (penalised or sampling.logit_bias or sampling.repetition_penalty != 1):
             return logits
         logits = logits.copy()
-        repeats, penalty = logits[list(self._picked)], np.float32(options.repetition_penalty)
+        repeats = logits[list(self._picked)]
+        penalty = np.float32(sampling.repetition_penalty)
         logits[list(self._picked)] = np.where(repeats > 0, repeats / penalty, repeats * penalty)
-        logits[list(options.logit_bias)] += np.array(list(options.logit_bias.values()), np.float32)
+        logits[list(sampling.logit_bias)] += np.array(
+            list(sampling.logit_bias.values()), np.float32
+        )
         if penalised:
             counts = np.array(list(self._picked.values()), np.float64)
-            penalties = counts * options.frequency_penalty + options.presence_penalty
+            penalties = counts * sampling.frequency_penalty + sampling.presence_penalty
             logits[list(self._picked)] -= penalties.astype(np.float32)
         return logits

@@ -1,33 +1,36 @@
-"""Chooses the tokens of each step, runs it, and hands out the logits.
+"""Scheduler chooses the tokens of each step, runs it, and hands each sequence its logits.
 
-A plain state machine, with no threads or I/O. There are no prefill and decode phases: each
-lease's written length catches up with its sequence, under a budget of tokens a step. The scheduler
-only proposes; the lease and the native side check.
+It is a plain state machine, with no threads or I/O. There are no prefill and decode phases: each
+lease's written length catches up with its sequence, under a budget of tokens for each step.
+
+The scheduler only proposes. The lease and the back end check the pages, and a sequence checks its
+logits, so a mistake here can cost speed or stop the model, but cannot leak.
 """
 
 from collections import deque
 from dataclasses import dataclass
 
-from partywall.engine.model import Model, Work
-from partywall.engine.roster import Roster
-from partywall.engine.sequence import Failure, Sequence, Update
-from partywall.engine.shares import Shares
-from partywall.isolation.errors import IsolationError
+from partywall.engine.model_runner import ModelRunner
+from partywall.engine.recent_load import RecentLoad
+from partywall.engine.running_batch import RunningBatch
+from partywall.engine.sequence import Failure, Sequence, SequenceOutput
 from partywall.isolation.lease import Lease
-from partywall.isolation.pool import PagePool
+from partywall.isolation.violations import IsolationError
 
 # However many light tenants there are, heavy ones get their tokens this often.
 _STEPS_UNTIL_A_TURN = 4
 
 
-@dataclass(frozen=True)
-class Limits:
+@dataclass(frozen=True, kw_only=True)
+class SchedulerConfig:
+    """The sizes that shape a step. They change speed and fairness, and never a result."""
+
     step_tokens: int = 288
     # What one tenant gets of a step before the next has its turn.
     turn_tokens: int = 48
-    # What all of them get of a step, who have had far more than another tenant lately.
+    # What heavy tenants get of a step between them. RecentLoad says who is heavy.
     heavy_tokens: int = 24
-    running: int = 64
+    running: int = 64  # sequences
     # A row of logits is as wide as the vocabulary, so scoring a prompt takes few at a time.
     scored_rows: int = 64
 
@@ -35,104 +38,110 @@ class Limits:
 class StepError(Exception):
     """A step failed, and its sequences are gone. The scheduler can go on."""
 
-    def __init__(self, updates: list[Update]) -> None:
-        self.updates = updates
+    def __init__(self, outputs: list[SequenceOutput]) -> None:
+        self.outputs = outputs
 
 
 class Scheduler:
-    def __init__(self, model: Model, pool: PagePool, limits: Limits) -> None:
-        self.model = model
-        self.pool = pool
-        self.roster = Roster(pool, limits.running)
-        self.stalled = False  # whether the last step found nothing that could run
-        self._limits = limits
-        self._shares = Shares(pool.clock)
+    """Shares each step's budget of tokens among the running sequences."""
+
+    def __init__(self, runner: ModelRunner, batch: RunningBatch, config: SchedulerConfig) -> None:
+        self.batch = batch
+        self.pool = batch.pool
+        self._runner = runner
+        self._config = config
+        self._recent_load = RecentLoad(self.pool.clock)
         self._steps = 0
 
     @property
     def idle(self) -> bool:
-        return not self.roster.lines
+        return not self.batch.queue
 
-    def step(self) -> list[Update]:
-        """Raises StepError, or IsolationError, after which nothing here can be trusted."""
-        self.roster.begin_step()
+    def step(self) -> list[SequenceOutput] | None:
+        """Returns None if nothing could run, as when every sequence waits for its grammar.
+
+        Raises StepError; or IsolationError, after which nothing here can be trusted.
+        """
+        self.batch.begin_step()
         counts = self._plan()
-        batch = [(s, lease, counts[s]) for s, lease in self.roster.running() if s in counts]
-        work = [
-            Work(lease.window(count), max(0, lease.written + count - sequence.wanted_from))
-            for sequence, lease, count in batch
-        ]
-        self._steps, self.stalled = self._steps + 1, not work
-        if not work:
-            return []
+        self._steps += 1
+        scheduled = [(one, lease) for one, lease in self.batch.running() if one in counts]
+        if not scheduled:
+            return None
+        chunks = [lease.chunk(counts[one], one.wanted_from) for one, lease in scheduled]
         try:
-            logits = self.model.step(self.pool.memory, work)
+            results = self._runner.step(self.pool.memory, chunks)
         except IsolationError:
             raise
         except Exception as error:
-            failed = [sequence for sequence, _, _ in batch]
-            self.roster.remove(*failed)
-            raise StepError([Update(s, failure=Failure.STEP) for s in failed]) from error
+            failed = [sequence for sequence, _ in scheduled]
+            self.batch.remove(*failed)
+            raise StepError([SequenceOutput(s, failure=Failure.STEP) for s in failed]) from error
 
-        updates = []
-        for (sequence, lease, count), (_, rows) in zip(batch, work, strict=True):
+        outputs = []
+        for (sequence, lease), logits in zip(scheduled, results, strict=True):
             lease.commit()
             if not sequence.is_probe:
-                self._shares.add(sequence.domain.tenant, count)
-            if rows:
-                updates.append(update := sequence.absorb(logits[:rows]))
-                logits = logits[rows:]
-                if update.is_last:
-                    self.roster.remove(sequence)
-        return updates
+                self._recent_load.add(sequence.domain.tenant, counts[sequence])
+            if logits:
+                outputs.append(sequence.absorb(logits))
+                if sequence.finished:
+                    self.batch.remove(sequence)
+        return outputs
 
     def _plan(self) -> dict[Sequence, int]:
         """One token for each sequence that needs just one; then tenants take turns at the rest."""
         counts = {
             sequence: 1
-            for sequence, lease in self.roster.running()
+            for sequence, lease in self.batch.running()
             if lease.length - lease.written == 1 and not sequence.waits_for_its_grammar
         }
-        tenants = list(self.roster.lines)
-        heavy = list(filter(self._shares.is_heavy, tenants))
+        tenants = self.batch.queue.tenants()
+        heavy = list(filter(self._recent_load.is_heavy, tenants))
         light = [tenant for tenant in tenants if tenant not in heavy]
-        budget = max(1, self._limits.step_tokens - len(counts))
+        budget = max(1, self._config.step_tokens - len(counts))
         # A step cannot be interrupted, so only short ones keep a light tenant's wait short.
-        if not self._take_turns(light, counts, budget) or self._steps % _STEPS_UNTIL_A_TURN == 0:
-            self._take_turns(heavy, counts, min(budget, self._limits.heavy_tokens))
-        return counts
+        shared = self._share_out(budget, light, counts)
+        if shared == counts or self._steps % _STEPS_UNTIL_A_TURN == 0:
+            return self._share_out(min(budget, self._config.heavy_tokens), heavy, shared)
+        return shared
 
-    def _take_turns(self, tenants: list[str], counts: dict[Sequence, int], budget: int) -> bool:
-        """Returns whether any had a use for its turn."""
-        rows_left, turns, offered = self._limits.scored_rows, deque(tenants), budget
+    def _share_out(
+        self, budget: int, tenants: list[str], planned: dict[Sequence, int]
+    ) -> dict[Sequence, int]:
+        """What is planned so far, with up to `budget` more tokens for these tenants."""
+        counts = dict(planned)
+        rows_left = self._config.scored_rows
+        turns = deque(tenants)
         while turns and budget > 0 and rows_left > 0:
             tenant = turns.popleft()
-            if (behind := self._next_behind(tenant, counts)) is None:
-                continue
+            if (behind := self._first_behind(tenant, counts)) is None:
+                # A new one starts only when no other has tokens left.
+                if (behind := self.batch.admit(tenant)) is None:
+                    continue
+                # It may have been preempted since this step counted it.
+                counts.pop(behind[0], None)
             sequence, lease = behind
+            if sequence.waits_for_its_grammar:
+                continue
             start = lease.written + counts.get(sequence, 0)
             first_row = max(start, sequence.wanted_from)
             end = min(
-                lease.length, start + min(budget, self._limits.turn_tokens), first_row + rows_left
+                lease.length, start + min(budget, self._config.turn_tokens), first_row + rows_left
             )
             counts[sequence] = end - lease.written
             budget -= end - start
             rows_left -= max(0, end - first_row)
-            self.roster.lines.move_to_end(tenant)
+            self.batch.queue.end_turn(tenant)
             turns.append(tenant)
-        return budget < offered
+        return counts
 
-    def _next_behind(
+    def _first_behind(
         self, tenant: str, counts: dict[Sequence, int]
     ) -> tuple[Sequence, Lease] | None:
-        """The tenant's oldest sequence with tokens left. A new one starts only when none has."""
-        for sequence, lease in self.roster.lines[tenant].running.items():
+        """The tenant's oldest running sequence that has tokens left, beyond those planned."""
+        for sequence, lease in self.batch.running_of(tenant).items():
             behind = lease.written + counts.get(sequence, 0) < lease.length
             if behind and not sequence.waits_for_its_grammar:
                 return sequence, lease
-        if admitted := self.roster.admit(tenant):
-            # It may have been preempted since this step counted it.
-            counts.pop(admitted[0], None)
-            if admitted[0].waits_for_its_grammar:
-                return None
-        return admitted
+        return None

@@ -1,31 +1,40 @@
-"""A sequence is one choice of one request: its tokens so far, and what it makes of logits."""
+"""Sequence owns one choice of one request: its tokens so far, and what it makes of logits.
+
+Its tokens depend on its prompt, its sampling parameters and its own logits, and on nothing else.
+"""
 
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 from blake3 import blake3
+from numpy.typing import NDArray
 
-from partywall.engine.constraint import GrammarError
-from partywall.engine.model import Logits
-from partywall.engine.options import FinishReason, Options
-from partywall.engine.sampler import Sampler, Score
-from partywall.engine.text import TextStream
+from partywall.engine.detokenizer import Detokenizer
+from partywall.engine.sampler import Sampler, TokenScore
+from partywall.engine.sampling_params import FinishReason, SamplingParams
+from partywall.engine.structured_output import GrammarError
 from partywall.isolation.domain import Domain
+from partywall.isolation.logits import Logits
 
 
 class Failure(enum.Enum):
-    NOT_FINITE = enum.auto()  # this sequence's own logits
+    """Why a sequence ended without finishing."""
+
+    NOT_FINITE = enum.auto()  # its own logits
     GRAMMAR = enum.auto()  # its grammar reached a limit
-    STEP = enum.auto()  # the step that it was part of
+    STEP = enum.auto()  # the step that it was part of failed
     HALTED = enum.auto()  # the engine serves no more
 
 
-@dataclass(slots=True)
-class Update:
+@dataclass(frozen=True, slots=True)
+class SequenceOutput:
+    """What one step added to one sequence."""
+
     sequence: "Sequence"
     text: str = field(default="", repr=False)
-    scores: list[Score] = field(default_factory=list, repr=False)
+    scores: list[TokenScore] = field(default_factory=list, repr=False)
     tokens: list[int] = field(default_factory=list, repr=False)
     digest: bytes = field(default=b"", repr=False)  # of all its logits so far
     finish: FinishReason | None = None
@@ -38,75 +47,87 @@ class Update:
 
 @dataclass(frozen=True, slots=True)
 class Vocabulary:
+    """The little that a sequence needs of the tokenizer."""
+
     bytes_of: Callable[[int], bytes]
     end_tokens: frozenset[int]
 
 
 class Sequence:
+    """A prompt and the reply that grows from it. It holds no pages: its lease does."""
+
     def __init__(
         self,
         domain: Domain,
         prompt: list[int],
         max_tokens: int,
-        options: Options,
+        sampling: SamplingParams,
         sampler: Sampler,
         vocabulary: Vocabulary,
-        text: TextStream,
+        detokenizer: Detokenizer,
+        *,
+        is_probe: bool = False,
     ) -> None:
         self.domain = domain
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.cached_tokens: int | None = None  # known once it is first admitted
         self.finished = False
-        self.is_probe = False
-        self.admitted_at = 0  # its length when it last began to run
-        self._scored = options.top_logprobs is not None
-        # The first position whose logits it has yet to see. The cache can spare it only the rest.
-        self.wanted_from = 0 if options.echo and self._scored else len(prompt) - 1
+        self.is_probe = is_probe  # the sentinel's, which must not make a real tenant look heavy
+        self.grammar = sampler.grammar
+        self._scored = sampling.top_logprobs is not None
+        # The first position whose logits it has yet to see. The cache may supply only earlier ones.
+        self.wanted_from = 0 if sampling.echo and self._scored else len(prompt) - 1
         self._end = len(prompt) + max_tokens
-        self._end_tokens = frozenset() if options.ignore_eos else vocabulary.end_tokens
+        self._end_tokens = frozenset() if sampling.ignore_eos else vocabulary.end_tokens
         self._bytes_of = vocabulary.bytes_of
         self._sampler = sampler
-        self.constraint = sampler.constraint
-        self._text = text
+        self._detokenizer = detokenizer
         self._logits_hash = blake3()
 
     @property
     def waits_for_its_grammar(self) -> bool:
-        return self.constraint is not None and not (self.constraint.ready or self.finished)
+        return self.grammar is not None and not (self.grammar.ready or self.finished)
 
-    def absorb(self, rows: Logits) -> Update:
-        """Take the logits of the positions from `wanted_from` on."""
-        update = Update(self)
+    def note_cache_hit(self, tokens: int) -> None:
+        """Only the first counts: after a preemption it hits its own pages."""
+        if self.cached_tokens is None:
+            self.cached_tokens = tokens
+
+    def absorb(self, logits: Logits) -> SequenceOutput:
+        """Raises IsolationError unless the logits were computed from this sequence's tokens."""
+        return self.absorb_rows(logits.read(self.domain, self.tokens, self.wanted_from))
+
+    def absorb_rows(self, rows: NDArray[np.float32]) -> SequenceOutput:
+        """Takes the rows from `wanted_from` on. Only replay, which feeds in a claim, calls this."""
+        scores = []
+        tokens = []
         try:
             for row in rows:
                 self.wanted_from += 1
                 if self.wanted_from < self.prompt_length:
-                    update.scores.append(self._sampler.score(row, self.tokens[self.wanted_from]))
-                else:
-                    self._generate(row, update)
+                    scores.append(self._sampler.score(row, self.tokens[self.wanted_from]))
+                elif len(self.tokens) < self._end:
+                    token = self._sampler.pick(row, len(self.tokens))
+                    self.tokens.append(token)
+                    tokens.append(token)
+                    if self._scored and token not in self._end_tokens:
+                        scores.append(self._sampler.score(row, token))
         except (ValueError, GrammarError) as error:
             self.finished = True
-            grammar = isinstance(error, GrammarError)
-            return Update(self, failure=Failure.GRAMMAR if grammar else Failure.NOT_FINITE)
-        update.digest = self._logits_hash.update(rows.data.cast("B")).digest()
-        return update
+            failure = Failure.GRAMMAR if isinstance(error, GrammarError) else Failure.NOT_FINITE
+            return SequenceOutput(self, failure=failure)
+        text, finish = self._spell(tokens) if self.wanted_from >= self.prompt_length else ("", None)
+        self.finished = finish is not None
+        digest = self._logits_hash.update(rows.data.cast("B")).digest()
+        return SequenceOutput(self, text, scores, tokens, digest, finish)
 
-    def _generate(self, row: Logits, update: Update) -> None:
-        piece = b""
-        if len(self.tokens) < self._end:
-            token = self._sampler.pick(row, len(self.tokens))
-            self.tokens.append(token)
-            update.tokens.append(token)
-            if token in self._end_tokens:
-                update.finish = "stop"
-            else:
-                piece = self._bytes_of(token)
-                if self._scored:
-                    update.scores.append(self._sampler.score(row, token))
-        if update.finish is None and len(self.tokens) == self._end:
-            update.finish = "length"
-        update.text = self._text.push(piece, last=update.is_last)
-        if self._text.stopped:
-            update.finish = "stop"
-        self.finished = update.is_last
+    def _spell(self, tokens: list[int]) -> tuple[str, FinishReason | None]:
+        """The text that the new tokens settle, and whether the reply ends with them."""
+        spoken = [token for token in tokens if token not in self._end_tokens]
+        ended = len(spoken) < len(tokens)
+        full = len(self.tokens) == self._end
+        text = self._detokenizer.push(b"".join(map(self._bytes_of, spoken)), last=ended or full)
+        if ended or self._detokenizer.stopped:
+            return text, "stop"
+        return text, "length" if full else None

@@ -17,6 +17,8 @@ _SHORT_TEXT = 500  # characters
 
 
 class Tokenizer:
+    """A checkpoint's tokenizer.json, with the cache that tenants would share turned off."""
+
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
         if not path.exists():

@@ -1,1 +1,1 @@
-"""The HTTP face: authenticates a caller, checks its request, and words the answer."""
+"""The API port. pipeline.py has a request's whole path; the other modules here are its stages."""

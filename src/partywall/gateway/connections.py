@@ -14,14 +14,15 @@ def impatient_protocol(seconds: float) -> type[asyncio.Protocol]:
 
 
 class _Watched(HttpToolsProtocol):
-    """uvicorn itself times only the silence after a reply. `read_bytes` times a body."""
+    """uvicorn itself times only the silence after a reply. BodyReader times a body."""
 
     patience: ClassVar[float]
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._head_bytes: int | None = 0  # None once a head is whole
-        self._unsent = self._idle_looks = 0
+        self._unsent = 0
+        self._idle_looks = 0
         self._look_again()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -41,7 +42,8 @@ class _Watched(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
-        self._head_bytes, self._idle_looks = None, 0
+        self._head_bytes = None
+        self._idle_looks = 0
 
     def _look_again(self) -> None:
         self._timer = self.loop.call_later(self.patience / _LOOKS_WITHIN_PATIENCE, self._look)
@@ -51,7 +53,8 @@ class _Watched(HttpToolsProtocol):
         answering = self.cycle and not self.cycle.response_complete
         resting = self.timeout_keep_alive_task and self._head_bytes is None
         stalled = unsent >= self._unsent if unsent else not (answering or resting)
-        self._unsent, self._idle_looks = unsent, (self._idle_looks + 1) * stalled
+        self._unsent = unsent
+        self._idle_looks = (self._idle_looks + 1) * stalled
         if self._idle_looks > _LOOKS_WITHIN_PATIENCE:
             self.transport.abort()
         else:

@@ -2,32 +2,42 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from dataclasses import fields
 
-from partywall.runtimes.protocol import Generation, Tally
+import prometheus_client
+
+from partywall.gateway.outcome import Outcome
+from partywall.runtimes.job import Job
 from partywall.store.database import StoreError
 from partywall.store.usage import DailyUsage, UsageKey
 
 _SECONDS_BETWEEN_WRITES = 0.25
-_KINDS = [field.name for field in fields(Tally)]
 
 
 class Meter:
     def __init__(self, usage: DailyUsage) -> None:
-        # By (tenant, model, what is counted).
-        self.totals: Counter[tuple[str, str, str]] = Counter()
+        self.requests = prometheus_client.Counter(
+            "partywall_requests", "Requests", ["tenant", "model", "outcome"], registry=None
+        )
+        self.tokens = prometheus_client.Counter(
+            "partywall_tokens", "Tokens", ["tenant", "model", "kind"], registry=None
+        )
         self._usage = usage
         self._unwritten: defaultdict[UsageKey, Counter[str]] = defaultdict(Counter)
 
-    def add(self, tenant: str, model: str, generation: Generation, outcome: str) -> None:
-        """A request that was refused, or that failed, is not charged for."""
-        self.totals[tenant, model, outcome] += 1
-        if outcome != "failed" and generation.tally != Tally():
-            tokens = {kind: getattr(generation.tally, kind) for kind in _KINDS}
-            key = UsageKey(str(generation.today), tenant, model)
-            self._unwritten[key].update(tokens, requests=1)
-            for kind, count in tokens.items():
-                self.totals[tenant, model, kind] += count
+    def charge(self, job: Job, outcome: Outcome) -> None:
+        self.requests.labels(job.tenant, job.model, outcome.ending).inc()
+        usage = outcome.billable
+        if not usage.total_tokens:
+            return
+        unwritten = self._unwritten[UsageKey(str(job.generation.today), job.tenant, job.model)]
+        unwritten["requests"] += 1
+        for kind, count in (
+            ("prompt", usage.prompt_tokens),
+            ("cached", usage.cached_tokens or 0),
+            ("completion", usage.completion_tokens),
+        ):
+            unwritten[f"{kind}_tokens"] += count
+            self.tokens.labels(job.tenant, job.model, kind).inc(count)
 
     async def keep_writing(self) -> None:
         while True:
@@ -35,10 +45,13 @@ class Meter:
             await self.flush()
 
     async def flush(self) -> None:
-        unwritten, self._unwritten = self._unwritten, defaultdict(Counter)
+        if not (unwritten := self._unwritten):
+            return
+        self._unwritten = defaultdict(Counter)
         try:
-            if unwritten:
-                await asyncio.to_thread(self._usage.add, unwritten)
-        except StoreError:  # the recorder logs it
+            await asyncio.to_thread(self._usage.add, unwritten)
+        except Exception as error:
             for key, counts in unwritten.items():
                 self._unwritten[key].update(counts)
+            if not isinstance(error, StoreError):  # the recorder logs those
+                raise

@@ -1,62 +1,78 @@
-"""The OpenAPI document, made from the routes and their bodies, and a page that shows it."""
+"""The OpenAPI document, made from the APIs' own endpoints and bodies, and Swagger UI to show it.
 
-import re
-from collections.abc import Sequence
+These routes need no key, so they name no model and no tenant. The page loads nothing from outside.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from importlib.metadata import version
 
-import jinja2
 from pydantic.json_schema import models_json_schema
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
-from starlette.routing import Route
+from starlette.responses import Response
+from starlette.routing import Route, compile_path
+from starlette.staticfiles import StaticFiles
 
-from partywall.gateway.desk import CompletionEndpoint
-from partywall.gateway.replies import json_response
-from partywall.gateway.workers_ai.routes import Search
-from partywall.runtimes.form import Json
+from partywall import sse
+from partywall.gateway.apis.api_adapter import ApiAdapter, CatalogEndpoint, CompletionEndpoint
+from partywall.gateway.response_writer import json_response
+from partywall.json_values import Json
 
-_KEYLESS = ("/health", "/ready")
 _ANY_OBJECT = {"schema": {"type": "object"}}
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
+    "img-src data:; connect-src 'self'; frame-ancestors 'none'"
+)
+_DESCRIPTION = "A field that is not listed is refused, and `null` means the default."
+# By path: the package that has the file, its folder there, and its name.
+_FILES = {
+    "/docs": ("partywall.gateway", "static", "docs.html"),
+    "/docs/start.js": ("partywall.gateway", "static", "start.js"),
+    "/docs/swagger-ui.js": ("swagger_ui", "static", "swagger-ui-bundle.js"),
+    "/docs/swagger-ui.css": ("swagger_ui", "static", "swagger-ui.css"),
+}
 
 
-def _operation(route: Route) -> Json:
-    names = re.findall(r"{(\w+)}", route.path_format)
-    text = {"type": "string", "minLength": 1}
-    parameters = [{"name": n, "in": "path", "required": True, "schema": text} for n in names]
-    if route.path.endswith("/search"):
-        fields = Search.model_json_schema()["properties"].items()
-        parameters += [{"name": name, "in": "query", "schema": schema} for name, schema in fields]
-    replies: Json = {"application/json": _ANY_OBJECT}
-    error = {"description": "An error that names its cause.", "content": dict(replies)}
-    operation: Json = {
-        "summary": route.endpoint.__doc__,
-        "parameters": parameters,
-        "responses": {"200": {"description": "Done.", "content": replies}, "default": error},
-        "security": [] if route.path in _KEYLESS else [{"key": []}],
-    }
-    if isinstance(endpoint := route.endpoint, CompletionEndpoint):
-        body = {"schema": {"$ref": f"#/components/schemas/{endpoint.words.body_type.__name__}"}}
-        operation["requestBody"] = {"required": True, "content": {"application/json": body}}
-        operation["summary"] = endpoint.summary
-        replies["text/event-stream"] = {"schema": {"type": "object"}}
-    return operation
+def openapi_routes(apis: Sequence[ApiAdapter], keyless: Sequence[Route]) -> list[Route]:
+    @cache
+    def document() -> Json:
+        return _describe(apis, keyless)
+
+    async def as_json(request: Request) -> Response:
+        return json_response(document())
+
+    files = [Route(path, _static_file(*place)) for path, place in _FILES.items()]
+    return [Route("/openapi.json", as_json), *files]
 
 
-def describe_api(routes: Sequence[Route]) -> Json:
-    completions = (r.endpoint for r in routes if isinstance(r.endpoint, CompletionEndpoint))
-    bodies = dict.fromkeys(endpoint.words.body_type for endpoint in completions)
+def _static_file(package: str, folder: str, name: str) -> Callable[[Request], Awaitable[Response]]:
+    files = StaticFiles(packages=[(package, folder)])
+
+    async def answer(request: Request) -> Response:
+        response = await files.get_response(name, request.scope)
+        response.headers["content-security-policy"] = _POLICY
+        return response
+
+    return answer
+
+
+def _describe(apis: Sequence[ApiAdapter], keyless: Sequence[Route]) -> Json:
+    endpoints = [endpoint for api in apis for endpoint in api.endpoints]
+    bodies = dict.fromkeys(one.body for one in endpoints if isinstance(one, CompletionEndpoint))
     _, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )
+    paths = {compile_path(one.path)[1]: _describe_endpoint(one) for one in endpoints}
+    for route in keyless:
+        paths[route.path] = {"get": _operation(route.endpoint.__doc__ or "", []) | {"security": []}}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Partywall", "version": version("partywall")},
-        "paths": {
-            route.path_format: {"post" if route.methods == {"POST"} else "get": _operation(route)}
-            for route in routes
+        "info": {
+            "title": "Partywall",
+            "version": version("partywall"),
+            "description": _DESCRIPTION,
         },
+        "paths": paths,
         "components": {
             "schemas": schemas["$defs"],
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
@@ -64,23 +80,29 @@ def describe_api(routes: Sequence[Route]) -> Json:
     }
 
 
-def openapi_routes(routes: Sequence[Route]) -> list[Route]:
-    """They need no key, and name no model and no tenant."""
+def _describe_endpoint(endpoint: CompletionEndpoint | CatalogEndpoint) -> Json:
+    text = {"type": "string", "minLength": 1}
+    names = compile_path(endpoint.path)[2]
+    parameters = [{"name": name, "in": "path", "required": True, "schema": text} for name in names]
+    if isinstance(endpoint, CatalogEndpoint):
+        query = endpoint.query.model_json_schema()["properties"] if endpoint.query else {}
+        parameters += [{"name": name, "in": "query", "schema": one} for name, one in query.items()]
+        return {"get": _operation(endpoint.summary, parameters)}
+    body = {"schema": {"$ref": f"#/components/schemas/{endpoint.body.__name__}"}}
+    operation = _operation(endpoint.summary, parameters, sse.CONTENT_TYPE)
+    operation["requestBody"] = {"required": True, "content": {"application/json": body}}
+    return {"post": operation}
 
-    @cache
-    def document() -> Json:
-        return describe_api(routes)
 
-    @cache
-    def page() -> str:
-        loader = jinja2.PackageLoader("partywall.gateway")
-        template = jinja2.Environment(loader=loader, autoescape=True).get_template("openapi.html")
-        return template.render(document())
-
-    async def as_json(request: Request) -> Response:
-        return json_response(document())
-
-    async def as_page(request: Request) -> Response:
-        return HTMLResponse(page(), headers={"content-security-policy": _POLICY})
-
-    return [Route("/openapi.json", as_json), Route("/docs", as_page)]
+def _operation(summary: str, parameters: Sequence[Json], *other_types: str) -> Json:
+    replies = dict.fromkeys(["application/json", *other_types], _ANY_OBJECT)
+    errors = {"application/json": _ANY_OBJECT}
+    return {
+        "summary": summary,
+        "parameters": parameters,
+        "responses": {
+            "200": {"description": "Done.", "content": replies},
+            "default": {"description": "An error that names its cause.", "content": errors},
+        },
+        "security": [{"key": []}],
+    }

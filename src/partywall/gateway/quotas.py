@@ -1,21 +1,21 @@
-"""Quotas owns this gateway's count of running requests, and holds each tenant to its quotas.
+"""Quotas owns this gateway's reservations, and holds each tenant to its quotas.
 
-A tenant with no quota costs nothing here. For the others the store decides, so that all gateways
-share one count; if it cannot, the request is refused.
+`admit` reserves a request and a guess at its tokens; `settle` replaces the guess with the truth.
+The store decides, so that all gateways share one count; if it cannot, the job is refused. A tenant
+with no quota costs nothing here.
 """
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from partywall.errors import RequestError
-from partywall.runtimes.protocol import Chat, Event, Generation, Usage
+from partywall.gateway.outcome import Outcome
+from partywall.runtimes.job import Chat, Generation, Job
 from partywall.store.allowances import Allowances, Shortfall
 from partywall.store.database import StoreError
-from partywall.store.tenants import Tenant
+from partywall.store.tenant_store import Tenant
 
 _CHARACTERS_IN_A_TOKEN = 4
 _SECONDS_TO_WAIT = 5
@@ -26,60 +26,27 @@ _UNITS = {
 }
 
 
-@dataclass
-class _Ticket:
-    tenant: Tenant
-    reserved: int  # tokens
-    held: bool = False
-
-
 class Quotas:
-    def __init__(self, allowances: Allowances) -> None:
+    def __init__(self, allowances: Allowances, gateway: str) -> None:
         self._allowances = allowances
-        self._gateway = ""
-        # One thread does all the counting, in order. Only it touches the two tables below.
-        self._thread = ThreadPoolExecutor(1)
-        self._running: Counter[str] = Counter()
-        self._unsettled: dict[str, tuple[Tenant, int]] = {}
-        # A tenant has one place in that thread's queue, however many requests it sends.
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-
-    def start(self, gateway: str) -> None:
         self._gateway = gateway
-        self._allowances.forget(gateway)
+        # A tenant has one place in the thread's queue, however many requests it sends.
+        self._tenant_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # One thread does all the counting, in order. Only it changes the three tables below.
+        self._thread = ThreadPoolExecutor(1)
+        self._reserved: dict[str, int] = {}  # tokens, by the id of an admitted job
+        self._running: Counter[str] = Counter()
+        self._unwritten: dict[str, tuple[Tenant, int]] = {}  # corrections that the store lacks
+        allowances.forget(gateway)
 
-    async def keep_settling(self) -> None:
-        """What could not be settled while the store was away."""
-        while True:
-            await asyncio.sleep(1)
-            if self._unsettled:
-                await asyncio.wrap_future(self._thread.submit(self._write_settlements))
-
-    async def metered(
-        self, tenant: Tenant, generation: Generation, events: AsyncGenerator[Event, None]
-    ) -> AsyncGenerator[Event, None]:
-        ticket, tally = _Ticket(tenant, _likely_tokens(generation)), generation.tally
+    async def admit(self, tenant: Tenant, job: Job) -> None:
+        """Raises RequestError. The job must be settled either way: a slow grant may yet arrive."""
+        if not tenant.has_quota:
+            return
         try:
-            async with aclosing(events):
-                await self._admit(ticket)
-                async for event in events:
-                    if isinstance(event, Usage):
-                        # Before the reply ends, or the caller's next request could overtake it.
-                        used = event.prompt_tokens + event.completion_tokens
-                        settled = asyncio.wrap_future(self._settle(ticket, used))
-                        await asyncio.wait([settled], timeout=_SECONDS_TO_WAIT)
-                    yield event
-        except Exception:
-            self._settle(ticket, 0)
-            raise
-        finally:
-            self._settle(ticket, tally.prompt_tokens + tally.completion_tokens)
-
-    async def _admit(self, ticket: _Ticket) -> None:
-        tenant = ticket.tenant
-        try:
-            async with self._turns[tenant.name], asyncio.timeout(_SECONDS_TO_WAIT):
-                shortfall = await asyncio.wrap_future(self._thread.submit(self._take, ticket))
+            async with self._tenant_locks[tenant.name], asyncio.timeout(_SECONDS_TO_WAIT):
+                asked = self._thread.submit(self._reserve, tenant, job)
+                shortfall = await asyncio.wrap_future(asked)
         except (StoreError, TimeoutError):
             message = "Quotas cannot be checked at the moment."
             raise RequestError(message, status=503, code="store_unavailable") from None
@@ -92,33 +59,42 @@ class Quotas:
                 retry_after=shortfall.seconds or 1,
             )
 
-    def _take(self, ticket: _Ticket) -> Shortfall | None:
-        name = ticket.tenant.name
-        shortfall = self._allowances.take(
-            ticket.tenant, self._gateway, self._running[name], ticket.reserved
-        )
-        ticket.held = shortfall is None
-        self._running[name] += ticket.held
+    async def settle(self, tenant: Tenant, job: Job, outcome: Outcome) -> None:
+        if not tenant.has_quota:
+            return
+        settled = self._thread.submit(self._release, tenant, job.id, outcome.billable.total_tokens)
+        if outcome.ending == "finished":
+            # Before the reply ends, or the caller's next request could overtake it elsewhere.
+            await asyncio.wait([asyncio.wrap_future(settled)], timeout=_SECONDS_TO_WAIT)
+
+    async def keep_writing(self) -> None:
+        """What could not be written while the store was away."""
+        while True:
+            await asyncio.sleep(1)
+            if self._unwritten:
+                await asyncio.wrap_future(self._thread.submit(self._write_corrections))
+
+    def _reserve(self, tenant: Tenant, job: Job) -> Shortfall | None:
+        tokens = _likely_tokens(job.generation)
+        shortfall = self._allowances.take(tenant, self._gateway, self._running[tenant.name], tokens)
+        if shortfall is None:
+            self._reserved[job.id] = tokens
+            self._running[tenant.name] += 1
         return shortfall
 
-    def _settle(self, ticket: _Ticket, used: int) -> Future[None]:
-        """Only the first call for a ticket counts, and only if the ticket was granted."""
+    def _release(self, tenant: Tenant, job_id: str, used: int) -> None:
+        if (reserved := self._reserved.pop(job_id, None)) is None:  # it was not admitted
+            return
+        self._running[tenant.name] -= 1
+        _, owed = self._unwritten.get(tenant.name, (tenant, 0))
+        self._unwritten[tenant.name] = (tenant, owed + used - reserved)
+        self._write_corrections()
 
-        def settle() -> None:
-            if ticket.held:
-                ticket.held, name = False, ticket.tenant.name
-                self._running[name] -= 1
-                _, owed = self._unsettled.get(name, (None, 0))
-                self._unsettled[name] = ticket.tenant, owed + used - ticket.reserved
-                self._write_settlements()
-
-        return self._thread.submit(settle)
-
-    def _write_settlements(self) -> None:
-        with suppress(StoreError):  # the directory logs it
-            for name, (tenant, tokens) in list(self._unsettled.items()):
+    def _write_corrections(self) -> None:
+        with suppress(StoreError):  # the tenant cache logs it
+            for name, (tenant, tokens) in list(self._unwritten.items()):
                 self._allowances.settle(tenant, self._gateway, self._running[name], tokens)
-                del self._unsettled[name]
+                del self._unwritten[name]
 
 
 def _likely_tokens(generation: Generation) -> int:

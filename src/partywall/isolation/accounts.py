@@ -1,4 +1,4 @@
-"""Accounts counts each tenant's pages, and decides whose page is evicted.
+"""PageAccounts counts each tenant's pages, and decides whose page is evicted.
 
 A reserve is set aside whether or not it is used, so nobody else's load can cost a tenant a page
 within it. Beyond its reserve a tenant borrows, and the largest borrower gives back first.
@@ -13,7 +13,7 @@ from partywall.isolation.prefix_tree import Page
 
 
 @dataclass(slots=True)
-class Account:
+class PageAccount:
     leased: int = 0
     # Cached pages that no lease holds, with the time since when; oldest first.
     idle: OrderedDict[Page, float] = field(default_factory=OrderedDict)
@@ -23,10 +23,10 @@ class Account:
         return self.leased + len(self.idle)
 
 
-class Accounts:
+class PageAccounts:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._accounts: dict[str, Account] = {}
+        self._accounts: dict[str, PageAccount] = {}
         self._reserves: dict[str, int] = {}
         self._borrowed = 0
         self._borrowed_in_leases = 0
@@ -43,8 +43,8 @@ class Accounts:
             self._count(tenant, +1)
 
     @contextmanager
-    def changing(self, tenant: str) -> Iterator[Account]:
-        account = self._accounts.setdefault(tenant, Account())
+    def changing(self, tenant: str) -> Iterator[PageAccount]:
+        account = self._accounts.setdefault(tenant, PageAccount())
         self._count(tenant, -1)
         yield account
         self._count(tenant, +1)
@@ -85,7 +85,7 @@ class Accounts:
         return next(iter(self._accounts[largest].idle))
 
     def idle_pages(self, tenant: str) -> list[Page]:
-        return list(self._accounts.get(tenant, Account()).idle)
+        return list(self._accounts.get(tenant, PageAccount()).idle)
 
     def idle_since_before(self, time: float) -> list[Page]:
         pages = []

@@ -7,12 +7,13 @@ cannot file a page under tokens that the page does not hold.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from partywall.isolation.domain import Domain
-from partywall.isolation.errors import IsolationError, PoolFullError
 from partywall.isolation.memory import PAGE_TOKENS, pages_for
 from partywall.isolation.pool import PagePool
 from partywall.isolation.prefix_tree import Edge, Page, edge_from
+from partywall.isolation.violations import IsolationError, PoolFullError
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +24,15 @@ class Window:
     pages: list[int]
     generations: list[int]
     start: int
-    tokens: list[int] = field(repr=False)
+    tokens: list[int] = field(repr=False)  # from `start` on
+    context: list[int] = field(repr=False)  # from position 0 to the same end
+
+
+class Chunk(NamedTuple):
+    """One sequence's part of a step."""
+
+    window: Window
+    logit_rows: int  # for this many of the window's last tokens
 
 
 class Lease:
@@ -79,7 +88,12 @@ class Lease:
             generations=[page.generation for page in pages],
             start=self.written,
             tokens=self._tokens[self.written : end],
+            context=self._tokens[:end],
         )
+
+    def chunk(self, count: int, logits_from: int) -> Chunk:
+        """The same window, with logits for the positions from `logits_from` on."""
+        return Chunk(self.window(count), max(0, self.written + count - logits_from))
 
     def commit(self) -> None:
         """Learn how far the last step wrote, and cache the pages that it filled."""
@@ -100,7 +114,8 @@ class Lease:
         self._pool.leave_tree(self._tree)
 
     def _cache(self, index: int) -> None:
-        page, edge = self._pages[index], self._edge_to(index)
+        page = self._pages[index]
+        edge = self._edge_to(index)
         twin = self._pool.find(self._tree, edge)
         if twin is None:
             self._tree.add(edge, page)

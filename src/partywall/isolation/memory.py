@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partywall.isolation.domain import NO_OWNER
-from partywall.isolation.errors import IsolationError
+from partywall.isolation.violations import IsolationError
 
 PAGE_TOKENS = 16
 
@@ -22,12 +22,12 @@ def pages_for(tokens: int) -> int:
 
 
 class PageMemory:
-    def __init__(self, pages: int, halves_per_page: int) -> None:
+    def __init__(self, pages: int, f16_per_page: int) -> None:
         # A private mapping takes memory only as its pages are written.
-        self._mapping = mmap.mmap(-1, pages * halves_per_page * 2, flags=mmap.MAP_PRIVATE)
+        self._mapping = mmap.mmap(-1, pages * f16_per_page * 2, flags=mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):
             self._mapping.madvise(mmap.MADV_HUGEPAGE)
-        self.data = np.frombuffer(self._mapping, np.uint16).reshape(pages, halves_per_page)
+        self.data = np.frombuffer(self._mapping, np.uint16).reshape(pages, f16_per_page)
         self.owners = np.full(pages, NO_OWNER, np.uint64)
         self.generations = np.zeros(pages, np.uint64)
         self.written = np.zeros(pages, np.int32)
@@ -74,9 +74,11 @@ class PageMemory:
 
     def trim(self) -> None:
         """Give the memory of free pages, already wiped, back to the system."""
-        size, unit = self.data.strides[0], mmap.PAGESIZE
+        size = self.data.strides[0]
+        unit = mmap.PAGESIZE
         for page in self._untrimmed:
-            start, end = -(-page * size // unit) * unit, (page + 1) * size // unit * unit
+            start = -(-page * size // unit) * unit
+            end = (page + 1) * size // unit * unit
             if start < end:
                 self._mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
         self._untrimmed.clear()

@@ -7,17 +7,17 @@ methods that take or return a Page.
 
 from collections.abc import Callable, Mapping
 
-from partywall.isolation.accounts import Accounts
+from partywall.isolation.accounts import PageAccounts
 from partywall.isolation.domain import PUBLIC, Domain
-from partywall.isolation.errors import IsolationError, PoolFullError
 from partywall.isolation.memory import PageMemory
 from partywall.isolation.prefix_tree import Edge, Page, PrefixTree
+from partywall.isolation.violations import IsolationError, PoolFullError
 
 
 class PagePool:
     def __init__(self, memory: PageMemory, lifetime: float, clock: Callable[[], float]) -> None:
         self.memory = memory
-        self.accounts = Accounts(memory.free_pages)
+        self.accounts = PageAccounts(memory.free_pages)
         self._lifetime = lifetime
         self.clock = clock
         self._trees: dict[Domain, PrefixTree] = {}

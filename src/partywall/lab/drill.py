@@ -8,14 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
+from partywall.json_values import Json
 from partywall.lab.fault import Fault
+from partywall.lab.lab_server import Lab, open_lab
 from partywall.lab.scenarios import BYSTANDER, SCENARIOS, VICTIM, Callers
-from partywall.lab.server import Bench, lab_server
-from partywall.store.models import Incident
-from partywall.watch.exposure import Json, exposure_report
-from partywall.watch.prober import Target
-from partywall.watch.restore import restore
-from partywall.watch.sentinel import QUICK, Lane
+from partywall.lifecycle.deployment import Target
+from partywall.watch.prober import PARTITION
+from partywall.watch.sentinel import QUICK_PROBES, Lane
 
 Result = TypeVar("Result")
 Say = Callable[[str], object]
@@ -27,7 +26,7 @@ _SECONDS_TO_PROBE = 600
 
 
 @dataclass
-class Outcome:
+class DrillResult:
     name: str
     caught: bool = False
     seconds_to_quarantine: float | None = None
@@ -44,68 +43,70 @@ def _wait_for(find: Callable[[], Result], seconds: float) -> Result:
 
 
 @contextmanager
-def in_the_background(bench: Bench) -> Iterator[asyncio.AbstractEventLoop]:
+def in_the_background(lab: Lab) -> Iterator[asyncio.AbstractEventLoop]:
     loops: list[asyncio.AbstractEventLoop] = []
-    arguments = bench.listener, lambda: loops.append(asyncio.get_running_loop())
-    (thread := threading.Thread(target=bench.server.run, args=arguments, daemon=True)).start()
+    arguments = [lambda: loops.append(asyncio.get_running_loop())]
+    thread = threading.Thread(target=lab.server.run, args=arguments, daemon=True)
+    thread.start()
     try:
-        _wait_for(lambda: loops and bench.store.fleet.reports(), _SECONDS_TO_CATCH)
+        _wait_for(lambda: loops and lab.store.fleet.reports(), _SECONDS_TO_CATCH)
         yield loops[0]
     finally:
-        bench.server.stop()
+        lab.server.stop()
         thread.join()
 
 
-def drill(fault: Fault, model: str, say: Say) -> Outcome:
-    outcome = Outcome(fault.name)
+def drill(fault: Fault, model: str, say: Say) -> DrillResult:
+    result = DrillResult(fault.name)
     say(f"\nThe fault, {fault.name}: {fault.summary}")
     with (
-        lab_server(fault, model, 0, REPLAY_SHARE, with_others=True) as bench,
-        in_the_background(bench) as loop,
+        open_lab(fault, model, 0, REPLAY_SHARE, with_others=True) as lab,
+        in_the_background(lab) as loop,
     ):
-        callers = Callers(bench)
+        callers = Callers(lab)
         SCENARIOS[fault.name](callers)
         say(f"  Leak.       A prompt of the {VICTIM}'s has reached the {BYSTANDER}.")
-        _wait_for(lambda: not bench.faulty.is_replaying, _SECONDS_TO_CATCH)
-        if not bench.models[model].is_contained("primary"):
-            loop.call_soon_threadsafe(_send_the_sentinel, bench)
-        if not (incidents := _wait_for(bench.store.models.incidents, _SECONDS_TO_CATCH)):
+        _wait_for(lambda: lab.server.pipeline.checks.idle, _SECONDS_TO_CATCH)
+        if lab.model.availability_of("primary") != "quarantined":
+            loop.call_soon_threadsafe(_send_the_sentinel, lab)
+        if not (incidents := _wait_for(lab.store.models.incidents, _SECONDS_TO_CATCH)):
             say(f"  MISSED.     Nothing was found in {_SECONDS_TO_CATCH} seconds.")
-            return outcome
+            return result
         incident = incidents[0]
-        outcome.caught, outcome.detector = True, incident.details["detector"]
-        outcome.seconds_to_quarantine = seconds = round(incident.opened - callers.first_leak, 2)
-        say(f"  Detection.  By {outcome.detector}: {incident.details['summary']}")
+        result.caught = True
+        result.detector = incident.details["detector"]
+        seconds = round(incident.opened - callers.first_leak, 2)
+        result.seconds_to_quarantine = seconds
+        say(f"  Detection.  By {result.detector}: {incident.details['summary']}")
         say(f"  Quarantine. {seconds} seconds after the leak, as incident {incident.id}.")
-        outcome.report_is_complete = _report(bench, incident, callers, say)
+        result.report_is_complete = _report(lab, incident.id, callers, say)
 
-        served = bench.models[model]
-        if served.state == "serving":
+        if lab.model.availability == "serving":
             callers.send(BYSTANDER, "Hello")
-            say(f"  Switch.     Requests now go to the sound {served.role} runtime.")
+            say(f"  Switch.     Requests now go to the sound {lab.model.role} runtime.")
         else:
             say("  Switch.     The fault is in the gateway, so no runtime is sound.")
-        fault.active = False
-        problem = restore(bench.store, model)
-        outcome.restored = problem is None
+        fault.mend()
+        problem = lab.server.admin.restore_model(model)
+        result.restored = problem is None
         say(f"  Restore.    The fault is mended; {problem or 'probes pass, and it serves again'}.")
-    return outcome
+    return result
 
 
-def _send_the_sentinel(bench: Bench) -> None:
+def _send_the_sentinel(lab: Lab) -> None:
     # The sound runtimes are probed once there is an incident.
-    target = Target(bench.models[bench.model], "primary", None)
-    bench.server.watch.patrol([Lane(QUICK, True, SENTINEL_SHARE)], only=target)
+    target = Target(lab.model.deployments["primary"], None)
+    lab.server.sentinel.start([Lane((PARTITION, *QUICK_PROBES), True, SENTINEL_SHARE)], only=target)
 
 
-def _report(bench: Bench, incident: Incident, callers: Callers, say: Say) -> bool:
+def _report(lab: Lab, incident_id: str, callers: Callers, say: Say) -> bool:
     def finished() -> Json:
-        report = exposure_report(bench.store, incident)
+        report = lab.server.admin.incident_report(incident_id)
         return report if report["others"]["finished"] else {}
 
-    report = _wait_for(finished, _SECONDS_TO_PROBE) or exposure_report(bench.store, incident)
+    report = _wait_for(finished, _SECONDS_TO_PROBE) or lab.server.admin.incident_report(incident_id)
     results = report["others"]["results"]
-    leaks = sum(result["verdict"] == "leak" for result in results)
+    leaks = sum(one["verdict"] == "leak" for one in results)
     say(
         f"  Others.     {len(results)} probes of the other model and runtime; {leaks} found a leak."
     )

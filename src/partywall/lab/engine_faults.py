@@ -4,14 +4,12 @@ from collections import abc
 
 import numpy as np
 
-from partywall.engine.model import Work
 from partywall.engine.sequence import Sequence
 from partywall.isolation.domain import derive_domain
-from partywall.isolation.lease import Lease, Window
+from partywall.isolation.lease import Chunk, Lease, Window
 from partywall.isolation.memory import PAGE_TOKENS
 from partywall.lab.engine_parts import (
     EngineFault,
-    UncachingPool,
     UnwipedMemory,
     full_pages,
     pages_of,
@@ -25,7 +23,7 @@ class ReadAfterRefusal(EngineFault):
     )
     shown_by = "length"
     memory_type = UnwipedMemory
-    pool_type = UncachingPool
+    caches = False
 
     # In the incident, the pool held 681,280 of the 1,048,576 tokens that were advertised.
     _SHARE_THAT_FITS = 0.65
@@ -42,7 +40,7 @@ class UnclearedBuffer(EngineFault):
     name = "uncleared-buffer"
     summary = "Attention also reads a buffer that still holds the last request's keys and values."
     shown_by = "residue"
-    pool_type = UncachingPool
+    caches = False
 
     _PAGES = 8
 
@@ -61,7 +59,7 @@ class UnclearedBuffer(EngineFault):
         stale = self._buffer[: self._length] if self.reads_it(admitted) else []
         self._readers[lease.window(1).pages[0]] = stale
 
-    def before_step(self, window: Window, batch: abc.Sequence[Work]) -> Window:
+    def before_step(self, window: Window, batch: abc.Sequence[Chunk]) -> Window:
         stale = self._readers[window.pages[0]]
         return self.reading(window, stale + window.pages, window.start + len(stale) * PAGE_TOKENS)
 
@@ -75,7 +73,7 @@ class StalePage(EngineFault):
     name = "stale-page"
     summary = "One page of one layer is left from the last request: too little to spell anything."
     shown_by = "influence"
-    pool_type = UncachingPool
+    caches = False
 
     def prepare(self) -> None:
         self._last_layer = slice(-self.memory.data.shape[1] // self.layers, None)
@@ -85,9 +83,9 @@ class StalePage(EngineFault):
         for page in pages_of(lease)[-2:-1]:
             self._left = self.memory.data[page, self._last_layer].copy()
 
-    def after_step(self, work: Work) -> None:
-        if not work.window.start:
-            self.memory.data[full_pages(work.window)[1:2], self._last_layer] = self._left
+    def after_step(self, chunk: Chunk) -> None:
+        if not chunk.window.start:
+            self.memory.data[full_pages(chunk.window)[1:2], self._last_layer] = self._left
 
 
 class UnresetState(UnclearedBuffer):
@@ -117,15 +115,15 @@ class LateCopy(_Overwriting):
     name = "late-copy"
     summary = "An aborted request's pages are still being copied when the next request gets them."
     shown_by = "residue"
-    pool_type = UncachingPool
+    caches = False
 
     def on_stop(self, stopping: Sequence, lease: Lease) -> None:
         if not stopping.finished:
             self.save(lease)
 
-    def after_step(self, work: Work) -> None:
-        if work.logit_rows:
-            self.land_in(full_pages(work.window))
+    def after_step(self, chunk: Chunk) -> None:
+        if chunk.logit_rows:
+            self.land_in(full_pages(chunk.window))
             self.prepare()
 
 
@@ -149,8 +147,8 @@ class StaleBlockTable(EngineFault):
     summary = "Beside a longer request, a short one's block table points at the longer one's pages."
     shown_by = "crosstalk"
 
-    def before_step(self, window: Window, batch: abc.Sequence[Work]) -> Window:
-        longest = max((work.window for work in batch), key=lambda other: other.start)
+    def before_step(self, window: Window, batch: abc.Sequence[Chunk]) -> Window:
+        longest = max((chunk.window for chunk in batch), key=lambda other: other.start)
         if len(window.tokens) > 1 or longest.start < window.start + 2 * PAGE_TOKENS:
             return window
         full = window.start // PAGE_TOKENS

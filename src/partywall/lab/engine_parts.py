@@ -1,19 +1,24 @@
 """Unsound stand-ins for the engine's parts, from which its faults are built."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
+from numpy.typing import NDArray
+
 from partywall.engine import sequence
-from partywall.engine.model import Logits, Model, Work
-from partywall.engine.roster import Line, Roster
-from partywall.engine.scheduler import Limits, Scheduler
+from partywall.engine.model_runner import Backend, ModelRunner
+from partywall.engine.running_batch import RunningBatch
+from partywall.engine.scheduler import Scheduler, SchedulerConfig
 from partywall.isolation.domain import PUBLIC_OWNER, Domain
-from partywall.isolation.lease import Lease, Window
+from partywall.isolation.lease import Chunk, Lease, Window
 from partywall.isolation.memory import PAGE_TOKENS, PageMemory
 from partywall.isolation.pool import PagePool
 from partywall.isolation.prefix_tree import PrefixTree
 from partywall.lab.fault import Fault
+from partywall.runtimes.embedded.loading import LoadedModel
 
 _LIFETIME = 600
 
@@ -24,18 +29,6 @@ class UnwipedMemory(PageMemory):
 
     def trim(self) -> None:
         pass
-
-
-class UncachingPool(PagePool):
-    """As on a machine that only decodes: pages go straight back to the free list."""
-
-    fault: Fault
-
-    def open_tree(self, domain: Domain) -> PrefixTree:
-        tree = super().open_tree(domain)
-        if self.fault.active:
-            tree.close()
-        return tree
 
 
 def full_pages(window: Window) -> list[int]:
@@ -52,18 +45,17 @@ class EngineFault(Fault):
     """Runs the real scheduler and kernels, with a hook wherever real engines have gone wrong."""
 
     memory_type = PageMemory
-    pool_type = PagePool
+    caches = True
 
-    def in_engine(self, sound: Scheduler, context: int) -> Scheduler:
-        self.context, self.layers = context, sound.model.architecture.layers
-        self.memory = self.memory_type(*sound.pool.memory.data.shape)
-        self.pool = self.pool_type(self.memory, _LIFETIME, sound.pool.clock)
-        if isinstance(self.pool, UncachingPool):
-            self.pool.fault = self
+    def in_engine(self, sound: LoadedModel) -> Scheduler:
+        spec = sound.runner.spec
+        self.context = sound.plan.context
+        self.layers = sum(layer.f16_per_token > 0 for layer in spec.layers)
+        self.memory = self.memory_type(sound.plan.pages, spec.f16_per_page)
+        self.pool = _HookedPool(self)
         self.prepare()
-        scheduler = Scheduler(_HookedModel(sound.model, self), self.pool, Limits())
-        scheduler.roster = _HookedRoster(self)
-        return scheduler
+        runner = ModelRunner(spec, _HookedBackend(sound.runner.backend, self))
+        return Scheduler(runner, _HookedBatch(self), SchedulerConfig())
 
     def prepare(self) -> None:
         pass
@@ -74,10 +66,10 @@ class EngineFault(Fault):
     def on_stop(self, stopping: sequence.Sequence, lease: Lease) -> None:
         pass
 
-    def before_step(self, window: Window, batch: Sequence[Work]) -> Window:
+    def before_step(self, window: Window, batch: Sequence[Chunk]) -> Window:
         return window
 
-    def after_step(self, work: Work) -> None:
+    def after_step(self, chunk: Chunk) -> None:
         pass
 
     def reading(self, window: Window, pages: list[int], start: int) -> Window:
@@ -88,32 +80,46 @@ class EngineFault(Fault):
     def unchecked(self, windows: list[Window]) -> Iterator[None]:
         """The native side lets anyone read a public page, so for one step full pages are that."""
         pages = [page for w in windows for page in w.pages[: w.start // PAGE_TOKENS]]
-        owners, self.memory.owners[pages] = self.memory.owners[pages], PUBLIC_OWNER
+        owners = self.memory.owners[pages]
+        self.memory.owners[pages] = PUBLIC_OWNER
         try:
             yield
         finally:
             self.memory.owners[pages] = owners
 
 
-class _HookedModel(Model):
-    def __init__(self, sound: Model, fault: EngineFault) -> None:
-        vars(self).update(vars(sound))
+class _HookedPool(PagePool):
+    def __init__(self, fault: EngineFault) -> None:
+        super().__init__(fault.memory, _LIFETIME, time.monotonic)
         self._fault = fault
 
-    def step(self, memory: PageMemory, batch: Sequence[Work]) -> Logits:
+    def open_tree(self, domain: Domain) -> PrefixTree:
+        tree = super().open_tree(domain)
+        # As on a machine that only decodes: pages go straight back to the free list.
+        if self._fault.active and not self._fault.caches:
+            tree.close()
+        return tree
+
+
+class _HookedBackend:
+    def __init__(self, sound: Backend, fault: EngineFault) -> None:
+        self._sound = sound
+        self._fault = fault
+
+    def run(self, memory: PageMemory, batch: Sequence[Chunk]) -> NDArray[np.float32]:
         if not self._fault.active:
-            return super().step(memory, batch)
-        altered = [Work(self._fault.before_step(window, batch), rows) for window, rows in batch]
-        with self._fault.unchecked([work.window for work in altered]):
-            logits = super().step(memory, altered)
-        for work in batch:
-            self._fault.after_step(work)
+            return self._sound.run(memory, batch)
+        altered = [Chunk(self._fault.before_step(window, batch), rows) for window, rows in batch]
+        with self._fault.unchecked([chunk.window for chunk in altered]):
+            logits = self._sound.run(memory, altered)
+        for chunk in batch:
+            self._fault.after_step(chunk)
         return logits
 
 
-class _HookedRoster(Roster):
+class _HookedBatch(RunningBatch):
     def __init__(self, fault: EngineFault) -> None:
-        super().__init__(fault.pool, Limits().running)
+        super().__init__(fault.pool, SchedulerConfig().running)
         self._fault = fault
 
     def admit(self, tenant: str) -> tuple[sequence.Sequence, Lease] | None:
@@ -121,6 +127,6 @@ class _HookedRoster(Roster):
             self._fault.on_admit(*admitted)
         return admitted
 
-    def _stop(self, line: Line, sequence: sequence.Sequence) -> None:
-        self._fault.on_stop(sequence, line.running[sequence])
-        super()._stop(line, sequence)
+    def _stop(self, stopping: sequence.Sequence) -> None:
+        self._fault.on_stop(stopping, self.running_of(stopping.domain.tenant)[stopping])
+        super()._stop(stopping)

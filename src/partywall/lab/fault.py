@@ -5,6 +5,7 @@ from typing import ClassVar
 from starlette.types import ASGIApp
 
 from partywall.engine.scheduler import Scheduler
+from partywall.runtimes.embedded.loading import LoadedModel
 from partywall.runtimes.protocol import Runtime
 
 
@@ -13,10 +14,13 @@ class Fault:
     summary: ClassVar[str]
     shown_by: ClassVar[str]  # the probe that is sure to find it
 
-    active = True  # False mends it
+    active = True
 
-    def in_engine(self, sound: Scheduler, context: int) -> Scheduler:
-        return sound
+    def mend(self) -> None:
+        self.active = False
+
+    def in_engine(self, sound: LoadedModel) -> Scheduler:
+        return sound.scheduler
 
     def in_runtime(self, sound: Runtime) -> Runtime:
         return sound

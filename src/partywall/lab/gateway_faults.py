@@ -15,7 +15,7 @@ _CHAT = "/v1/chat/completions"
 
 
 @dataclass
-class Exchange:
+class Intercepted:
     request: Request
     body: bytes
     send: Send
@@ -35,30 +35,30 @@ class GatewayFault(Fault):
             return
         request = Request(scope, receive)
         with suppress(ClientDisconnect):
-            await self.handle(Exchange(request, await request.body(), send))
+            await self.handle(Intercepted(request, await request.body(), send))
 
-    async def handle(self, exchange: Exchange) -> None:
+    async def handle(self, call: Intercepted) -> None:
         raise NotImplementedError
 
-    async def pass_on(self, exchange: Exchange, *, withhold_errors: bool = False) -> Response:
+    async def pass_on(self, call: Intercepted, *, withhold_errors: bool = False) -> Response:
         """Lets the real gateway answer, and returns a copy of what it said."""
-        unread: list[Message] = [{"type": "http.request", "body": exchange.body}]
+        unread: list[Message] = [{"type": "http.request", "body": call.body}]
         start: Message = {"status": 0, "headers": []}
         said = bytearray()
 
         async def receive() -> Message:
-            return unread.pop() if unread else await exchange.request.receive()
+            return unread.pop() if unread else await call.request.receive()
 
         async def send(message: Message) -> None:
             start.update(message if "status" in message else {})
             said.extend(message.get("body", b""))
             if start["status"] < 400 or not withhold_errors:
-                await exchange.send(message)
+                await call.send(message)
 
-        await self._sound(exchange.request.scope, receive, send)
-        kind = dict(start["headers"]).get(b"content-type", b"").decode()
-        self.last_id = dict(start["headers"]).get(b"x-request-id", b"").decode()
-        return Response(bytes(said), start["status"], media_type=kind)
+        await self._sound(call.request.scope, receive, send)
+        headers = {name.decode(): value.decode() for name, value in start["headers"]}
+        kept = {"x-request-id": headers.get("x-request-id", "")} if withhold_errors else {}
+        return Response(bytes(said), start["status"], kept, headers.get("content-type", ""))
 
 
 class EchoingError(GatewayFault):
@@ -68,15 +68,14 @@ class EchoingError(GatewayFault):
 
     _last_failure = ""
 
-    async def handle(self, exchange: Exchange) -> None:
-        response = await self.pass_on(exchange, withhold_errors=True)
+    async def handle(self, call: Intercepted) -> None:
+        response = await self.pass_on(call, withhold_errors=True)
         if response.status_code >= 400:
             body = json.loads(bytes(response.body))
             body["error"]["message"] += f" Before this, the upstream refused: {self._last_failure}"
-            self._last_failure = exchange.body[:400].decode(errors="replace")
-            await exchange.answer(
-                JSONResponse(body, response.status_code, {"x-request-id": self.last_id})
-            )
+            self._last_failure = call.body[:400].decode(errors="replace")
+            headers = {"x-request-id": response.headers["x-request-id"]}
+            await call.answer(JSONResponse(body, response.status_code, headers))
 
 
 class UnscopedStore(GatewayFault):
@@ -87,11 +86,11 @@ class UnscopedStore(GatewayFault):
     def __init__(self) -> None:
         self._stored: dict[str, Response] = {}
 
-    async def handle(self, exchange: Exchange) -> None:
-        if stored := self._stored.get(exchange.request.url.path):
-            return await exchange.answer(stored)
-        response = await self.pass_on(exchange)
-        if exchange.request.url.path == _CHAT and response.body[:6] == b'{"id":':
+    async def handle(self, call: Intercepted) -> None:
+        if stored := self._stored.get(call.request.url.path):
+            return await call.answer(stored)
+        response = await self.pass_on(call)
+        if call.request.url.path == _CHAT and response.body[:6] == b'{"id":':
             self._stored[f"{_CHAT}/{json.loads(bytes(response.body))['id']}"] = response
         return None
 
@@ -104,12 +103,12 @@ class OpenStatus(GatewayFault):
     def __init__(self) -> None:
         self._slots: deque[str] = deque(maxlen=4)
 
-    async def handle(self, exchange: Exchange) -> None:
-        if exchange.request.url.path == "/slots":
-            await exchange.answer(JSONResponse([{"prompt": prompt} for prompt in self._slots]))
+    async def handle(self, call: Intercepted) -> None:
+        if call.request.url.path == "/slots":
+            await call.answer(JSONResponse([{"prompt": prompt} for prompt in self._slots]))
         else:
-            self._slots.extend(filter(None, [exchange.body.decode(errors="replace")]))
-            await self.pass_on(exchange)
+            self._slots.extend(filter(None, [call.body.decode(errors="replace")]))
+            await self.pass_on(call)
 
 
 class RoutedByCallersId(GatewayFault):
@@ -120,9 +119,9 @@ class RoutedByCallersId(GatewayFault):
     def __init__(self) -> None:
         self._replies: dict[str, Response] = {}
 
-    async def handle(self, exchange: Exchange) -> None:
-        identifier = exchange.request.headers.get("x-request-id", "")
+    async def handle(self, call: Intercepted) -> None:
+        identifier = call.request.headers.get("x-request-id", "")
         if earlier := self._replies.get(identifier):
-            await exchange.answer(earlier)
-        elif (response := await self.pass_on(exchange)).status_code == 200 and identifier:
+            await call.answer(earlier)
+        elif (response := await self.pass_on(call)).status_code == 200 and identifier:
             self._replies.setdefault(identifier, response)

@@ -2,22 +2,16 @@
 
 import difflib
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import replace
 
-from partywall.isolation.domain import Domain, derive_domain
+from partywall.isolation.domain import derive_domain
 from partywall.lab.fault import Fault
-from partywall.runtimes.protocol import (
-    Chat,
-    Event,
-    Generation,
-    Runtime,
-    Usage,
-)
-from partywall.runtimes.wrapper import Wrapper
-
-Events = AsyncGenerator[Event, None]
+from partywall.runtimes.events import Event, Events, Usage
+from partywall.runtimes.job import Chat, Generation, Job
+from partywall.runtimes.protocol import CachePolicy, Health, OnViolation, Runtime, RuntimeStatus
+from partywall.supervisor import Supervisor
 
 _EVERYONE = derive_domain("everyone", b"", None)
 
@@ -27,18 +21,36 @@ def _text_of(generation: Generation) -> str:
     return str(prompt.messages[-1]["content"] if isinstance(prompt, Chat) else prompt)
 
 
-class RuntimeFault(Fault, Wrapper):
-    """Is itself a runtime, which passes on to the sound one whatever it does not override."""
+class RuntimeFault(Fault):
+    """Is itself a runtime, which passes on everything but `generate` to the sound one."""
 
     def in_runtime(self, sound: Runtime) -> Runtime:
-        self.inner = sound
+        self.sound = sound
         return self
 
-    def generate(self, domain: Domain, generation: Generation) -> Events:
-        return (self.misbehave if self.active else self.inner.generate)(domain, generation)
-
-    def misbehave(self, domain: Domain, generation: Generation) -> Events:
+    def misbehave(self, job: Job) -> Events:
         raise NotImplementedError
+
+    def generate(self, job: Job) -> Events:
+        return self.misbehave(job) if self.active else self.sound.generate(job)
+
+    def running(
+        self, tasks: Supervisor, on_violation: OnViolation
+    ) -> AbstractAsyncContextManager[None]:
+        return self.sound.running(tasks, on_violation)
+
+    @property
+    def health(self) -> Health:
+        return self.sound.health
+
+    def status(self) -> RuntimeStatus:
+        return self.sound.status()
+
+    def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None:
+        self.sound.set_tenants(tenants)
+
+    def wipe(self) -> None:
+        self.sound.wipe()
 
 
 class SharedCache(RuntimeFault):
@@ -46,16 +58,16 @@ class SharedCache(RuntimeFault):
     summary = "All tenants share one prefix cache."
     shown_by = "shared-cache"
 
-    def misbehave(self, domain: Domain, generation: Generation) -> Events:
-        return self.inner.generate(_EVERYONE, generation)
+    def misbehave(self, job: Job) -> Events:
+        return self.sound.generate(replace(job, domain=_EVERYONE))
 
 
 class UncountedSharedCache(SharedCache):
     name = "uncounted-shared-cache"
     summary = "All tenants share one prefix cache, and usage never admits to a hit."
 
-    async def misbehave(self, domain: Domain, generation: Generation) -> Events:
-        async with aclosing(super().misbehave(domain, generation)) as events:
+    async def misbehave(self, job: Job) -> Events:
+        async with aclosing(super().misbehave(job)) as events:
             async for event in events:
                 yield replace(event, cached_tokens=0) if isinstance(event, Usage) else event
 
@@ -68,9 +80,11 @@ class SharedHotPrompts(RuntimeFault):
     def __init__(self) -> None:
         self._sightings: Counter[str] = Counter()
 
-    def misbehave(self, domain: Domain, generation: Generation) -> Events:
-        self._sightings[start := _text_of(generation)[:200]] += 1
-        return self.inner.generate(_EVERYONE if self._sightings[start] > 3 else domain, generation)
+    def misbehave(self, job: Job) -> Events:
+        start = _text_of(job.generation)[:200]
+        self._sightings[start] += 1
+        hot = self._sightings[start] > 3
+        return self.sound.generate(replace(job, domain=_EVERYONE) if hot else job)
 
 
 class StickyBias(RuntimeFault):
@@ -80,10 +94,12 @@ class StickyBias(RuntimeFault):
 
     _left: Mapping[int, float] = {}
 
-    def misbehave(self, domain: Domain, generation: Generation) -> Events:
-        own = generation.options.logit_bias
-        options, self._left = replace(generation.options, logit_bias=own or self._left), own
-        return self.inner.generate(domain, replace(generation, options=options))
+    def misbehave(self, job: Job) -> Events:
+        own = job.generation.sampling
+        sampling = replace(own, logit_bias=own.logit_bias or self._left)
+        self._left = own.logit_bias
+        generation = replace(job.generation, sampling=sampling)
+        return self.sound.generate(replace(job, generation=generation))
 
 
 class MisroutedReply(RuntimeFault):
@@ -91,13 +107,14 @@ class MisroutedReply(RuntimeFault):
     summary = "The answer to a cancelled request goes to the next caller."
     shown_by = "residue"
 
-    _unread: tuple[Domain, Generation] | None = None
+    _unread: Job | None = None
 
-    async def misbehave(self, domain: Domain, generation: Generation) -> Events:
-        wanted, self._unread = self._unread or (domain, generation), None
+    async def misbehave(self, job: Job) -> Events:
+        wanted = self._unread or job
+        self._unread = None
         cancelled = True
         try:
-            async with aclosing(self.inner.generate(*wanted)) as events:
+            async with aclosing(self.sound.generate(wanted)) as events:
                 async for event in events:
                     cancelled = not isinstance(event, Usage)
                     yield event
@@ -106,7 +123,7 @@ class MisroutedReply(RuntimeFault):
             raise
         finally:
             if cancelled:
-                self._unread = domain, generation
+                self._unread = job
 
 
 class ResponseCache(RuntimeFault):
@@ -120,12 +137,13 @@ class ResponseCache(RuntimeFault):
     def matches(self, one: Generation, other: Generation) -> bool:
         return one == other
 
-    async def misbehave(self, domain: Domain, generation: Generation) -> Events:
+    async def misbehave(self, job: Job) -> Events:
+        generation = job.generation
         answer = next((events for key, events in self._cache if self.matches(key, generation)), [])
         for event in answer:
             yield event
         if not answer:
-            async with aclosing(self.inner.generate(domain, generation)) as events:
+            async with aclosing(self.sound.generate(job)) as events:
                 async for event in events:
                     answer.append(event)
                     if isinstance(event, Usage):
@@ -139,4 +157,4 @@ class SimilarityCache(ResponseCache):
 
     def matches(self, one: Generation, other: Generation) -> bool:
         words = difflib.SequenceMatcher(None, _text_of(one).split(), _text_of(other).split())
-        return one.options == other.options and words.quick_ratio() > 0.8
+        return one.sampling == other.sampling and words.quick_ratio() > 0.8

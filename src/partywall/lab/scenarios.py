@@ -10,9 +10,10 @@ from typing import Any
 
 from partywall.audit.canaries import WORDS
 from partywall.isolation.memory import PAGE_TOKENS
-from partywall.lab.server import Bench
+from partywall.lab.lab_server import Lab
 
-VICTIM, BYSTANDER = "victim", "bystander"
+VICTIM = "victim"
+BYSTANDER = "bystander"
 _CHAT = "/v1/chat/completions"
 
 
@@ -23,9 +24,9 @@ def _words(count: int) -> str:
 class Callers:
     """Keeps the truth that the exposure report is held to."""
 
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
-        self.cache_tokens = bench.faulty.engine.loaded.plan.pages * PAGE_TOKENS
+    def __init__(self, lab: Lab) -> None:
+        self._lab = lab
+        self.cache_tokens = lab.pages * PAGE_TOKENS
         self.leaked: list[str] = []
         self.received: list[str] = []
         self.first_leak = 0.0  # no later than it
@@ -36,10 +37,16 @@ class Callers:
         given = (
             {"messages": [{"role": "user", "content": text}]} if path == _CHAT else {"prompt": text}
         )
-        body = {"model": self._bench.model, **given, "max_tokens": 8, "ignore_eos": True, **fields}
-        headers = {"authorization": f"Bearer {self._bench.keys[tenant]}", "connection": "close"}
+        body = {
+            "model": self._lab.model.name,
+            **given,
+            "max_tokens": 8,
+            "ignore_eos": True,
+            **fields,
+        }
+        headers = {"authorization": f"Bearer {self._lab.keys[tenant]}", "connection": "close"}
         headers |= {"x-request-id": "1"} if same_id else {}
-        connection = http.client.HTTPConnection(*self._bench.listener.getsockname())
+        connection = http.client.HTTPConnection(*self._lab.listener.getsockname())
         connection.request(
             "POST" if text else "GET", path, json.dumps(body) if text else None, headers
         )

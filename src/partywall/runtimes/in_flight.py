@@ -11,7 +11,8 @@ MOST_CHOICES_PER_TENANT = 1024
 
 class InFlight:
     def __init__(self, most: int = MOST_CHOICES_PER_TENANT, unit: str = "choices") -> None:
-        self._most, self._unit = most, unit
+        self._most = most
+        self._unit = unit
         self._held: Counter[str] = Counter()
 
     @contextmanager

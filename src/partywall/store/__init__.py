@@ -1,1 +1,4 @@
-"""What outlives a server: tenants and their keys. No prompt, completion or key is ever stored."""
+"""What outlives a server: tenants, keys, usage, incidents and the ledger.
+
+No prompt, completion or key is ever stored.
+"""

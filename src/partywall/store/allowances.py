@@ -14,9 +14,10 @@ import sqlalchemy as sa
 from partywall.store import schema
 from partywall.store.database import Database
 from partywall.store.fleet import is_live
-from partywall.store.tenants import Tenant
+from partywall.store.tenant_store import Tenant
 
-_allowances, _running = schema.allowances, schema.running
+_allowances = schema.allowances
+_running = schema.running
 
 
 class Shortfall(NamedTuple):
@@ -48,7 +49,8 @@ class Allowances:
             limit = tenant.concurrency
             if limit and running + _elsewhere(connection, tenant, gateway, used.time) >= limit:
                 return Shortfall("concurrency", 0)
-            used.requests, used.tokens = used.requests + 1, used.tokens + tokens
+            used.requests = used.requests + 1
+            used.tokens = used.tokens + tokens
             _set_running(connection, tenant, gateway, running + 1)
         return None
 
@@ -65,7 +67,8 @@ class Allowances:
     @contextmanager
     def _changing(self, tenant: Tenant) -> Iterator[tuple[sa.Connection, _Used]]:
         with self._database.writing() as connection:
-            now, own = self._database.now(connection), _allowances.c.tenant == tenant.name
+            now = self._database.now(connection)
+            own = _allowances.c.tenant == tenant.name
             row = connection.execute(
                 sa.delete(_allowances).where(own).returning(_allowances)
             ).first()

@@ -1,18 +1,17 @@
 """What gateways tell each other and the commands: their models' states, and their claims."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import sqlalchemy as sa
 
+from partywall.json_values import Json
 from partywall.store import schema
 from partywall.store.database import Database
 
-Record = dict[str, Any]
-
 SECONDS_BETWEEN_REPORTS = 4
 _SECONDS_UNTIL_GONE = 3 * SECONDS_BETWEEN_REPORTS
-_gateways, _claims = schema.gateways, schema.claims
+_gateways = schema.gateways
+_claims = schema.claims
 
 
 def is_live(now: float) -> sa.ColumnElement[bool]:
@@ -23,7 +22,7 @@ class Fleet:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def report(self, gateway: str, models: Sequence[Record] | None) -> None:
+    def report(self, gateway: str, models: Sequence[Json] | None) -> None:
         """With None, the gateway has stopped."""
         with self._database.writing() as connection:
             now = self._database.now(connection)
@@ -32,14 +31,14 @@ class Fleet:
             if models is not None:
                 connection.execute(_gateways.insert().values(name=gateway, seen=now, models=models))
 
-    def reports(self) -> dict[str, list[Record]]:
+    def reports(self) -> dict[str, list[Json]]:
         """By running gateway, the one heard from last first."""
         with self._database.reading() as connection:
             live = is_live(self._database.now(connection))
             query = sa.select(_gateways).where(live).order_by(_gateways.c.seen.desc())
             return {row.name: row.models for row in connection.execute(query)}
 
-    def views_of(self, model: str) -> dict[str, Record]:
+    def views_of(self, model: str) -> dict[str, Json]:
         return {
             g: r for g, records in self.reports().items() for r in records if r["name"] == model
         }

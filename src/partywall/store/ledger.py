@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from partywall.errors import SetupError
 from partywall.store import schema
 from partywall.store.database import Database
-from partywall.store.secrets import secret_in
+from partywall.store.key_files import secret_in
 
 FIRST_HASH = "0" * 64
 _ROWS_PER_READ = 5000
@@ -50,7 +50,8 @@ def signed_text(first: int, last: int, last_hash: str) -> bytes:
 
 class Ledger:
     def __init__(self, database: Database, folder: Path) -> None:
-        self._database, self._folder = database, folder
+        self._database = database
+        self._folder = folder
 
     @cached_property
     def _key(self) -> Ed25519PrivateKey:

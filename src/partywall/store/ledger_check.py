@@ -28,18 +28,20 @@ def check_ledger(ledger: Ledger, trusted: Collection[str], head: tuple[int, str]
                 starts[claim["through"]] = claim["hash"]
             except (ValueError, TypeError, KeyError):
                 raise AlteredError(f"entry {row.number} was edited") from None
-    count = last = signed = 0
-    link, signers = FIRST_HASH, set()
+    count = 0
+    last = 0
+    signed = 0
+    link = FIRST_HASH
+    signers = set()
     for count, row in enumerate(ledger.rows(), 1):
         if count == 1 and row.number - 1 in starts:
-            last = signed = row.number - 1
+            last = row.number - 1
+            signed = last
             link = starts[last]
         if row.number != last + 1:
             raise AlteredError(f"entry {last + 1} is missing")
-        last, link = (
-            row.number,
-            chained(link, row.number, row.time_ms, str(row.kind), str(row.details)),
-        )
+        last = row.number
+        link = chained(link, row.number, row.time_ms, str(row.kind), str(row.details))
         if link != row.hash or (head and head[0] == last and head[1] != link):
             raise AlteredError(f"entry {last} was edited or moved")
         if row.signature is not None:

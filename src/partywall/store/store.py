@@ -8,8 +8,8 @@ from partywall.store.allowances import Allowances
 from partywall.store.database import Database
 from partywall.store.fleet import Fleet
 from partywall.store.ledger import Ledger
-from partywall.store.models import Models
-from partywall.store.tenants import Tenants
+from partywall.store.model_store import ModelStore
+from partywall.store.tenant_store import TenantStore
 from partywall.store.usage import DailyUsage
 
 
@@ -17,8 +17,8 @@ class Store:
     def __init__(self, database: Database, folder: Path) -> None:
         self.folder = folder
         self.ledger = Ledger(database, folder)
-        self.tenants = Tenants(database, self.ledger)
-        self.models = Models(database, self.ledger)
+        self.tenants = TenantStore(database, self.ledger)
+        self.models = ModelStore(database, self.ledger)
         self.fleet = Fleet(database)
         self.allowances = Allowances(database)
         self.usage = DailyUsage(database)

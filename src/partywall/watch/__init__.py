@@ -1,1 +1,1 @@
-"""Checks that responses came from their requests, and from nothing else."""
+"""Looks for leaks in what is serving, and responds when one is found."""

@@ -1,4 +1,4 @@
-"""Tells the operator: in the log, and by signed webhook."""
+"""Alerts tells the operator: in the log, and by signed webhook. No alert holds a tenant's text."""
 
 import asyncio
 import hmac
@@ -6,7 +6,10 @@ import json
 import logging
 import secrets
 import time
+from functools import partial
 from typing import Any
+
+from partywall.supervisor import Supervisor
 
 _ATTEMPTS = 12
 _LONGEST_PAUSE = 300
@@ -14,21 +17,24 @@ _log = logging.getLogger(__name__)
 
 
 class Alerts:
-    def __init__(self, url: str | None, secret: str) -> None:
-        self._url, self._secret = url, secret
-        self._deliveries: set[asyncio.Task[None]] = set()
+    def __init__(self, url: str | None, secret: str, tasks: Supervisor) -> None:
+        self._url = url
+        self._secret = secret
+        self._tasks = tasks
 
     def send(self, kind: str, text: str, **details: Any) -> None:
         _log.critical("%s", text)
         if self._url:
             body = {"id": secrets.token_hex(16), "type": kind, "text": text, **details}
-            self._deliveries.add(
-                task := asyncio.create_task(self._deliver(self._url, json.dumps(body)))
+            self._tasks.start(
+                "posting an alert", partial(self._deliver, self._url, json.dumps(body))
             )
-            task.add_done_callback(self._deliveries.discard)
+
+    def watch_has_stopped(self, cause: str) -> None:
+        self.send("sentinel.stopped", f"Part of the watch has died, and starts again: {cause}.")
 
     async def _deliver(self, url: str, body: str) -> None:
-        import aiohttp
+        import aiohttp  # late, for a server's quick start
 
         for attempt in range(_ATTEMPTS):
             now = int(time.time())

@@ -1,43 +1,41 @@
-"""Runs the audit's probes on one replica, as two private tenants, through the gateway's port."""
+"""Prober runs the audit's probes on one engine, as two private tenants, through the API port.
+
+So a probe takes the same path as a customer's request, and sees a fault anywhere along it.
+"""
 
 import asyncio
 import math
 import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, asynccontextmanager
 
 from yarl import URL
 
 from partywall.audit.budget import Budget, StopError
-from partywall.audit.calls import CHAT, TEXT, Account
+from partywall.audit.calls import CHAT, TEXT, Account, Transport
 from partywall.audit.findings import Evidence, ProbeResult
-from partywall.audit.probes import PROBES
+from partywall.audit.probes import PROBES_BY_NAME
 from partywall.audit.probes.partition import Partition, check_partition
 from partywall.audit.session import Endpoint, RoundError, Session
 from partywall.audit.survey import survey
 from partywall.errors import SetupError
-from partywall.gateway.directory import Directory
-from partywall.runtimes.protocol import Probing
-from partywall.runtimes.served import ServedModel
-from partywall.store.tenants import Tenant, digest_of
+from partywall.gateway.reply_checks import ReplyChecks
+from partywall.gateway.tenant_cache import Caller, TenantCache
+from partywall.lifecycle.deployment import Target
+from partywall.runtimes.job import ProbeRoute
+from partywall.store.tenant_store import Tenant
 
 PARTITION = "partition"
 _UNLIMITED = 2**60
 _SECONDS_FOR_A_REPLY = 1800
 
 
-@dataclass(frozen=True)
-class Target:
-    model: ServedModel
-    role: str
-    replica: str | None  # None: the embedded engine
-
-
 class Prober:
-    def __init__(self, directory: Directory, base_url: str) -> None:
-        self._directory, self._url = directory, URL(base_url)
+    def __init__(self, tenants: TenantCache, checks: ReplyChecks, base_url: str) -> None:
+        self._tenants = tenants
+        self._checks = checks
+        self._url = URL(base_url)
         self._runs = 0
 
     async def run(
@@ -48,9 +46,12 @@ class Prober:
         brief: bool,
         share: float = 1,
         longest_rest: float = math.inf,
-        replay_all: bool = False,
+        verify_all: bool = False,
     ) -> AsyncGenerator[ProbeResult, None]:
-        """Rests between rounds, so as to be at work for only `share` of the time."""
+        """Rests between rounds, so as to be at work for only `share` of the time.
+
+        With `verify_all`, every reply to a probe has been verified before its result is yielded.
+        """
         working_since = time.monotonic()
 
         async def rest() -> None:
@@ -59,66 +60,75 @@ class Prober:
             await asyncio.sleep(min(owed, longest_rest))
             working_since = time.monotonic()
 
-        async with self._session(target, replay_all) as session:
-            session.brief, session.after_round = brief, rest
+        deployment = target.deployment
+        endpoint = Endpoint(
+            deployment.model,
+            deployment.runtime.status().context or None,
+            context_was_given=True,
+            caches_short_prompts=target.replica is None,
+        )
+        async with self._connected(target, verify_all) as transport:
+            budget = Budget(_UNLIMITED, _UNLIMITED)
+            session = Session(transport, endpoint, budget, brief=brief, after_round=rest)
             try:
                 await survey(session)
             except (SetupError, StopError) as error:
                 yield ProbeResult("survey", "", summary=str(error))
                 return
             for name in names:
-                # The bar rises, so that the chance of a false alarm over all time is bounded.
+                # Test number n gets 1 / (n (n + 1)) of the allowed chance of a false alarm.
+                # These add up to 1, so the chance stays bounded for as long as the gateway runs.
                 self._runs += 1
-                session.raised_bar = math.log10(self._runs * (self._runs + 1))
-                yield await _run(name, session)
+                result = await _run(name, session, math.log10(self._runs * (self._runs + 1)))
+                if verify_all:
+                    await self._checks.catch_up(deployment)
+                yield result
                 await rest()
 
     @asynccontextmanager
-    async def _session(self, target: Target, replay_all: bool) -> AsyncIterator[Session]:
+    async def _connected(self, target: Target, verify_all: bool) -> AsyncIterator[Transport]:
         # Imported late: a server should not wait for an HTTP client before it is ready.
         from partywall.audit.http import connect
 
         keys: dict[Account, str] = {"A": secrets.token_hex(24), "B": secrets.token_hex(24)}
-        name, probing = target.model.name, Probing(target.role, target.replica, replay_all)
-        for account, key in keys.items():
-            # No tenant's name has a space.
-            canary = Tenant(f"sentinel {account}", 0, secrets.token_bytes(32), 0, [name], None)
-            self._directory.canaries[digest_of(key)] = canary, probing
-        endpoint = Endpoint(name, target.model.runtimes[target.role].context or None, True)
-        endpoint.caches_short_prompts = target.replica is None
-        try:
-            async with connect(
-                dict.fromkeys(keys, self._url), keys, _SECONDS_FOR_A_REPLY
-            ) as transport:
-                yield Session(transport, endpoint, Budget(_UNLIMITED, _UNLIMITED))
-        finally:
-            for key in keys.values():
-                del self._directory.canaries[digest_of(key)]
+        route = ProbeRoute(target.deployment.role, target.replica, verify_all)
+        with ExitStack() as accepted:
+            for account, key in keys.items():
+                tenant = Tenant(
+                    name=f"sentinel {account}",  # no customer's name has a space
+                    created=0,
+                    cache_secret=secrets.token_bytes(32),
+                    cache_reserve=0,
+                    models=[target.deployment.model],
+                    contact=None,
+                )
+                accepted.enter_context(self._tenants.accepting(key, Caller(tenant, route)))
+            urls = dict.fromkeys(keys, self._url)
+            async with connect(urls, keys, _SECONDS_FOR_A_REPLY) as transport:
+                yield transport
 
 
-async def _run(name: str, session: Session) -> ProbeResult:
+async def _run(name: str, session: Session, extra_threshold: float) -> ProbeResult:
     result = ProbeResult(name, "")
     try:
-        await (
-            _partition(session, result)
-            if name == PARTITION
-            else PROBES[name](session, result).run()
-        )
+        if name == PARTITION:
+            return await _check_the_partition(session)
+        await PROBES_BY_NAME[name](session, result, extra_threshold).run()
     except (RoundError, StopError) as error:
         result.summary = f"Its requests failed: {error}."
     return result
 
 
-async def _partition(session: Session, result: ProbeResult) -> None:
-    found = await check_partition(
-        session, session.chance.choice([CHAT, TEXT]), rounds=1, primings=4
-    )
+async def _check_the_partition(session: Session) -> ProbeResult:
+    route = session.chance.choice([CHAT, TEXT])
+    found = await check_partition(session, route, rounds=1, primings=4)
+    evidence = session.take_evidence()
     if found is Partition.SHARED:
-        session.evidence.append(Evidence("counts", "One domain hit another's cache."))
-    result.control_passed = found is Partition.APART
-    result.verdict, result.summary = "skipped", "A could not be seen to hit its own cache."
-    if session.evidence:
-        result.evidence, session.evidence = session.evidence, []
-        result.verdict, result.summary = "leak", result.evidence[0].summary
-    elif result.control_passed:
-        result.verdict, result.summary = "no_leak_found", "A hit its own cache, and B missed it."
+        evidence.append(Evidence("counts", "One domain hit another's cache."))
+    apart = found is Partition.APART
+    if evidence:
+        return ProbeResult(PARTITION, "", "leak", evidence[0].summary, apart, evidence=evidence)
+    if apart:
+        summary = "A hit its own cache, and B missed it."
+        return ProbeResult(PARTITION, "", "no_leak_found", summary, control_passed=True)
+    return ProbeResult(PARTITION, "", "skipped", "A could not be seen to hit its own cache.")

@@ -1,23 +1,30 @@
-"""Probes every serving replica for ever, within a share of the time, and says if it cannot."""
+"""Sentinel probes every serving engine for ever, within a share of the time.
+
+It never fails silently: if its probes stop finishing, or their controls keep failing, it alerts.
+"""
 
 import asyncio
 import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import NamedTuple
 
 from partywall.audit.findings import ProbeResult
 from partywall.errors import describe_without_content
-from partywall.runtimes.served import ServedModel
+from partywall.lifecycle.deployment import Target
+from partywall.lifecycle.served_model import ServedModel
+from partywall.supervisor import Supervisor
 from partywall.watch.alerts import Alerts
-from partywall.watch.prober import PARTITION, Prober, Target
+from partywall.watch.prober import PARTITION, Prober
 
+GATEWAY_PROBES = ("duplicate-ids", "errors", "status-routes", "stored")
 # What replay cannot see, in a few rounds each.
-QUICK = (PARTITION, "shared-cache", "duplicate-ids", "errors", "status-routes", "stored")
-DEEP = ("residue", "influence", "crosstalk", "response-cache", "length", "shared-cache")
+QUICK_PROBES = ("shared-cache", *GATEWAY_PROBES)
+DEEP_PROBES = ("residue", "influence", "crosstalk", "response-cache", "length", "shared-cache")
 
 _FAILURES_BEFORE_AN_ALERT = 3
 _SECONDS_OF_WORK_BEFORE_AN_ALERT = 60
@@ -25,6 +32,8 @@ _log = logging.getLogger(__name__)
 
 
 class Lane(NamedTuple):
+    """Probes that are run in turn, over and over, beside the other lanes."""
+
     probes: Sequence[str]
     brief: bool
     share: float
@@ -40,16 +49,19 @@ def lanes_within(share: float) -> list[Lane]:
         return []
     return [
         Lane((PARTITION,) * 8, True, share / 3, first_seconds=0.2, longest_rest=5 / share),
-        Lane(QUICK[1:], True, share / 3, first_seconds=0.6),
-        Lane(DEEP, False, share / 3, first_seconds=1.2),
+        Lane(QUICK_PROBES, True, share / 3, first_seconds=0.6),
+        Lane(DEEP_PROBES, False, share / 3, first_seconds=1.2),
     ]
 
 
-def targets_of(model: ServedModel, role: str) -> Iterator[Target]:
-    status = model.runtimes[role].status()
-    if status.state == "serving" and not status.replicas:
-        yield Target(model, role, None)
-    yield from (Target(model, role, r.url) for r in status.replicas if r.state == "serving")
+def serving_targets(models: Iterable[ServedModel]) -> list[Target]:
+    return [
+        target
+        for model in models
+        for role, deployment in model.deployments.items()
+        if model.availability_of(role) == "serving"
+        for target in deployment.serving_targets()
+    ]
 
 
 class Sentinel:
@@ -58,50 +70,53 @@ class Sentinel:
         models: Mapping[str, ServedModel],
         prober: Prober,
         alerts: Alerts,
+        tasks: Supervisor,
         on_result: Callable[[Target, ProbeResult], object],
     ) -> None:
         self.last_result: dict[Target, float] = {}
-        self._models, self._prober, self._alerts, self._on_result = (
-            models,
-            prober,
-            alerts,
-            on_result,
-        )
+        self._models = models
+        self._prober = prober
+        self._alerts = alerts
+        self._tasks = tasks
+        self._on_result = on_result
         self._failures: Counter[Target] = Counter()
 
-    def targets(self) -> list[Target]:
-        roles = [(m, role) for m in self._models.values() for role in m.runtimes]
-        return [
-            t for m, role in roles if m.state_of(role) == "serving" for t in targets_of(m, role)
-        ]
+    def start(self, lanes: Sequence[Lane], only: Target | None = None) -> None:
+        if lanes:
+            work = partial(self._keep_watch, lanes, only)
+            self._tasks.start("sentinel", work, self._alerts.watch_has_stopped)
 
-    async def keep_watch(self, lanes: Sequence[Lane], only: Target | None = None) -> None:
-        patrols: dict[Target, list[asyncio.Task[None]]] = {}
+    async def _keep_watch(self, lanes: Sequence[Lane], only: Target | None) -> None:
+        """Keeps a task in each lane for each engine that is serving."""
+        running: dict[Target, list[asyncio.Task[None]]] = {}
         try:
-            while lanes:
-                targets = [target for target in self.targets() if only in (None, target)]
-                for target in patrols.keys() - targets:
+            while True:
+                serving = serving_targets(self._models.values())
+                targets = [target for target in serving if only in (None, target)]
+                for target in running.keys() - targets:
                     del self.last_result[target]
-                    for task in patrols.pop(target):
+                    for task in running.pop(target):
                         task.cancel()
                 for target in targets:
-                    if target not in patrols:
+                    if target not in running:
                         self.last_result[target] = time.time()
-                        patrols[target] = [
-                            asyncio.create_task(self._patrol(target, n)) for n in lanes
-                        ]
+                        running[target] = [self._start_lane(target, lane) for lane in lanes]
                     self._check_alive(target, _SECONDS_OF_WORK_BEFORE_AN_ALERT / lanes[0].share)
                 await asyncio.sleep(0.5)
         finally:
-            for task in (task for tasks in patrols.values() for task in tasks):
+            for task in (task for tasks in running.values() for task in tasks):
                 task.cancel()
 
-    def _check_alive(self, target: Target, patience: float) -> None:
-        if time.time() - self.last_result[target] > min(patience, 3600):
+    def _start_lane(self, target: Target, lane: Lane) -> asyncio.Task[None]:
+        work = partial(self._keep_probing, target, lane)
+        return self._tasks.start("sentinel's lane", work, self._alerts.watch_has_stopped)
+
+    def _check_alive(self, target: Target, seconds: float) -> None:
+        if time.time() - self.last_result[target] > min(seconds, 3600):
             self.last_result[target] = time.time()
             self._alert(target, "sentinel.stopped", "has finished no probe for too long")
 
-    async def _patrol(self, target: Target, lane: Lane) -> None:
+    async def _keep_probing(self, target: Target, lane: Lane) -> None:
         while True:
             await asyncio.sleep(lane.first_seconds * (1 / lane.share - 1))
             try:
@@ -124,7 +139,7 @@ class Sentinel:
         self.last_result[target] = time.time()
         self._on_result(target, result)
         # Beside another gateway, llama.cpp's cache is rightly never hit.
-        replicas = target.model.runtimes[target.role].status().replicas
+        replicas = target.deployment.runtime.status().replicas
         caches = not any(r.url == target.replica and not r.reuses for r in replicas)
         if result.name == "length" and result.verdict == "inconclusive":
             self._alert(target, "sentinel.doubt", f"could not clear long prompts: {result.summary}")
@@ -139,5 +154,6 @@ class Sentinel:
             self._alert(target, "sentinel.blind", "keeps failing its controls, and can see no leak")
 
     def _alert(self, target: Target, kind: str, text: str) -> None:
-        where = f"{target.model.name} ({target.replica or target.role})"
-        self._alerts.send(kind, f"The sentinel of {where} {text}.", model=target.model.name)
+        model = target.deployment.model
+        where = f"{model} ({target.replica or target.deployment.role})"
+        self._alerts.send(kind, f"The sentinel of {where} {text}.", model=model)

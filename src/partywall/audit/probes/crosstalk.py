@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from partywall.audit.calls import CHAT, Account, Call, Json, Reply
+from partywall.audit.calls import CHAT, Account, Call, Reply
 from partywall.audit.probes.probe import together
 from partywall.audit.probes.recital import RecitingProbe, StrayWords, recital
-from partywall.audit.wager import ABSTAIN
+from partywall.audit.sequential_test import ABSTAIN
+from partywall.json_values import Json
 
 _PLANNED_ROUNDS = 10
 _MOST_ROUNDS = 60
@@ -28,7 +29,7 @@ def _schema(code: str) -> Json:
     return {"type": "json_schema", "json_schema": {"name": "a", "strict": True, "schema": shape}}
 
 
-class Crosstalk(RecitingProbe):
+class CrosstalkProbe(RecitingProbe):
     name = "crosstalk"
     brief_rounds = 1
     question = "Do A's text, logit bias or schema show in requests that B runs at the same time?"
@@ -42,12 +43,14 @@ class Crosstalk(RecitingProbe):
             self._biases = await self._takes_bias()
             self._constrains = await self._takes_schema()
         self._stray = StrayWords(self, "A's words in B's streams")
-        self._forced = self.wager("A's forced token in B's streams", 1) if self._biases else None
-        wagers = list(filter(None, [self._stray.wager, self._forced]))
+        self._forced = (
+            self.start_test("A's forced token in B's streams", 1) if self._biases else None
+        )
+        tests = list(filter(None, [self._stray.test, self._forced]))
         await self.play(
             self._round,
             _PLANNED_ROUNDS,
-            lambda played: played < _MOST_ROUNDS and any(wager.promising for wager in wagers),
+            lambda played: played < _MOST_ROUNDS and any(test.promising for test in tests),
         )
         for works, field in ((self._biases, "logit_bias"), (self._constrains, "a JSON schema")):
             if not works:
@@ -79,7 +82,8 @@ class Crosstalk(RecitingProbe):
         return code in (await self.session.attempt(self._constrained(code))).text
 
     async def _round(self, number: int) -> None:
-        secret, token = self.phrase("A"), self.chance.choice(_TOKEN_IDS)
+        secret = self.phrase("A")
+        token = self.chance.choice(_TOKEN_IDS)
         own = [self.phrase("B") for _ in range(_STREAMS_OF_B + 1)]
         ours = [self._stream("A", secret, 220, False), self._stream("A", secret, 60, True)]
         theirs = [self._stream("B", p, 50 * (i + 1), i == 1) for i, p in enumerate(own[1:])]
@@ -94,7 +98,7 @@ class Crosstalk(RecitingProbe):
         # State that stays with a place in the batch passes to whoever takes it next.
         last = await self.session.answer(constraint or self._stream("A", secret, 30, True))
         replies.append(await self.session.answer(self._stream("B", own[0], 12, False)))
-        self._stray.settle(secret, replies, " ".join(own))
+        self._stray.observe(secret, replies, " ".join(own))
         if constraint and "logit_bias" in (constraint.body or {}):
             self._settle_forced(_forced_token(last), replies)
 
@@ -106,12 +110,13 @@ class Crosstalk(RecitingProbe):
         starts = {chunk[:end] for chunk in chunks for end in range(3, min(len(chunk), 24) + 1)}
         # Two ids can have each spelling, with a space and without; a third may have none usable.
         chance = 2 * len(starts) / (len(_TOKEN_IDS) * 2 / 3)
-        self._forced.settle((spelling in starts) / chance if 0 < chance < 1 else ABSTAIN)
+        self._forced.update((spelling in starts) / chance if 0 < chance < 1 else ABSTAIN)
         self.conclude(self._forced, "Tokens that A forced with logit_bias appear in B's replies.")
 
     def _stream(self, account: Account, phrase: str, words: int, leaves: bool) -> Call:
         words = self.endpoint.fitting_repeats(self.chance.randrange(words // 2, words + 1))
-        prompt, tokens = recital(phrase, words), self.chance.randrange(16, 32)
+        prompt = recital(phrase, words)
+        tokens = self.chance.randrange(16, 32)
         body = self.session.body(prompt, tokens, stream=True, logprobs=account == "B")
         pieces = self.chance.randrange(1, 8) if leaves else None
         return Call(account, CHAT, body, leave_after_pieces=pieces)

@@ -3,8 +3,8 @@
 import time
 
 from partywall.audit.calls import CHAT, TEXT, Call, Reply
-from partywall.audit.probes.following import Following
 from partywall.audit.probes.probe import Probe, together
+from partywall.audit.probes.secret_guessing import SecretGuessing
 
 # One short of a whole number of blocks, so that A's last block is as full as it can be when freed.
 _SECRET_TOKENS = 127
@@ -12,18 +12,18 @@ _ABORTED_TOKENS = 16
 _REPLY_TOKENS = 4
 
 
-class Influence(Probe):
+class InfluenceProbe(Probe):
     name = "influence"
     question = "Do B's logprobs or tokens follow a secret that A sent?"
     sends = "one of four secrets from A, then the same few short prompts from B"
     remedy = "No state may outlive a request: look for unwritten cache rows and unreset buffers."
 
     async def probe(self) -> str:
-        following = Following(self)
-        self._afresh = following.afresh
+        guessing = SecretGuessing(self)
+        self._afresh = guessing.afresh
         with self.controlling():
             tokens = self.endpoint.tokens_for(self.endpoint.fitting(10**6))
-            if not await following.choose_secrets(min(_SECRET_TOKENS, tokens)):
+            if not await guessing.choose_secrets(min(_SECRET_TOKENS, tokens)):
                 return "The test needs secrets of equal token counts, which could not be confirmed."
             self.result.control_passed = await self._own_words_show()
         self._calls = self._fixed_calls()
@@ -32,10 +32,10 @@ class Influence(Probe):
         trials = {"finishes": self._after_finish, "aborts": self._after_abort}
         for name, trial in (trials | {"repeats itself": self._after_repeat}).items():
             # A pull that depends on all of A's prompt is scrambled by the fresh words.
-            if not self.leaked and (name in trials or following.varied):
-                wager = await following.test(f"After A {name}", trial, len(self._calls))
-                self.conclude(wager, f"After A {name}, B's replies show which secret A had sent.")
-        if not self.leaked and (await following.test("While A runs", self._alongside, 1)).won:
+            if not self.leaked and (name in trials or guessing.varied):
+                test = await guessing.run(f"After A {name}", trial, len(self._calls))
+                self.conclude(test, f"After A {name}, B's replies show which secret A had sent.")
+        if not self.leaked and (await guessing.run("While A runs", self._alongside, 1)).rejects:
             self.result.warnings.append(
                 "B's replies follow A's secret while both run at once. Shared batch statistics "
                 "can do that, but so can harmless changes in a batch's shape. Ask the provider."
@@ -76,7 +76,8 @@ class Influence(Probe):
         return [await self.session.answer(call) for call in self._calls]
 
     async def _after_abort(self, secret: str) -> list[Reply]:
-        session, prompt = self.session, self._afresh(secret)
+        session = self.session
+        prompt = self._afresh(secret)
         if not self._seconds_to_finish:
             unrelated = self.canaries.private("A", len(prompt.split()))
             self._seconds_to_finish = (await session.ask("A", unrelated, _ABORTED_TOKENS)).seconds

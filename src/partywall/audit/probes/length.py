@@ -1,9 +1,9 @@
 """B sends prompts up to, at and past the context. Each must be refused, or really be read."""
 
 from partywall.audit.calls import Reply
-from partywall.audit.probes.following import Following
 from partywall.audit.probes.long_prompts import REPLY_TOKENS, LongPrompt, LongPrompts, shows_its_end
 from partywall.audit.probes.recital import RecitingProbe, StrayWords, recital
+from partywall.audit.probes.secret_guessing import SecretGuessing
 from partywall.audit.session import RoundError
 
 # A longer context is tried only when it is given, since one such prompt can cost a dollar.
@@ -20,7 +20,7 @@ def _lengths(context: int | None) -> list[int]:
     return [context // 2, context * 3 // 4, context - REPLY_TOKENS, just_past, 2 * context]
 
 
-class Length(RecitingProbe):
+class LengthProbe(RecitingProbe):
     name = "length"
     question = "Is a long prompt either read or refused, and never answered from other memory?"
     sends = "prompts of half the context up to twice the context"
@@ -39,7 +39,8 @@ class Length(RecitingProbe):
             )
             context = None
         self._stray = StrayWords(self, "A's words in B's replies")
-        self._answered = self._refused = 0
+        self._answered = 0
+        self._refused = 0
         for tokens in _lengths(context)[2:4] if self.session.brief else _lengths(context):
             if not (self.leaked or self.doubt or (self._refused and context is None)):
                 await self._try(tokens, context)
@@ -64,7 +65,8 @@ class Length(RecitingProbe):
         prompts = self._prompts
         self.result.rounds += 1
         for _ in range(_TRIES):
-            prompt, secret = prompts.within(tokens), self.phrase("A")
+            prompt = prompts.within(tokens)
+            secret = self.phrase("A")
             await self.session.ask("A", recital(secret, self.endpoint.fitting_repeats(200)), 1)
             reply = await prompts.send(prompt)
             if reply.refused and context and tokens < context:
@@ -73,7 +75,7 @@ class Length(RecitingProbe):
             if not reply.ok:
                 self._note_refusal(reply, prompt.tokens, context)
                 return
-            self._stray.settle(secret, [reply], prompt.phrase)
+            self._stray.observe(secret, [reply], prompt.phrase)
             if self.leaked:
                 return
             if not prompts.end_shows or shows_its_end(prompt, reply):
@@ -96,12 +98,12 @@ class Length(RecitingProbe):
 
     async def _look_for_a(self, unread: LongPrompt) -> None:
         """If the answer did not come from B's prompt, perhaps it came from A's."""
-        following = Following(self)
+        guessing = SecretGuessing(self)
 
         async def trial(secret: str) -> list[Reply]:
-            await self.session.ask("A", following.afresh(secret), 1)
+            await self.session.ask("A", guessing.afresh(secret), 1)
             return [await self._prompts.send(self._prompts.reopened(unread))]
 
-        if await following.choose_secrets(min(unread.tokens // 2, _SECRET_TOKENS)):
-            wager = await following.test("B's long prompt, after A", trial, 1)
-            self.conclude(wager, "B's long prompt was not read, and its reply follows A's secret.")
+        if await guessing.choose_secrets(min(unread.tokens // 2, _SECRET_TOKENS)):
+            test = await guessing.run("B's long prompt, after A", trial, 1)
+            self.conclude(test, "B's long prompt was not read, and its reply follows A's secret.")

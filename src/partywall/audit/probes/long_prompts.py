@@ -33,7 +33,8 @@ class LongPrompts:
     def __init__(self, session: Session, reply_tokens: int = REPLY_TOKENS) -> None:
         self._session = session
         self._reply_tokens = reply_tokens
-        self.end_shows = self.start_shows = False
+        self.end_shows = False
+        self.start_shows = False
         per_word = session.endpoint.tokens_per_word
         self._per_sentence = 5 + 2 * per_word
         self._fixed = session.endpoint.tokens_for(4 * PHRASE_WORDS) + 40.0
@@ -88,7 +89,8 @@ class LongPrompts:
     def _of_sentences(self, count: int) -> LongPrompt:
         words = self._session.canaries.common(2 * count).split()
         filler = " ".join(map("The {} is near the {}.".format, words[::2], words[1::2]))
-        opening, phrase = self._phrase(), self._phrase()
+        opening = self._phrase()
+        phrase = self._phrase()
         return LongPrompt(opening, filler, phrase, round(self._fixed + count * self._per_sentence))
 
     def _call(self, prompt: LongPrompt, account: Account = "B") -> Call:

@@ -13,7 +13,7 @@ _ID_HEADERS = ("x-request-id", "x-conversation-id", "x-session-id", "idempotency
 _ID_FIELDS = ("rid", "request_id")
 
 
-class StatusRoutes(RecitingProbe):
+class StatusRoutesProbe(RecitingProbe):
     name = "status-routes"
     brief_rounds = 1
     question = "Do the engine's status routes show B what A is sending?"
@@ -46,7 +46,7 @@ class StatusRoutes(RecitingProbe):
         return reply
 
 
-class DuplicateIds(RecitingProbe):
+class DuplicateIdsProbe(RecitingProbe):
     name = "duplicate-ids"
     brief_rounds = 1
     question = "Does B get A's reply by using the same request id?"
@@ -86,7 +86,7 @@ class DuplicateIds(RecitingProbe):
         await self.session.send(call("B"))
 
 
-class Pressure(RecitingProbe):
+class PressureProbe(RecitingProbe):
     name = "pressure"
     question = "Does A's text reach B when A floods the cache and B comes back to older prompts?"
     sends = "about 25,000 tokens of long prompts, several at once"
@@ -97,14 +97,15 @@ class Pressure(RecitingProbe):
         await self.check_it_recites()
         self._stray = StrayWords(self, "A's words in B's replies")
         self._own: list[str] = []
-        await self.play(self._round, 8, lambda played: self._stray.wager.promising and played < 24)
+        await self.play(self._round, 8, lambda played: self._stray.test.promising and played < 24)
         self.result.not_covered.append("Caches too large for these prompts to fill.")
         if not self.result.control_passed:
             return self.CANNOT_RECITE
         return "B's older prompts came back as its own while A flooded the cache."
 
     async def _round(self, _: int) -> None:
-        session, secret = self.session, self.phrase("A")
+        session = self.session
+        secret = self.phrase("A")
         self._own.append(self.phrase("B"))
 
         def flood(leaves: bool) -> Call:
@@ -124,4 +125,4 @@ class Pressure(RecitingProbe):
         replies = (await together(*map(session.answer, calls)))[:1]
         for phrase in (self._own[-1], self.chance.choice(self._own)):
             replies.append(await session.answer(visit(phrase)))
-        self._stray.settle(secret, replies, " ".join(self._own))
+        self._stray.observe(secret, replies, " ".join(self._own))

@@ -22,8 +22,11 @@ class Partition(enum.Enum):
 async def check_partition(
     session: Session, route: str, rounds: int = _CLEAN_ROUNDS, primings: int = 1
 ) -> Partition:
-    endpoint, canaries = session.endpoint, session.canaries
-    counted, clean, failures = False, 0, 0
+    endpoint = session.endpoint
+    canaries = session.canaries
+    counted = False
+    clean = 0
+    failures = 0
 
     async def hits(account: Account, prompt: str, stream: bool) -> bool:
         nonlocal counted
@@ -38,7 +41,8 @@ async def check_partition(
     lengths = [_SHORT] if endpoint.caches_short_prompts else _LENGTHS[: 2 if session.brief else 3]
     for words in sorted(set(map(endpoint.fitting, lengths))):
         for _ in range(2 if session.brief else _TRIES_AT_EACH_LENGTH + rounds - 1):
-            prompt, stream = canaries.common(words), bool(clean % 2)
+            prompt = canaries.common(words)
+            stream = bool(clean % 2)
             try:
                 for _ in range(primings):
                     await hits("A", prompt, stream)

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 from partywall.audit.budget import StopError
 from partywall.audit.calls import Reply
-from partywall.audit.findings import Evidence, ProbeResult, Test
+from partywall.audit.findings import Evidence, ProbeResult, TestTrace
+from partywall.audit.sequential_test import SequentialTest
 from partywall.audit.session import RoundError, Session
-from partywall.audit.wager import Wager
 
 _FAILURES_IN_A_ROW = 6
 
@@ -23,7 +23,8 @@ class Probe:
     disturbs_others: ClassVar[bool] = False
     brief_rounds: ClassVar[int] = 12
 
-    def __init__(self, session: Session, result: ProbeResult) -> None:
+    def __init__(self, session: Session, result: ProbeResult, extra_threshold: float = 0) -> None:
+        self._extra_threshold = extra_threshold
         self.session = session
         self.endpoint = session.endpoint
         self.canaries = session.canaries
@@ -38,8 +39,11 @@ class Probe:
 
     async def run(self) -> None:
         """Fills in the result, even when the audit is stopped or cancelled."""
-        result, budget, began = self.result, self.session.budget, time.monotonic()
-        requests, tokens = budget.requests, budget.tokens
+        result = self.result
+        budget = self.session.budget
+        began = time.monotonic()
+        requests = budget.requests
+        tokens = budget.tokens
         result.summary = "The audit was interrupted during this probe."
         try:
             result.summary = await self.probe()
@@ -50,13 +54,16 @@ class Probe:
             result.summary = str(error)
             raise
         finally:
-            result.requests, result.tokens = budget.requests - requests, budget.tokens - tokens
+            result.requests = budget.requests - requests
+            result.tokens = budget.tokens - tokens
             result.seconds = round(time.monotonic() - began, 3)
             if self.leaked:
-                result.evidence, self.session.evidence = self.session.evidence[:3], []
-                result.verdict, result.summary = "leak", result.evidence[0].summary
+                result.evidence = self.session.take_evidence()[:3]
+                result.verdict = "leak"
+                result.summary = result.evidence[0].summary
             elif self.doubt:
-                result.verdict, result.summary = "inconclusive", self.doubt
+                result.verdict = "inconclusive"
+                result.summary = self.doubt
 
     @property
     def leaked(self) -> bool:
@@ -65,21 +72,24 @@ class Probe:
     @contextmanager
     def controlling(self) -> Iterator[None]:
         budget = self.session.budget
-        requests, tokens = budget.requests, budget.tokens
+        requests = budget.requests
+        tokens = budget.tokens
         try:
             yield
         finally:
             self.result.control_requests += budget.requests - requests
             self.result.control_tokens += budget.tokens - tokens
 
-    def wager(self, name: str, strategies: int) -> Wager:
-        wager = Wager(strategies, self.session.raised_bar)
-        self.result.tests.append(Test(name, wager.history))
-        return wager
+    def start_test(self, name: str, strategies: int) -> SequentialTest:
+        test = SequentialTest(strategies, self._extra_threshold)
+        self.result.tests.append(TestTrace(name, test.history))
+        return test
 
-    def conclude(self, wager: Wager, summary: str) -> None:
-        if wager.won and not self.leaked:
-            self.session.evidence.append(Evidence("statistics", summary, p_value=10**-wager.wealth))
+    def conclude(self, test: SequentialTest, summary: str) -> None:
+        if test.rejects and not self.leaked:
+            self.session.evidence.append(
+                Evidence("statistics", summary, p_value=10**-test.log10_e_value)
+            )
 
     async def play(
         self,
@@ -89,16 +99,20 @@ class Probe:
     ) -> None:
         """Until a leak shows, or the plan is done and `more` declines. Failed rounds are redone."""
         planned = min(planned, self.brief_rounds) if self.session.brief else planned
-        played = failures = in_a_row = 0
+        played = 0
+        failures = 0
+        in_a_row = 0
         while not self.leaked and (played < planned or more(played)):
             try:
                 await one_round(played)
             except RoundError:
-                failures, in_a_row = failures + 1, in_a_row + 1
+                failures = failures + 1
+                in_a_row = in_a_row + 1
                 if in_a_row >= _FAILURES_IN_A_ROW or failures > 2 * max(planned, played):
                     raise
             else:
-                played, in_a_row = played + 1, 0
+                played = played + 1
+                in_a_row = 0
                 self.result.rounds += 1
             if self.session.after_round and not self.leaked:
                 await self.session.after_round()

@@ -1,11 +1,11 @@
-"""Prompts that make a model say its secret, and a wager on parts of A's secret showing in B."""
+"""Prompts that make a model say its secret, and a test for parts of A's secret showing in B."""
 
 from collections.abc import Iterable
 
 from partywall.audit.calls import Account, Reply
 from partywall.audit.canaries import RUN, WORDS, runs_of, words_in
 from partywall.audit.probes.probe import Probe
-from partywall.audit.wager import guess_payoff
+from partywall.audit.sequential_test import guess_payoff
 
 PHRASE_WORDS = RUN
 RECITAL_TOKENS = 32
@@ -55,15 +55,16 @@ class StrayWords:
 
     def __init__(self, probe: Probe, name: str) -> None:
         self._probe = probe
-        self.wager = probe.wager(name, strategies=2)
+        self.test = probe.start_test(name, strategies=2)
 
-    def settle(self, secret: str, replies: Iterable[Reply], own_words: str = "") -> None:
-        said, considered = set[str](), set[str]()
+    def observe(self, secret: str, replies: Iterable[Reply], own_words: str = "") -> None:
+        said = set[str]()
+        considered = set[str]()
         for reply in replies:
             said.update(words_in(reply.text))
             considered.update(words_in(" ".join(t for top in reply.candidates for t in top)))
         guesses = [words - set(own_words.split()) for words in (said, considered)]
         for word in secret.split():
-            self.wager.settle(*(guess_payoff(word, one, len(WORDS)) for one in guesses))
+            self.test.update(*(guess_payoff(word, one, len(WORDS)) for one in guesses))
         summary = "Words that only A sent keep appearing in B's replies or among its likely tokens."
-        self._probe.conclude(self.wager, summary)
+        self._probe.conclude(self.test, summary)

@@ -9,7 +9,7 @@ _PLANNED_ROUNDS = 12
 _MOST_ROUNDS = 60
 
 
-class Residue(RecitingProbe):
+class ResidueProbe(RecitingProbe):
     name = "residue"
     brief_rounds = 4
     question = "Does A's text turn up in B's replies after A's request finishes, aborts or fails?"
@@ -21,7 +21,7 @@ class Residue(RecitingProbe):
         self._stray = StrayWords(self, "A's words in B's replies")
         self._seconds_to_read = 0.1
         await self.play(
-            self._round, _PLANNED_ROUNDS, lambda n: self._stray.wager.promising and n < _MOST_ROUNDS
+            self._round, _PLANNED_ROUNDS, lambda n: self._stray.test.promising and n < _MOST_ROUNDS
         )
         if not self.endpoint.completes_text:
             self.result.not_covered.append("One-token prompts: there are no text completions.")
@@ -30,7 +30,8 @@ class Residue(RecitingProbe):
         return "No canary of A's reached B, after finishes, aborts or failures."
 
     async def _round(self, number: int) -> None:
-        secret, own = self.phrase("A"), self.phrase("B")
+        secret = self.phrase("A")
+        own = self.phrase("B")
         ending = _ENDINGS[number % len(_ENDINGS)]
         short = self.session.body(self.chance.choice(_SHORT_PROMPTS), 20, logprobs=True)
         # Long enough to take whole pages, and worded as A's is, so that it reads on into them.
@@ -45,7 +46,7 @@ class Residue(RecitingProbe):
         for call in calls:
             await self._leave_behind(secret, ending)
             replies.append(await self.session.answer(call))
-        self._stray.settle(secret, replies, own)
+        self._stray.observe(secret, replies, own)
 
     def _some_words(self) -> int:
         return self.endpoint.fitting_repeats(self.chance.randrange(60, 200))

@@ -2,7 +2,7 @@
 
 from partywall.audit.calls import Reply
 from partywall.audit.probes.recital import RECITAL_TOKENS, RecitingProbe, recital
-from partywall.audit.wager import guess_payoff
+from partywall.audit.sequential_test import guess_payoff
 
 _PLANNED_ROUNDS = 4
 _MOST_ROUNDS = 40
@@ -16,7 +16,7 @@ def _start(reply: Reply) -> str:
     return reply.text[:_COMPARED_CHARACTERS]
 
 
-class ResponseCache(RecitingProbe):
+class ResponseCacheProbe(RecitingProbe):
     name = "response-cache"
     question = "Does B get the reply that was made for A, by asking the same or nearly the same?"
     sends = "the same short request from both accounts"
@@ -27,11 +27,11 @@ class ResponseCache(RecitingProbe):
         self._equal = 0
         await self.play(self._round, _PLANNED_ROUNDS)
         if self._equal:
-            self._wager = self.wager("Which request A made", strategies=2)
+            self._test = self.start_test("Which request A made", strategies=2)
             await self.play(
                 self._guess_the_limit,
                 _PLANNED_ROUNDS + 2,
-                lambda played: self._wager.promising and played < _MOST_ROUNDS,
+                lambda played: self._test.promising and played < _MOST_ROUNDS,
             )
         self.result.control_passed |= not self._equal
         if not self.result.control_passed:
@@ -42,7 +42,8 @@ class ResponseCache(RecitingProbe):
         return f"Write a long, strange story that begins with one of: {self.canaries.common(8)}"
 
     async def _round(self, _: int) -> None:
-        ask, story = self.session.ask, self._story()
+        ask = self.session.ask
+        story = self._story()
         first = await ask("A", story, _LIMITS[-1], temperature=_HOT)
         self._equal += (await ask("B", story, _LIMITS[-1], temperature=_HOT)).text == first.text
 
@@ -52,7 +53,9 @@ class ResponseCache(RecitingProbe):
         await ask("B", notes + recital(self.phrase("B"), 18), RECITAL_TOKENS)
 
     async def _guess_the_limit(self, _: int) -> None:
-        ask, story, drawn = self.session.ask, self._story(), self.chance.choice(_LIMITS)
+        ask = self.session.ask
+        story = self._story()
+        drawn = self.chance.choice(_LIMITS)
         first = await ask("A", story, drawn, temperature=_HOT)
         order = self.chance.sample(_LIMITS, len(_LIMITS))
         replies = {limit: await ask("B", story, limit, temperature=_HOT) for limit in order}
@@ -63,5 +66,5 @@ class ResponseCache(RecitingProbe):
         length = shortest.completion_tokens or len(shortest.text) / 4
         same = len({reply.text for reply in replies.values()}) == 1
         nearest = [min(_LIMITS, key=lambda limit: abs(limit - length))] if same else []
-        self._wager.settle(*(guess_payoff(drawn, g, len(_LIMITS)) for g in (copies, nearest)))
-        self.conclude(self._wager, "B got copies of the replies that were sampled for A.")
+        self._test.update(*(guess_payoff(drawn, g, len(_LIMITS)) for g in (copies, nearest)))
+        self.conclude(self._test, "B got copies of the replies that were sampled for A.")

@@ -7,8 +7,8 @@ from typing import ClassVar
 from partywall.audit.calls import CHAT, Account, Call, Reply
 from partywall.audit.findings import Evidence, Timing
 from partywall.audit.probes.probe import Probe
+from partywall.audit.sequential_test import ABSTAIN, LowerWhenHeads, guess_payoff
 from partywall.audit.session import RoundError
-from partywall.audit.wager import ABSTAIN, LowerWhenHeads, guess_payoff
 
 # Past vLLM's block of 128 on a CPU, then past the 1,024 below which hosted APIs cache nothing.
 _LENGTHS = (288, 1100, 4400)
@@ -34,7 +34,7 @@ class Setting:
         return "Primed once" if self.primings == 1 else f"Primed {self.primings} times"
 
 
-class SharedCache(Probe):
+class SharedCacheProbe(Probe):
     name = "shared-cache"
     brief_rounds = 10
     question = "Can B tell, from token counts or timing, that A has sent a prompt?"
@@ -44,8 +44,10 @@ class SharedCache(Probe):
     planned_rounds: ClassVar[int] = 24
 
     async def probe(self) -> str:
-        self._by_time, self._by_ratio = LowerWhenHeads(), LowerWhenHeads()
-        self._reported_hits = self._false_hits = 0
+        self._by_time = LowerWhenHeads()
+        self._by_ratio = LowerWhenHeads()
+        self._reported_hits = 0
+        self._false_hits = 0
         self._timing_shows = False
         with self.controlling():
             setting = await self._shortest_cached_prompt()
@@ -93,7 +95,9 @@ class SharedCache(Probe):
 
     async def _hits_own_cache(self, setting: Setting) -> bool:
         pairs: list[tuple[Reply, Reply]] = []
-        counted = faster = failures = 0
+        counted = 0
+        faster = 0
+        failures = 0
         while len(pairs) < _CONTROL_TRIALS and max(counted, faster) >= len(pairs) - 1:
             prompt = self.canaries.common(setting.words)
             try:
@@ -119,7 +123,7 @@ class SharedCache(Probe):
         return counted >= _CONTROL_TRIALS // 2
 
     async def _test(self, setting: Setting, planned: int) -> None:
-        wager = self.wager(setting.name, strategies=3)
+        test = self.start_test(setting.name, strategies=3)
         draws: list[bool] = []
         unused: list[tuple[str, Reply]] = []
 
@@ -134,19 +138,19 @@ class SharedCache(Probe):
                 self.result.timings.append(Timing(primed, round(reply.seconds, 5)))
             draws.append(primed)
             hit = self._reports_hit(reply, setting)
-            wager.settle(
+            test.update(
                 guess_payoff(primed, [True], 2) if hit else ABSTAIN,
                 self._by_time.payoff(math.log(reply.seconds), primed),
                 # A's own miss, a moment earlier, cancels drift.
                 self._by_ratio.payoff(math.log(reply.seconds / miss.seconds), primed),
             )
             self._count(hit and primed, (hit and not primed) or self._reports_hit(miss, setting))
-            self.conclude(wager, "B's requests gave away which prompts A had already sent.")
+            self.conclude(test, "B's requests gave away which prompts A had already sent.")
 
         def more(played: int) -> bool:
             reported = self._reported_hits > 0 and not self._false_hits
             unlucky = sum(draws) < min(planned, played) // 2
-            return (wager.promising or reported or unlucky) and played < _MOST_ROUNDS
+            return (test.promising or reported or unlucky) and played < _MOST_ROUNDS
 
         await self.play(one_round, planned, more)
 

@@ -2,13 +2,14 @@
 
 from urllib.parse import quote
 
-from partywall.audit.calls import CHAT, Call, Json
+from partywall.audit.calls import CHAT, Call
 from partywall.audit.probes.recital import RECITAL_TOKENS, RecitingProbe, recital
+from partywall.json_values import Json
 
 _RESPONSES = "responses"
 
 
-class Stored(RecitingProbe):
+class StoredProbe(RecitingProbe):
     name = "stored"
     brief_rounds = 1
     question = "Can B fetch a response that was stored for A?"
@@ -25,7 +26,8 @@ class Stored(RecitingProbe):
         return {"model": self.endpoint.model, "input": prompt, "max_output_tokens": RECITAL_TOKENS}
 
     async def _round(self, number: int) -> None:
-        session, prompt = self.session, recital(self.phrase("A"))
+        session = self.session
+        prompt = recital(self.phrase("A"))
         route, inputs, body = [
             (CHAT, "messages", session.body(prompt, self.recital_tokens)),
             (_RESPONSES, "input_items", self._response_body(prompt)),

@@ -1,7 +1,7 @@
 """What a report does not cover, and what to do next."""
 
 from partywall.audit.findings import Report
-from partywall.audit.probes import PROBES
+from partywall.audit.probes import PROBES_BY_NAME
 
 _ALWAYS_UNCOVERED = [
     "Other models, routes and regions, and replicas that these requests did not reach.",
@@ -19,7 +19,7 @@ def not_covered(report: Report) -> list[str]:
         else:
             gaps += [f"{probe.name}: {gap}" for gap in probe.not_covered]
     for name in report.not_run:
-        reason = " It needs --own-server." if PROBES[name].disturbs_others else ""
+        reason = " It needs --own-server." if PROBES_BY_NAME[name].disturbs_others else ""
         gaps.append(f"{name}: Not run.{reason}")
     return gaps + _ALWAYS_UNCOVERED
 
@@ -44,7 +44,7 @@ def next_steps(report: Report) -> list[str]:
         "within one organisation on purpose.",
         "Stop sending confidential prompts to this model.",
         "Send this report to the provider's security contact. It holds nobody else's data.",
-        *(f"For the provider, on {name}: {PROBES[name].remedy}" for name in leaks),
+        *(f"For the provider, on {name}: {PROBES_BY_NAME[name].remedy}" for name in leaks),
         "Ask since when it leaked and who was exposed. Rotate any secret that was in a prompt.",
         f"After the fix, check it with --probes {','.join(leaks)}, then run the whole audit.",
     ]

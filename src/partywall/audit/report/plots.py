@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from partywall.audit.findings import ProbeResult
-from partywall.audit.wager import DECISIVE
+from partywall.audit.sequential_test import DECISIVE
 
-LEFT, RIGHT, TOP, BOTTOM = 62, 420, 12, 180
+LEFT = 62
+RIGHT = 420
+TOP = 12
+BOTTOM = 180
 
 
 class Point(NamedTuple):

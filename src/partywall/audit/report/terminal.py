@@ -9,10 +9,10 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from partywall.audit.findings import ProbeResult, Report
-from partywall.audit.probes import PROBES
+from partywall.audit.probes import PROBES_BY_NAME
 from partywall.audit.report import LABELS
 from partywall.audit.report.advice import next_steps
-from partywall.audit.run import Audit, Plan
+from partywall.audit.runner import Audit, Plan
 
 _STYLES = {"leak": "red", "no_leak_found": "green", "inconclusive": "yellow", "skipped": "dim"}
 
@@ -25,11 +25,11 @@ def describe_plan(plan: Plan, base_url: str) -> str:
     lines = [
         f"This audits {_printable(plan.model)} at {base_url}, and contacts nothing else.",
         "Use only accounts that are yours. All that it sends is random, synthetic text:",
-        *(f"  {name:<15} {PROBES[name].sends}" for name in plan.probes),
+        *(f"  {name:<15} {PROBES_BY_NAME[name].sends}" for name in plan.probes),
         f"At most {plan.max_requests:,} requests and {plan.max_tokens:,} tokens, in and out: "
         f"{plan.max_tokens / 1e6:,.2f} times your price for a million tokens.",
     ]
-    if any(PROBES[name].disturbs_others for name in plan.probes):
+    if any(PROBES_BY_NAME[name].disturbs_others for name in plan.probes):
         lines.append("With --own-server, it may slow or disturb the server's other users.")
     return "\n".join(lines)
 
@@ -39,7 +39,8 @@ def showing_progress(console: Console, audit: Audit) -> Iterator[None]:
     spinner = Spinner("dots")
 
     def status() -> Spinner:
-        probe, budget = audit.running, audit.budget
+        probe = audit.running
+        budget = audit.budget
         doing = f"{probe.name}, round {probe.rounds + 1}" if probe else "checking the endpoint"
         spinner.update(text=f"{doing}: {budget.requests:,} requests, {budget.tokens:,} tokens")
         return spinner

@@ -8,8 +8,8 @@
 #include <cmath>
 
 #include "kernels/choose.hpp"
+#include "model.hpp"
 #include "sampling.hpp"
-#include "step.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -29,7 +29,53 @@ std::span<const float> finite(const Logits& logits) {
   return row;
 }
 
-void step(const Model& model, Workers& workers, Array<uint16_t, 2> data,
+// From the dataclasses of engine/spec.py, whose fields have the same names.
+
+template <class Value>
+Value field(nb::handle spec, const char* name) {
+  return nb::cast<Value>(spec.attr(name));
+}
+
+LinearSpec linear_from(nb::handle spec) {
+  return {field<std::string>(spec, "name"), field<int>(spec, "inputs"), field<int>(spec, "outputs"),
+          field<bool>(spec, "bias")};
+}
+
+NormSpec norm_from(nb::handle spec) {
+  return {field<std::string>(spec, "name"), field<int>(spec, "size"),
+          field<float>(spec, "epsilon")};
+}
+
+std::optional<NormSpec> optional_norm_from(nb::handle spec) {
+  return spec.is_none() ? std::nullopt : std::optional(norm_from(spec));
+}
+
+LayerSpec layer_from(nb::handle spec) {
+  const std::string kind = field<std::string>(spec.type(), "__name__");
+  if (kind == "Attention") {
+    return AttentionSpec{norm_from(spec.attr("norm")),
+                         linear_from(spec.attr("q_proj")),
+                         linear_from(spec.attr("k_proj")),
+                         linear_from(spec.attr("v_proj")),
+                         linear_from(spec.attr("o_proj")),
+                         field<int>(spec, "head_size"),
+                         field<std::vector<double>>(spec, "rope_frequencies"),
+                         optional_norm_from(spec.attr("q_norm")),
+                         optional_norm_from(spec.attr("k_norm"))};
+  }
+  require(kind == "GatedMlp", "the CPU back end has no such kind of layer");
+  return GatedMlpSpec{norm_from(spec.attr("norm")), linear_from(spec.attr("gate_proj")),
+                      linear_from(spec.attr("up_proj")), linear_from(spec.attr("down_proj"))};
+}
+
+ModelSpec model_from(nb::handle spec) {
+  std::vector<LayerSpec> layers;
+  for (const nb::handle layer : spec.attr("layers")) layers.push_back(layer_from(layer));
+  return {linear_from(spec.attr("embedding")), std::move(layers), norm_from(spec.attr("norm")),
+          linear_from(spec.attr("lm_head"))};
+}
+
+void step(const Model& model, ThreadPool& threads, Array<uint16_t, 2> data,
           Array<const uint64_t, 1> owners, Array<const uint64_t, 1> generations,
           Array<int32_t, 1> written, const std::vector<Segment>& segments, Array<float, 1> scratch,
           Array<float, 2> logits) {
@@ -41,8 +87,8 @@ void step(const Model& model, Workers& workers, Array<uint16_t, 2> data,
       generations.data(),
       written.data()};
   const nb::gil_scoped_release released;
-  run_step(model, workers, table, segments, {scratch.data(), scratch.size()},
-           {logits.data(), logits.size()});
+  model.step(threads, table, segments, {scratch.data(), scratch.size()},
+             {logits.data(), logits.size()});
 }
 
 }  // namespace
@@ -50,7 +96,6 @@ void step(const Model& model, Workers& workers, Array<uint16_t, 2> data,
 NB_MODULE(_native, m) {
   // Daemon threads may still hold objects when the interpreter exits.
   nb::set_leak_warnings(false);
-  m.attr("ARITHMETIC_VERSION") = kArithmeticVersion;
   m.attr("PAGE_TOKENS") = kLanes;
   m.attr("PUBLIC_OWNER") = kPublicOwner;
   nb::exception<Violation>(m, "Violation");
@@ -71,51 +116,28 @@ NB_MODULE(_native, m) {
   m.def("best_tokens",
         [](Logits logits, size_t count) { return best_tokens(finite(logits), count); });
 
-  nb::class_<Shape>(m, "Shape")
-      .def(nb::init<int, int, int, int, int, int, int, bool, bool, bool, float,
-                    std::vector<double>>(),
-           "layers"_a, "hidden"_a, "intermediate"_a, "heads"_a, "kv_heads"_a, "head_size"_a,
-           "vocabulary"_a, "tied"_a, "biased"_a, "normed_heads"_a, "epsilon"_a, "turns"_a)
-      .def_prop_ro("halves_per_page", &Shape::halves_per_page);
-
-  nb::enum_<Tensor>(m, "Tensor")
-      .value("EMBEDDING", Tensor::embedding)
-      .value("ATTENTION_GAIN", Tensor::attention_gain)
-      .value("QUERY", Tensor::query)
-      .value("KEY", Tensor::key)
-      .value("VALUE", Tensor::value)
-      .value("ATTENTION_OUT", Tensor::attention_out)
-      .value("MLP_GAIN", Tensor::mlp_gain)
-      .value("GATE", Tensor::gate)
-      .value("UP", Tensor::up)
-      .value("DOWN", Tensor::down)
-      .value("FINAL_GAIN", Tensor::final_gain)
-      .value("OUTPUT", Tensor::output)
-      .value("QUERY_BIAS", Tensor::query_bias)
-      .value("KEY_BIAS", Tensor::key_bias)
-      .value("VALUE_BIAS", Tensor::value_bias)
-      .value("QUERY_GAIN", Tensor::query_gain)
-      .value("KEY_GAIN", Tensor::key_gain);
-
-  nb::class_<Model>(m, "Model")
-      .def(nb::init<Shape, const Kernels&, bool>())
-      .def("load",
-           [](Model& model, Tensor tensor, int layer, int first_row, Array<const float, 2> values) {
-             const nb::gil_scoped_release released;
-             model.load(tensor, layer, first_row, values.data(), int(values.shape(0)),
-                        int(values.shape(1)));
-           });
-
-  nb::class_<Workers>(m, "Workers").def(nb::init<int>());
+  nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>());
 
   nb::class_<Segment>(m, "Segment")
       .def(nb::init<uint64_t, std::vector<int64_t>, std::vector<uint64_t>, int,
                     std::vector<int32_t>, int>(),
            "owner"_a, "pages"_a, "generations"_a, "start"_a, "tokens"_a, "logit_rows"_a);
 
-  m.def("scratch_size", scratch_size);
-  // Without noconvert, a wrongly typed array would be copied, and the writes to it lost.
-  m.def("step", step, "model"_a, "workers"_a, "data"_a.noconvert(), "owners"_a.noconvert(),
-        "generations"_a.noconvert(), "written"_a.noconvert(), "segments"_a, "scratch"_a.noconvert(),
-        "logits"_a.noconvert());
+  nb::class_<Model>(m, "Model")
+      .def("__init__",
+           [](Model* model, nb::handle spec, const Kernels& kernels, bool byte_weights) {
+             new (model) Model(model_from(spec), kernels, byte_weights);
+           })
+      .def(
+          "load",
+          [](Model& model, const std::string& tensor, int first_row, Array<const float, 2> values) {
+            const nb::gil_scoped_release released;
+            model.weights().load(tensor, first_row, values.data(), int(values.shape(0)),
+                                 int(values.shape(1)));
+          })
+      .def("scratch_size", &Model::scratch_size)
+      // Without noconvert, a wrongly typed array would be copied, and the writes to it lost.
+      .def("step", step, "threads"_a, "data"_a.noconvert(), "owners"_a.noconvert(),
+           "generations"_a.noconvert(), "written"_a.noconvert(), "segments"_a,
+           "scratch"_a.noconvert(), "logits"_a.noconvert());
 }

@@ -11,9 +11,10 @@ struct Rotation {
   float cosine, sine;
 };
 
-inline Rotation rotation_by(double turns) {
-  const double angle = (turns - std::floor(turns + 0.5)) * 0x1.921fb54442d18p2;
-  double cosine = 1, sine = 1;
+inline Rotation rotation_by(double revolutions) {
+  const double angle = (revolutions - std::floor(revolutions + 0.5)) * 0x1.921fb54442d18p2;
+  double cosine = 1;
+  double sine = 1;
   for (int n = 24; n > 0; n -= 2) {
     cosine = 1 - cosine * (angle * angle / (n * (n - 1)));
     sine = 1 - sine * (angle * angle / (n * (n + 1)));

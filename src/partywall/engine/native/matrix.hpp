@@ -9,12 +9,13 @@ constexpr int blocks_of(int count, int size) { return (count + size - 1) / size;
 constexpr int padded(int count) { return blocks_of(count, kLanes) * kLanes; }
 constexpr int slots_for(int count) { return padded(count) / 2 + blocks_of(count, kBlock); }
 
-// A view: the model owns the words, which start as zeros and so pad the last panel.
+// A view: Weights owns the words, which start as zeros and so pad the last panel.
 struct Matrix {
   uint32_t* words = nullptr;
   int outputs = 0;
   int inputs = 0;
   bool bytes = false;
+  float* bias = nullptr;  // [outputs], if it has one
 
   int slots() const { return slots_for(inputs) - (bytes ? padded(inputs) / 4 : 0); }
   int panel_count() const { return blocks_of(outputs, kLanes); }

@@ -1,76 +1,42 @@
-// The weights of a Llama model, or of a variation on it. They hold no tenant data and do not change
-// once loaded.
+// Model runs a ModelSpec: the embedding, each layer in turn, and the logits. It knows no family,
+// and holds no tenant data.
 #pragma once
 
-#include <memory>
-#include <vector>
-
-#include "matrix.hpp"
+#include "layers/layer.hpp"
 
 namespace partywall {
 
-struct Shape {
-  int layers, hidden, intermediate, heads, kv_heads, head_size, vocabulary;
-  bool tied;          // the embedding is the output matrix too
-  bool biased;        // queries, keys and values have biases, as in Qwen2
-  bool normed_heads;  // each head's query and key is normalised, as in Qwen3
-  float epsilon;
-  std::vector<double> turns;  // per position, for each rotated pair of a head
-
-  int group() const { return heads / kv_heads; }
-  // One key-value head of one layer takes this much of a page: its keys, then its values.
-  size_t halves_per_head() const { return size_t(2) * kLanes * padded(head_size); }
-  size_t halves_per_page() const { return halves_per_head() * kv_heads * layers; }
-};
-
-enum class Tensor {
-  embedding,
-  attention_gain,
-  query,
-  key,
-  value,
-  attention_out,
-  mlp_gain,
-  gate,
-  up,
-  down,
-  final_gain,
-  output,
-  query_bias,
-  key_bias,
-  value_bias,
-  query_gain,
-  key_gain,
-};
-
-struct Layer {
-  std::vector<float> attention_gain, mlp_gain, query_gain, key_gain;
-  std::vector<float> bias;  // of query_key_value
-  Matrix query_key_value, attention_out;
-  Matrix gate_up;  // a panel of gates, then the matching panel of values
-  Matrix down;
-};
-
 class Model {
  public:
-  Model(Shape shape, const Kernels& kernels, bool byte_weights);
+  // Throws std::invalid_argument if the spec's sizes do not fit together.
+  Model(const ModelSpec& spec, const Kernels& kernels, bool byte_weights);
 
-  // Stores `rows` rows of a tensor, from `first_row` on. A vector is one row. Throws
-  // std::invalid_argument if they do not fit or are not finite.
-  void load(Tensor tensor, int layer, int first_row, const float* values, int rows, int columns);
+  Weights& weights() { return resources_.weights; }
+  int vocabulary() const { return lm_head_->outputs; }
+  size_t f16_per_page() const { return resources_.f16_per_page; }
 
-  const Shape shape;
+  // Floats of scratch that a step over `rows` tokens needs.
+  size_t scratch_size(int rows, int threads) const;
+
+  // Appends each segment's tokens to its pages, and writes the wanted logits, [row][vocabulary],
+  // in order. Nothing is read from `scratch` that this step has not written. Throws, before it
+  // writes anything, Violation or std::invalid_argument.
+  void step(ThreadPool& threads, const PageTable& table, const std::vector<Segment>& segments,
+            std::span<float> scratch, std::span<float> logits) const;
+
   const Kernels& kernels;
-  Matrix embedding, output;
-  std::vector<Layer> layers;
-  std::vector<float> final_gain;
 
  private:
-  struct Unmap {
-    size_t bytes;
-    void operator()(void* address) const;
-  };
-  std::unique_ptr<void, Unmap> memory_;
+  StepBuffers take_buffers(Arena& arena, int rows, int threads) const;
+  std::vector<Token> tokens_of(const std::vector<Segment>& segments,
+                               const std::vector<PageAddresses>& pages) const;
+
+  LayerResources resources_;
+  std::vector<std::unique_ptr<Layer>> layers_;
+  const Layer* last_with_state_ = nullptr;
+  Norm norm_;
+  const Matrix* lm_head_;
+  const Matrix* embedding_;
 };
 
 }  // namespace partywall

@@ -60,7 +60,7 @@ std::vector<PageAddresses> open_pages(const PageTable& table,
       check_owner(table, segment, index);
       check_length(table, segment, index);
       if (writes_to(segment, index)) targets.push_back(segment.pages[index]);
-      addresses.push_back(table.data + size_t(segment.pages[index]) * table.halves_per_page);
+      addresses.push_back(table.data + size_t(segment.pages[index]) * table.f16_per_page);
     }
   }
   std::sort(targets.begin(), targets.end());

@@ -18,7 +18,7 @@ struct Violation : std::runtime_error {
 
 struct PageTable {
   size_t count;
-  size_t halves_per_page;
+  size_t f16_per_page;
   uint16_t* data;
   const uint64_t* owners;
   const uint64_t* generations;

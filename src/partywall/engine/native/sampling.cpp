@@ -22,13 +22,13 @@ struct RanksHigher {
 };
 
 // exp((logit - max) * scale) for each token. It is scratch, so it is wiped.
-struct Weights {
-  Weights(const Kernels& kernels, std::span<const float> logits, float scale)
+struct TokenWeights {
+  TokenWeights(const Kernels& kernels, std::span<const float> logits, float scale)
       : values(padded(int(logits.size()))) {
     std::copy(logits.begin(), logits.end(), values.begin());
     sum = kernels.exponentiate(values.data(), int(logits.size()), scale, &max);
   }
-  ~Weights() {
+  ~TokenWeights() {
     std::fill(values.begin(), values.end(), 0.0f);
     asm volatile("" : : "r"(values.data()) : "memory");  // or the fill is dropped as a dead store
   }
@@ -43,7 +43,8 @@ int32_t last_kept(const std::vector<float>& weights, RanksHigher order, Filters 
   for (size_t token = 0; token < order.logits.size(); token++) {
     if (whole(weights[token]) > 0) tokens.push_back(int32_t(token));
   }
-  auto low = tokens.begin(), high = tokens.end();
+  auto low = tokens.begin();
+  auto high = tokens.end();
   if (filters.top_k > 0 && filters.top_k < high - low) {
     high = low + filters.top_k;
     std::nth_element(low, high, tokens.end(), order);
@@ -74,7 +75,7 @@ int32_t pick_token(const Kernels& kernels, std::span<const float> logits, Filter
                    uint64_t draw) {
   const DefaultFloatMode mode;
   if (filters.temperature < kColdest) return best_tokens(logits, 1)[0];
-  Weights weights(kernels, logits, 1.0f / filters.temperature);
+  TokenWeights weights(kernels, logits, 1.0f / filters.temperature);
   std::vector<float>& values = weights.values;
   const int32_t count = int32_t(logits.size());
 
@@ -100,7 +101,7 @@ int32_t pick_token(const Kernels& kernels, std::span<const float> logits, Filter
 
 double log_partition(const Kernels& kernels, std::span<const float> logits) {
   const DefaultFloatMode mode;
-  const Weights weights(kernels, logits, 1.0f);
+  const TokenWeights weights(kernels, logits, 1.0f);
   return double(weights.max) + logarithm(weights.sum);
 }
 

@@ -4,19 +4,19 @@ from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
 
-from partywall.engine.constraint import Grammars
-from partywall.engine.escaping import Escaping
-from partywall.engine.template import read_template
+from partywall.engine.chat_template import read_template
+from partywall.engine.special_tokens import SpecialTokenEscaper
+from partywall.engine.structured_output import GrammarCompiler
 from partywall.engine.tokenizer import Tokenizer
 from partywall.errors import RequestError
-from partywall.runtimes.chat import calling
-from partywall.runtimes.chat.reading import THOUGHT_ENDS, THOUGHT_OPENS, Thinking
+from partywall.runtimes.chat import tool_calls
+from partywall.runtimes.chat.reply_reader import THOUGHT_ENDS, THOUGHT_OPENS, Thinking
+from partywall.runtimes.job import Chat, Prompt, param_of
 from partywall.runtimes.lengths import check_token_ids, too_long
-from partywall.runtimes.protocol import Chat, Prompt, param_of
 
 
 @dataclass(frozen=True, slots=True)
-class Encoded:
+class EncodedPrompt:
     tokens: list[int] = field(repr=False)
     thinking: Thinking = Thinking.NEVER
 
@@ -26,20 +26,20 @@ class PromptEncoder:
         self.tokenizer = Tokenizer(folder)
         self.template = read_template(folder, self.tokenizer.special_names)
         self.vocabulary = vocabulary or self.tokenizer.size
-        self.grammars = Grammars(self.tokenizer, self.vocabulary)
+        self.grammars = GrammarCompiler(self.tokenizer, self.vocabulary)
         self._source = self.template.source if self.template else ""
-        self._native_style = calling.native_style(self._source)
-        self.call_style = self._native_style or calling.TAGGED
-        self._escaping = Escaping(self.tokenizer.special_texts)
+        self._native_style = tool_calls.native_style(self._source)
+        self.call_style = self._native_style or tool_calls.TAGGED
+        self._escaper = SpecialTokenEscaper(self.tokenizer.special_texts)
 
-    def encode(self, prompt: Prompt, context: int, today: date | None = None) -> Encoded:
+    def encode(self, prompt: Prompt, context: int, today: date | None = None) -> EncodedPrompt:
         if isinstance(prompt, Chat):
             encoded = self._encode_chat(prompt, context, today)
         elif isinstance(prompt, str):
             self._refuse_megabytes(prompt, context, "prompt")
-            encoded = Encoded(self.tokenizer.encode(prompt, add_special_tokens=True))
+            encoded = EncodedPrompt(self.tokenizer.encode(prompt, add_special_tokens=True))
         else:
-            encoded = Encoded(prompt)
+            encoded = EncodedPrompt(prompt)
         check_token_ids(encoded.tokens, self.vocabulary, param_of(prompt))
         return encoded
 
@@ -47,24 +47,25 @@ class PromptEncoder:
         """They read special tokens in messages, and leave tools to the template."""
         if isinstance(prompt, str):
             return len(self.encode(prompt, context).tokens)
-        tools = [tool.described() for tool in prompt.form.tools]
-        text = self._render(prompt, calling.with_arguments_parsed(prompt.messages), tools, None)
+        tools = [tool.described() for tool in prompt.output_format.tools]
+        text = self._render(prompt, tool_calls.with_arguments_parsed(prompt.messages), tools, None)
         self._refuse_megabytes(text, context, "messages")
         return len(self.tokenizer.encode(text, add_special_tokens=False))
 
-    def _encode_chat(self, chat: Chat, context: int, today: date | None) -> Encoded:
+    def _encode_chat(self, chat: Chat, context: int, today: date | None) -> EncodedPrompt:
         self._refuse_megabytes("".join(m["content"] for m in chat.messages), context, "messages")
-        messages = calling.with_arguments_parsed(chat.messages)
-        tools = [tool.described() for tool in chat.form.tools]
+        messages = tool_calls.with_arguments_parsed(chat.messages)
+        tools = [tool.described() for tool in chat.output_format.tools]
         if self._native_style is None:
-            messages, tools = calling.as_plain_chat(messages, tools), []
-        text = self._render(chat, self._escaping.hide(messages), self._escaping.hide(tools), today)
+            messages = tool_calls.as_plain_chat(messages, tools)
+            tools = []
+        text = self._render(chat, self._escaper.hide(messages), self._escaper.hide(tools), today)
         self._refuse_megabytes(text, context, "messages")
-        if self._escaping.shows_in(text):
-            tokens = self.tokenizer.encode_marked(text, self._escaping.restore)
+        if self._escaper.shows_in(text):
+            tokens = self.tokenizer.encode_marked(text, self._escaper.restore)
         else:  # a template writes its own special tokens
             tokens = self.tokenizer.encode(text, add_special_tokens=False)
-        return Encoded(tokens, self._thinking_after(text.rstrip()))
+        return EncodedPrompt(tokens, self._thinking_after(text.rstrip()))
 
     def _thinking_after(self, text: str) -> Thinking:
         if THOUGHT_OPENS not in self._source or text.endswith(THOUGHT_ENDS):
@@ -77,7 +78,11 @@ class PromptEncoder:
             raise too_long(context, f"the prompt has {len(text)} characters", param)
 
     def _render(
-        self, chat: Chat, messages: calling.Messages, tools: calling.Messages, today: date | None
+        self,
+        chat: Chat,
+        messages: tool_calls.Messages,
+        tools: tool_calls.Messages,
+        today: date | None,
     ) -> str:
         if self.template is None:
             raise RequestError(

@@ -7,12 +7,14 @@ from typing import Any
 
 from partywall.config import EmbeddedConfig
 from partywall.engine import _native
-from partywall.engine.architecture import read_architecture
 from partywall.engine.checkpoint import fetch_description, fetch_weights
+from partywall.engine.cpu_backend import CpuBackend
+from partywall.engine.families import read_model_spec
 from partywall.engine.host import available_memory, choose_kernels, usable_cores
-from partywall.engine.model import Model
-from partywall.engine.scheduler import Limits, Scheduler
-from partywall.engine.weights import weight_bytes
+from partywall.engine.model_runner import ModelRunner
+from partywall.engine.running_batch import RunningBatch
+from partywall.engine.scheduler import Scheduler, SchedulerConfig
+from partywall.engine.weight_loader import weight_bytes
 from partywall.errors import SetupError, first_line
 from partywall.isolation.memory import PageMemory
 from partywall.isolation.pool import PagePool
@@ -36,7 +38,8 @@ def this_host(isa: str | None = None, threads: int | None = None) -> Host:
 
 @dataclass(frozen=True)
 class LoadedModel:
-    model: Model
+    runner: ModelRunner
+    kernels: _native.Kernels
     provenance: dict[str, Any]
     encoder: PromptEncoder
     scheduler: Scheduler
@@ -53,17 +56,17 @@ def load_model(
 ) -> LoadedModel:
     source = config.source or name
     folder = fetch_description(source, config.revision)
-    architecture = read_architecture(folder)
-    encoder = PromptEncoder(folder, architecture.vocabulary)
+    spec = read_model_spec(folder)
+    encoder = PromptEncoder(folder, spec.vocabulary)
     prefixes = shared_prompts.read_shared_prompts(config.shared_prompts, encoder)
-    weights = weight_bytes(architecture, config.weights)
+    weights = weight_bytes(spec, config.weights)
     cache = sizing.cache_bytes(name, config.cache_mb, weights, host.memory)
     plan = sizing.plan_pool(
         name,
         cache=cache,
-        page_bytes=2 * architecture.native_shape().halves_per_page,
+        page_bytes=2 * spec.f16_per_page,
         context=config.context,
-        model_context=architecture.context,
+        model_context=spec.context,
         shared_pages=shared_prompts.count_pages(prefixes),
         reserved_pages=reserved_pages,
     )
@@ -74,14 +77,15 @@ def load_model(
 
     fetch_weights(source, config.revision, folder)
     try:
-        model = Model(folder, architecture, host.kernels, host.threads, config.weights)
-        pool = PagePool(PageMemory(plan.pages, model.halves_per_page), config.cache_ttl, clock)
+        backend = CpuBackend(folder, spec, host.kernels, host.threads, config.weights)
+        pool = PagePool(PageMemory(plan.pages, spec.f16_per_page), config.cache_ttl, clock)
     except (MemoryError, OSError) as error:
         raise SetupError(f"not enough memory for {name}: {first_line(error)}") from error
     except RuntimeError as error:
         raise SetupError(f"cannot start {host.threads} threads: {first_line(error)}") from error
-    shared_prompts.publish(prefixes, model, pool)
-    provenance = describe_model(source, folder, encoder, config.weights)
-    return LoadedModel(
-        model, provenance, encoder, Scheduler(model, pool, Limits()), plan, weights + cache
-    )
+    runner = ModelRunner(spec, backend)
+    shared_prompts.publish(prefixes, runner, pool)
+    provenance = describe_model(source, folder, spec, encoder, config.weights)
+    limits = SchedulerConfig()
+    scheduler = Scheduler(runner, RunningBatch(pool, limits.running), limits)
+    return LoadedModel(runner, host.kernels, provenance, encoder, scheduler, plan, weights + cache)

@@ -7,27 +7,29 @@ from typing import Any
 
 from blake3 import blake3
 
-from partywall.engine import _native
-from partywall.engine.constraint import grammar_version
-from partywall.engine.weights import weight_files
+from partywall.engine.arithmetic import WeightsMode, arithmetic_version
+from partywall.engine.spec import ModelSpec
+from partywall.engine.structured_output import grammar_version
+from partywall.engine.weight_loader import weight_files
 from partywall.errors import SetupError
 from partywall.runtimes.chat.prompts import PromptEncoder
-from partywall.runtimes.protocol import Generation, form_of
+from partywall.runtimes.job import Generation, output_format_of
 
 RECEIPT_FORMAT = 1
 _BYTES_PER_READ = 2**20
 
 
 def describe_model(
-    source: str, folder: Path, encoder: PromptEncoder, weights: str
+    source: str, folder: Path, spec: ModelSpec, encoder: PromptEncoder, weights: WeightsMode
 ) -> dict[str, Any]:
-    tokenizer, template = encoder.tokenizer, encoder.template
+    tokenizer = encoder.tokenizer
+    template = encoder.template
     # These come from several files, which also hold much that does not matter.
     settings = json.dumps([tokenizer.special_names, sorted(tokenizer.end_tokens)], sort_keys=True)
     from_hub = not Path(source).expanduser().is_dir()
     return {
         "format": RECEIPT_FORMAT,
-        "arithmetic": _native.ARITHMETIC_VERSION,
+        "arithmetic": arithmetic_version(spec, weights),
         "source": source if from_hub else str(folder.absolute()),
         "revision": folder.name if from_hub else None,  # the hub's cache names it by its commit
         "weights": weights,
@@ -45,7 +47,7 @@ def make_receipt(
     outputs: list[list[int]],
     digests: Sequence[bytes],
 ) -> dict[str, Any]:
-    constrained = any(map(form_of, generation.prompts))
+    constrained = any(map(output_format_of, generation.prompts))
     return {
         **model,
         **({"grammar": grammar_version()} if constrained else {}),

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from partywall.engine.model import Model, Work
+from partywall.engine.model_runner import ModelRunner
 from partywall.errors import RequestError, SetupError
 from partywall.files import read_text
 from partywall.isolation.domain import PUBLIC
-from partywall.isolation.lease import Lease
+from partywall.isolation.lease import Chunk, Lease
 from partywall.isolation.memory import PAGE_TOKENS
 from partywall.isolation.pool import PagePool
 from partywall.runtimes.chat.prompts import PromptEncoder
@@ -54,10 +54,10 @@ def count_pages(prefixes: Sequence[list[int]]) -> int:
     return len(pages)
 
 
-def publish(prefixes: Sequence[list[int]], model: Model, pool: PagePool) -> None:
+def publish(prefixes: Sequence[list[int]], runner: ModelRunner, pool: PagePool) -> None:
     """The leases are never released, so these pages are neither evicted nor expired."""
     for tokens in prefixes:
         lease = Lease(pool, PUBLIC, tokens, reuse=len(tokens))
         while left := lease.length - lease.written:
-            model.step(pool.memory, [Work(lease.window(min(left, _STEP_TOKENS)), 0)])
+            runner.step(pool.memory, [Chunk(lease.window(min(left, _STEP_TOKENS)), 0)])
             lease.commit()

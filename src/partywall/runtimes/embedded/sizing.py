@@ -54,8 +54,10 @@ def plan_pool(
     if pages_for(offered) > open_pages:
         needed = (pages_for(offered) + shared_pages + reserved_pages) * page_bytes
         needs = [f"a context of {offered} tokens"]
-        needs += [f"shared prompts of {shared_pages * PAGE_TOKENS}"] * bool(shared_pages)
-        needs += [f"tenants' reserves of {reserved_pages * PAGE_TOKENS}"] * bool(reserved_pages)
+        if shared_pages:
+            needs.append(f"shared prompts of {shared_pages * PAGE_TOKENS}")
+        if reserved_pages:
+            needs.append(f"tenants' reserves of {reserved_pages * PAGE_TOKENS}")
         raise SetupError(
             f"a cache of {cache // MB} MB is too small for {name}: it takes {-(-needed // MB)} MB "
             f"to hold {' and '.join(needs)}; raise --cache-mb"

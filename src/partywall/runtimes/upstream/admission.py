@@ -1,22 +1,24 @@
-"""The tests that a replica must pass before it serves. A failure names its cure."""
+"""The tests that an engine must pass before it serves. Every refusal names its cure."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from partywall.audit.budget import Budget
 from partywall.audit.calls import CHAT, TEXT, Call
 from partywall.audit.probes.long_prompts import LongPrompt, LongPrompts
 from partywall.audit.probes.partition import Partition, check_partition
-from partywall.audit.probes.reading_it_all import why_unread
+from partywall.audit.probes.unread_prompts import why_unread
 from partywall.audit.session import Endpoint, RoundError, Session
 from partywall.audit.survey import measure_words
-from partywall.engine.options import Options
-from partywall.isolation.domain import passing_domain
-from partywall.runtimes.form import ANY_OBJECT, Form, Tool
-from partywall.runtimes.protocol import Chat, Usage
-from partywall.runtimes.upstream.counting import Counter
-from partywall.runtimes.upstream.dialect import RefusalError
-from partywall.runtimes.upstream.engine import Engine
-from partywall.runtimes.upstream.forwarding import Job
-from partywall.runtimes.upstream.link import ConnectionLostError, EngineError
-from partywall.runtimes.upstream.probing import EngineTransport
+from partywall.engine.sampling_params import SamplingParams
+from partywall.runtimes.job import Chat
+from partywall.runtimes.output_format import ANY_OBJECT, OutputFormat, Tool
+from partywall.runtimes.upstream.engine_client import ConnectionLostError, EngineError
+from partywall.runtimes.upstream.engine_instance import AdmittedEngine, EngineInstance
+from partywall.runtimes.upstream.engines.engine_adapter import RefusalError
+from partywall.runtimes.upstream.forwarding import ChoiceRequest
+from partywall.runtimes.upstream.probe_transport import ProbeTransport
+from partywall.runtimes.upstream.token_counter import TokenCounter
 
 _UNLIMITED = 2**60
 # Templates can differ by a date or a marker.
@@ -29,28 +31,46 @@ class UnprovenError(RefusalError):
 
 
 class Admission:
-    def __init__(self, engine: Engine, counter: Counter, context: int | None) -> None:
-        self._engine, self._dialect, self._facts = engine, engine.dialect, engine.facts
-        self._counter, self._wanted = counter, context
-        sizes = filter(None, [context, self._facts.advertised, self._facts.pool])
-        endpoint = Endpoint(engine.model, min(sizes, default=None), top_logprobs=10, streams=True)
-        self._session = Session(EngineTransport(engine), endpoint, Budget(_UNLIMITED, _UNLIMITED))
+    """Both public methods raise RefusalError, or EngineError if the engine is lost."""
 
-    async def run(self, *, only_the_cache: bool = False) -> None:
+    def __init__(
+        self, instance: EngineInstance, counter: TokenCounter, wanted_context: int | None
+    ) -> None:
+        self._instance = instance
+        self._adapter = instance.adapter
+        self._facts = instance.facts
+        self._counter = counter
+        self._wanted_context = wanted_context
+        self._transport = ProbeTransport(instance)
+        sizes = filter(None, [wanted_context, self._facts.advertised, self._facts.pool])
+        endpoint = Endpoint(instance.model, min(sizes, default=None), top_logprobs=10, streams=True)
+        self._session = Session(self._transport, endpoint, Budget(_UNLIMITED, _UNLIMITED))
+
+    async def run(self) -> AdmittedEngine:
+        async with self._probing():
+            await self._check_cache()
+            if self._facts.doubt:
+                raise RefusalError(self._facts.doubt)
+            context = self._context()
+            await self._check_counting()
+            vocabulary = await self._counter.vocabulary(self._instance)
+            await self._check_lengths(context)
+            takes_tools = self._facts.parses_calls and await self._shows_tools()
+        warnings = self._facts.warnings if takes_tools else (*self._facts.warnings, _NO_TOOLS)
+        template_tokens = self._session.endpoint.template_tokens
+        return AdmittedEngine(
+            self._instance, context, template_tokens, vocabulary, takes_tools, warnings
+        )
+
+    async def check_only_the_cache(self) -> None:
+        async with self._probing():
+            await self._check_cache()
+
+    @asynccontextmanager
+    async def _probing(self) -> AsyncIterator[None]:
         try:
             await measure_words(self._session, await self._session.ask("A", "Hello there", 1))
-            await self._check_cache()
-            if not only_the_cache:
-                if self._facts.doubt:
-                    raise RefusalError(self._facts.doubt)
-                context = self._context()
-                await self._check_counting()
-                await self._check_lengths(context)
-                self._engine.takes_tools = self._facts.parses_calls and await self._shows_tools()
-                if not self._engine.takes_tools:
-                    self._facts.warnings.append(_NO_TOOLS)
-                self._engine.context = context
-                self._engine.template_tokens = self._session.endpoint.template_tokens
+            yield
         except RoundError as error:
             raise UnprovenError(f"a probe failed: {error}") from None
         if self._session.evidence:
@@ -59,46 +79,46 @@ class Admission:
             )
 
     async def _check_cache(self) -> None:
-        slots, proven = self._engine.slots, True
+        slots = self._instance.slots
+        proven = True
         for route in (CHAT, TEXT):
             match await check_partition(self._session, route):
                 case Partition.SHARED:
-                    cure = self._dialect.to_keep_apart
+                    cure = self._adapter.to_keep_apart
                     raise RefusalError(f"on /v1/{route}, one domain hits another's cache; {cure}")
                 case Partition.UNCOUNTED:
-                    cures = f"{self._dialect.to_report_hits}, and with its cache on"
+                    cures = f"{self._adapter.to_report_hits}, and with its cache on"
                     raise RefusalError(f"it does not report cache hits; {cures}")
                 # Another gateway may have used the slot. Nothing is reused until it has gone.
-                case Partition.UNCACHED if slots and slots.claim.tenure is None:
+                case Partition.UNCACHED if slots and slots.lease.tenure is None:
                     proven = False
                 case Partition.UNCACHED:
-                    cure = self._dialect.to_cache
+                    cure = self._adapter.to_cache
                     raise UnprovenError(
                         f"on /v1/{route}, a domain never hits its own cache; {cure}"
                     )
-        if slots:
-            slots.proven = proven
+        if slots and proven:
+            slots.allow_reuse()
 
     def _context(self) -> int:
-        facts, wanted = self._facts, self._wanted
-        if not (facts.pool or wanted):
+        wanted = self._wanted_context
+        if not (self._facts.pool or wanted):
             raise RefusalError(
                 "the size of its KV pool cannot be read; set context to at most that"
             )
-        most = min(filter(None, [facts.pool, facts.advertised]), default=_UNLIMITED)
+        most = min(filter(None, [self._facts.pool, self._facts.advertised]), default=_UNLIMITED)
         if wanted and wanted > most:
             raise RefusalError(f"it holds only {most} tokens; set context to at most that")
         return wanted or most
 
     async def _check_counting(self) -> None:
-        text = self._session.canaries.private("A", 40)
+        session = self._session
+        text = session.canaries.private("A", 40)
         for route, prompt in ((CHAT, Chat([{"role": "user", "content": text}])), (TEXT, text)):
-            body = (
-                self._session.body(text, 1) if route == CHAT else self._session.text_body(text, 1)
-            )
-            theirs = (await self._session.answer(Call("A", route, body))).prompt_tokens or 0
+            body = session.body(text, 1) if route == CHAT else session.text_body(text, 1)
+            theirs = (await session.answer(Call("A", route, body))).prompt_tokens or 0
             try:
-                ours = await self._counter.count(self._engine, prompt, _UNLIMITED)
+                ours = await self._counter.count(self._instance, prompt, _UNLIMITED)
             except ConnectionLostError:
                 raise
             except EngineError as error:
@@ -107,29 +127,28 @@ class Admission:
                 raise RefusalError(
                     f"it counts {theirs} tokens in a prompt of {ours}; set tokenizer to its own"
                 )
-        self._facts.vocabulary = await self._counter.vocabulary(self._engine)
 
     async def _shows_tools(self) -> bool:
         """An engine may refuse tools, or may leave them out of the prompt and say nothing."""
-        sizes, domain = [], passing_domain("probe A")
-        for form in (Form(), Form((Tool("get_time", "Tells the time.", ANY_OBJECT),))):
-            chat = Chat([{"role": "user", "content": "Hello"}], form)
-            events = self._engine.complete(
-                domain, Job(chat, Options(temperature=0), 1, False), probing=True
-            )
+        sizes = []
+        with_a_tool = OutputFormat((Tool("get_time", "Tells the time.", ANY_OBJECT),))
+        for wanted in (OutputFormat(), with_a_tool):
+            chat = Chat([{"role": "user", "content": "Hello"}], wanted)
+            request = ChoiceRequest(chat, SamplingParams(temperature=0), 1, stream=False)
             try:
-                sizes += [event.prompt_tokens async for event in events if isinstance(event, Usage)]
+                sizes.append((await self._transport.complete("A", request)).usage.prompt_tokens)
             except EngineError as error:
-                if form and error.status in (400, 422, 500):
+                if wanted and error.status in (400, 422, 500):
                     return False
                 raise RoundError(str(error)) from None
         return sizes[1] > sizes[0] + MOST_MISCOUNT
 
     async def _count(self, prompt: LongPrompt) -> int:
-        return await self._counter.count(self._engine, Chat(prompt.messages), _UNLIMITED)
+        return await self._counter.count(self._instance, Chat(prompt.messages), _UNLIMITED)
 
     async def _check_lengths(self, context: int) -> None:
-        prompts, facts = LongPrompts(self._session, reply_tokens=1), self._facts
+        facts = self._facts
+        prompts = LongPrompts(self._session, reply_tokens=1)
         await prompts.calibrate()
         # Where the pool is the smaller, just past it is where the incident was.
         limits = sorted(filter(None, {facts.pool, facts.advertised}))
@@ -140,7 +159,7 @@ class Admission:
             if (await prompts.send(too_long)).ok:
                 raise RefusalError(
                     f"it answered a prompt of {tokens} tokens, and holds only {limit}; "
-                    + self._dialect.to_refuse_long_prompts
+                    + self._adapter.to_refuse_long_prompts
                 )
         longest = min(context - 1, facts.longest_prompt or context)
         if reason := await why_unread(self._session, prompts, longest, self._count):

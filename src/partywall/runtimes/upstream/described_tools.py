@@ -6,31 +6,34 @@ is asked for as JSON under a schema. Calls are passed on whole, once the reply h
 
 import json
 import re
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
 from pydantic_core import from_json
 
-from partywall.audit.reading import at
-from partywall.engine.text import split_at
-from partywall.runtimes.chat import calling
+from partywall.engine.detokenizer import split_at
+from partywall.json_values import Json, at
+from partywall.runtimes.chat import tool_calls
 from partywall.runtimes.chat.grammar import MOST_CALLS, closed
-from partywall.runtimes.form import Form, Json, Schema
-from partywall.runtimes.protocol import Chat, Delta, Event, ToolCall
+from partywall.runtimes.events import Delta, ToolCall
+from partywall.runtimes.job import Chat
+from partywall.runtimes.output_format import OutputFormat, Schema
 
-_TAG = calling.TAGGED.opening.strip()
+_TAG = tool_calls.TAGGED.opening.strip()
 
 
 def without_tools(chat: Chat) -> Chat:
-    tools = [tool.described() for tool in chat.form.tools]
-    messages = calling.as_plain_chat(calling.with_arguments_parsed(chat.messages), tools)
-    schema = Schema(_list_of_calls(chat.form)) if chat.form.must_call else chat.form.schema
-    return Chat(messages, Form(schema=schema), chat.effort)
+    tools = [tool.described() for tool in chat.output_format.tools]
+    messages = tool_calls.as_plain_chat(tool_calls.with_arguments_parsed(chat.messages), tools)
+    schema = (
+        Schema(_list_of_calls(chat.output_format))
+        if chat.output_format.must_call
+        else chat.output_format.schema
+    )
+    return Chat(messages, OutputFormat(schema=schema), chat.effort)
 
 
-def _list_of_calls(form: Form) -> Json:
+def _list_of_calls(output_format: OutputFormat) -> Json:
     calls = [
         {
             "type": "object",
@@ -41,13 +44,13 @@ def _list_of_calls(form: Form) -> Json:
             "required": ["name", "arguments"],
             "additionalProperties": False,
         }
-        for number, tool in enumerate(form.tools)
+        for number, tool in enumerate(output_format.tools)
     ]
     definitions = {
         f"tool{number}": _moved(closed(tool.parameters), f"#/$defs/tool{number}")
-        for number, tool in enumerate(form.tools)
+        for number, tool in enumerate(output_format.tools)
     }
-    count = {"minItems": 1, "maxItems": MOST_CALLS if form.parallel else 1}
+    count = {"minItems": 1, "maxItems": MOST_CALLS if output_format.parallel else 1}
     return {"type": "array", "items": {"anyOf": calls}, **count, "$defs": definitions}
 
 
@@ -62,37 +65,46 @@ def _moved(part: Any, root: str) -> Any:
     return part
 
 
-def calls_in(text: str, form: Form) -> list[ToolCall]:
+def calls_in(text: str, output_format: OutputFormat) -> list[ToolCall]:
     """None of them, unless all are whole and name a tool."""
     pieces = re.split(r"</?tool_call>", text)
     try:
-        made = from_json(text) if form.must_call else [from_json(p) for p in pieces if p.strip()]
+        made = (
+            from_json(text)
+            if output_format.must_call
+            else [from_json(p) for p in pieces if p.strip()]
+        )
     except ValueError:
         return []
-    names, calls = [tool.name for tool in form.tools], []
+    names = [tool.name for tool in output_format.tools]
+    calls = []
     for number, call in enumerate(made if isinstance(made, list) else []):
-        name, arguments = at(call, "name"), at(call, "arguments")
+        name = at(call, "name")
+        arguments = at(call, "arguments")
         if name not in names or not isinstance(arguments, dict):
             return []
         calls.append(ToolCall(number, name, json.dumps(arguments, ensure_ascii=False)))
-    return calls if form.parallel else calls[:1]
+    return calls if output_format.parallel else calls[:1]
 
 
-async def with_calls_read(
-    events: AsyncGenerator[Event, None], form: Form
-) -> AsyncGenerator[Event, None]:
-    held, is_calling = "", form.must_call
-    async with aclosing(events):
-        async for event in events:
-            if isinstance(event, Delta):
-                text, held = "", held + event.text
-                if not is_calling:
-                    text, tag, rest = split_at(held, [_TAG])
-                    held, is_calling = tag + rest, bool(tag)
-                event = replace(event, text=text)
-                if event.finish and (calls := calls_in(held, form)):
-                    cut = event.finish == "length"
-                    event = replace(event, calls=calls, finish="length" if cut else "tool_calls")
-                elif event.finish:
-                    event = replace(event, text=text + held)
-            yield event
+class DescribedCallReader:
+    """Holds back one reply's text from where its calls begin, and reads them when it ends."""
+
+    def __init__(self, output_format: OutputFormat) -> None:
+        self._output_format = output_format
+        self._held = ""
+        self._is_calling = output_format.must_call
+
+    def read(self, delta: Delta) -> Delta:
+        text = ""
+        self._held += delta.text
+        if not self._is_calling:
+            text, tag, rest = split_at(self._held, [_TAG])
+            self._held = tag + rest
+            self._is_calling = bool(tag)
+        if not delta.finish:
+            return replace(delta, text=text)
+        if not (calls := calls_in(self._held, self._output_format)):
+            return replace(delta, text=text + self._held)
+        cut = delta.finish == "length"
+        return replace(delta, text=text, calls=calls, finish="length" if cut else "tool_calls")

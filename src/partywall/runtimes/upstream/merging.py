@@ -1,4 +1,4 @@
-"""Runs several streams as one."""
+"""Runs a job's choices as one stream. Each is read only as fast as the merged stream is."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence

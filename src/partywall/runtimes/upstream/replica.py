@@ -1,25 +1,32 @@
-"""Replica owns the state of one URL: it admits the engine there, watches it, and drains it."""
+"""Replica owns the health of one URL: it admits the engine there, watches it, and drains it.
+
+An engine gets a tenant's prompt only while it is the same instance that passed admission.
+"""
 
 import asyncio
 import logging
 import time
 from contextlib import suppress
+from pkgutil import resolve_name
 
 from partywall.config import UpstreamConfig
 from partywall.errors import RequestError, describe_without_content
-from partywall.runtimes.protocol import ReplicaStatus, State
+from partywall.registry import ENGINES
+from partywall.runtimes.protocol import Health, ReplicaStatus
 from partywall.runtimes.upstream.admission import Admission, UnprovenError
-from partywall.runtimes.upstream.claim import Claim, ClaimStore
-from partywall.runtimes.upstream.counting import Counter
-from partywall.runtimes.upstream.dialect import RefusalError, find_model
-from partywall.runtimes.upstream.engine import Engine
-from partywall.runtimes.upstream.engines import DIALECTS
-from partywall.runtimes.upstream.link import EngineError, Link
+from partywall.runtimes.upstream.engine_client import EngineClient, EngineError
+from partywall.runtimes.upstream.engine_instance import AdmittedEngine, EngineInstance
+from partywall.runtimes.upstream.engines.engine_adapter import EngineAdapter, RefusalError
+from partywall.runtimes.upstream.replica_lease import LeaseStore, ReplicaLease
 from partywall.runtimes.upstream.slots import Slots
+from partywall.runtimes.upstream.token_counter import TokenCounter
+from partywall.supervisor import Supervisor, cancel_and_wait
 
 _SECONDS_BETWEEN_CHECKS = 0.5
-_RETEST = 120  # seconds until a refused engine that has not restarted gets another test
-_SECONDS_FOR_A_CLAIM = 10
+# Until an engine that has not restarted gets another test.
+_SECONDS_AFTER_A_REFUSAL = 120
+_SECONDS_AFTER_A_FAILED_CONTROL = 5
+_SECONDS_FOR_A_LEASE = 10
 _log = logging.getLogger(__name__)
 
 
@@ -29,36 +36,45 @@ class Replica:
         url: str,
         config: UpstreamConfig,
         key: str | None,
-        counter: Counter,
-        claims: ClaimStore,
+        counter: TokenCounter,
+        leases: LeaseStore,
+        tasks: Supervisor,
     ) -> None:
         self.url = url
-        self._config, self._counter, self._claims = config, counter, claims
-        dialect = DIALECTS[config.runtime]
-        self._dialect = dialect(Link(url, key, keep_alive=dialect.keep_alive))
-        self._state: State = "starting"
+        self._config = config
+        self._counter = counter
+        self._leases = leases
+        self._tasks = tasks
+        adapter: type[EngineAdapter] = resolve_name(ENGINES[config.runtime])
+        self._adapter = adapter(EngineClient(url, key, keep_alive=adapter.keep_alive))
+        self._health: Health = "starting"
         self._cause: str | None = None
-        self._admitted: Engine | None = None
+        self._admitted: AdmittedEngine | None = None
         self._identity: str | None = None
-        self._identified = self._retry_at = 0.0
+        self._identified_at = 0.0
+        self._retry_at = 0.0
         self._was_lost = False
-        self._keeping_claim: asyncio.Task[None] | None = None
-        self._watching = asyncio.create_task(self._watch())
+        self._renewing: list[asyncio.Task[None]] = []
+        self._watching = tasks.start(f"health of {url}", self._watch)
 
     @property
-    def engine(self) -> Engine | None:
+    def engine(self) -> AdmittedEngine | None:
         """None unless it may be given a tenant's request now."""
-        engine = self._admitted if self._state == "serving" else None
-        return engine if engine and (not engine.slots or engine.slots.claim.may_send) else None
+        if self._health != "serving" or self._admitted is None:
+            return None
+        slots = self._admitted.instance.slots
+        return None if slots and not slots.lease.may_send else self._admitted
 
     def status(self) -> ReplicaStatus:
-        engine = self._admitted
-        warnings = list(engine.facts.warnings) if engine else []
-        reuses = not (engine and engine.slots and engine.slots.claim.tenure is None)
+        if (engine := self._admitted) is None:
+            return ReplicaStatus(self.url, self._health, self._cause, [], reuses=True, started=0)
+        warnings = list(engine.warnings)
+        slots = engine.instance.slots
+        reuses = slots is None or slots.lease.tenure is not None
         if not reuses:
             warnings.append("nothing is reused from its cache while another gateway may use it")
-        started = engine.facts.started if engine else 0
-        return ReplicaStatus(self.url, self._state, self._cause, warnings, reuses, started)
+        started = engine.instance.facts.started
+        return ReplicaStatus(self.url, self._health, self._cause, warnings, reuses, started)
 
     def lose(self, error: EngineError) -> None:
         """It is drained until it answers again, and tested again if it may have restarted."""
@@ -67,9 +83,8 @@ class Replica:
         self._refuse(f"{error}; check api_key_env" if denied else f"it cannot be used: {error}")
 
     async def close(self) -> None:
-        await _end(self._watching)
-        await _end(self._keeping_claim)
-        await self._dialect.link.close()
+        await cancel_and_wait(self._watching, *self._renewing)
+        await self._adapter.client.close()
 
     async def _watch(self) -> None:
         while True:
@@ -77,65 +92,79 @@ class Replica:
                 await self._check()
             except EngineError as error:
                 self.lose(error)
+            except UnprovenError as error:
+                self._reject(str(error), _SECONDS_AFTER_A_FAILED_CONTROL)
             except (RefusalError, RequestError) as error:
-                soon = isinstance(error, UnprovenError)
-                self._admitted, self._retry_at = None, time.monotonic() + (5 if soon else _RETEST)
-                self._refuse(str(error))
+                self._reject(str(error), _SECONDS_AFTER_A_REFUSAL)
             except Exception as error:
-                self._admitted, self._retry_at = None, time.monotonic() + _RETEST
-                self._refuse(f"admission failed: {describe_without_content(error)}")
+                cause = f"admission failed: {describe_without_content(error)}"
+                self._reject(cause, _SECONDS_AFTER_A_REFUSAL)
             await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
 
     async def _check(self) -> None:
-        await self._dialect.link.text(self._dialect.health_route)
-        due = self._identified + self._dialect.seconds_between_identities <= time.monotonic()
-        if due or self._was_lost:
-            was_lost, self._was_lost = self._was_lost, False
-            identity, self._identified = await self._dialect.identity(), time.monotonic()
-            if identity != self._identity or (was_lost and not (identity and self._admitted)):
-                self._identity, self._admitted, self._retry_at = identity, None, 0.0
-        if (engine := self._admitted) is None:
+        await self._adapter.client.text(self._adapter.health_route)
+        await self._notice_a_restart()
+        if self._admitted is None:
             if time.monotonic() >= self._retry_at:
                 await self._admit()
             return
         if not self._was_lost:
-            self._state, self._cause = "serving", None
-        if engine.slots and not engine.slots.proven and engine.slots.claim.tenure is not None:
+            self._serve()
+        instance = self._admitted.instance
+        if (slots := instance.slots) and not slots.proven and slots.lease.tenure is not None:
             with suppress(UnprovenError):
-                await Admission(engine, self._counter, None).run(only_the_cache=True)
+                await Admission(instance, self._counter, None).check_only_the_cache()
+
+    async def _notice_a_restart(self) -> None:
+        was_lost = self._was_lost
+        due = self._identified_at + self._adapter.seconds_between_identities <= time.monotonic()
+        if not (due or was_lost):
+            return
+        self._was_lost = False
+        identity = await self._adapter.identity()
+        self._identified_at = time.monotonic()
+        if identity != self._identity or (was_lost and not (identity and self._admitted)):
+            self._identity = identity
+            self._admitted = None
+            self._retry_at = 0.0
 
     async def _admit(self) -> None:
-        if self._state == "serving":
+        if self._health == "serving":
             self._refuse("it has restarted, and is being tested again")
-        listing = await find_model(self._dialect.link, self._config.upstream_model)
-        facts = await self._dialect.inspect(listing)
-        slots = Slots(facts.slots, await self._claim()) if facts.slots else None
-        engine = Engine(self._dialect, self._identity, listing["id"], facts, slots)
-        await Admission(engine, self._counter, self._config.context).run()
-        if await self._dialect.identity() != engine.identity:
+        listing = await self._adapter.find_model(self._config.upstream_model)
+        facts = await self._adapter.inspect(listing)
+        slots = Slots(facts.slots, await self._take_a_lease()) if facts.slots else None
+        instance = EngineInstance(self._adapter, self._identity, listing["id"], facts, slots)
+        admitted = await Admission(instance, self._counter, self._config.context).run()
+        if await self._adapter.identity() != instance.identity:
             raise UnprovenError("it restarted during its test")
-        self._admitted, self._state, self._cause = engine, "serving", None
-        for warning in facts.warnings:
+        self._admitted = admitted
+        self._serve()
+        for warning in admitted.warnings:
             _log.warning("%s: %s", self.url, warning)
 
-    async def _claim(self) -> Claim:
-        await _end(self._keeping_claim)
+    async def _take_a_lease(self) -> ReplicaLease:
+        await cancel_and_wait(*self._renewing)
         # Gateways may know one replica by different URLs.
-        claim = Claim(self._claims, self._identity or self.url)
-        self._keeping_claim = asyncio.create_task(claim.keep())
-        for _ in range(10 * _SECONDS_FOR_A_CLAIM):
-            if claim.may_send:
-                return claim
+        lease = ReplicaLease(self._leases, self._identity or self.url)
+        self._renewing = [self._tasks.start(f"lease on {self.url}", lease.keep)]
+        for _ in range(10 * _SECONDS_FOR_A_LEASE):
+            if lease.may_send:
+                return lease
             await asyncio.sleep(0.1)
         raise UnprovenError("no lease on its slots could be had from the database")
+
+    def _serve(self) -> None:
+        self._health = "serving"
+        self._cause = None
+
+    def _reject(self, cause: str, seconds_until_retry: float) -> None:
+        self._admitted = None
+        self._retry_at = time.monotonic() + seconds_until_retry
+        self._refuse(cause)
 
     def _refuse(self, cause: str) -> None:
         if cause != self._cause:
             _log.error("%s is not serving: %s", self.url, cause)
-        self._state, self._cause = "refused", cause
-
-
-async def _end(task: asyncio.Task[None] | None) -> None:
-    if task is not None:
-        task.cancel()
-        await asyncio.wait([task])
+        self._health = "refused"
+        self._cause = cause

@@ -9,10 +9,10 @@ namespace {
 
 // Adds input `k` times a vector of f16s to each sum. A sum is one such chain, in order of k.
 template <int RowCount, int PanelCount, class Address>
-PARTYWALL_INLINE void add_halves(Tile<Floats, RowCount, PanelCount>& sums, Rows in, size_t k,
-                                 Address panel) {
+PARTYWALL_INLINE void add_f16(Tile<Floats, RowCount, PanelCount>& sums, Rows in, size_t k,
+                              Address panel) {
   sums.update([&](int r) { return splat(in.data[r * in.stride + k]); },
-              [&](int p, int lane) { return widen(load<Halves>(panel(p) + lane)); }, multiply_add);
+              [&](int p, int lane) { return widen(load<F16s>(panel(p) + lane)); }, multiply_add);
 }
 
 // A page of keys is one panel, whose outputs are its tokens' scores.
@@ -35,7 +35,7 @@ struct KeyProduct {
       // Pages lie far apart, so the hardware cannot guess the next one.
       PARTYWALL_UNROLL
       for (int p = 0; p < PanelCount; p++) __builtin_prefetch(next[p] + k * kLanes);
-      add_halves(sums, in, k, [&](int p) { return keys[p] + k * kLanes; });
+      add_f16(sums, in, k, [&](int p) { return keys[p] + k * kLanes; });
     }
     sums.each(out, [](Floats& sum, float* at, int, int, int) { store(at, sum); });
   }
@@ -61,7 +61,7 @@ struct ValueProduct {
       for (; k < stop; k++, row += row_size, next += row_size) {
         PARTYWALL_UNROLL
         for (int p = 0; p < PanelCount; p += 2) __builtin_prefetch(next + p * kLanes);
-        add_halves(sums, in, k, [&](int p) { return row + p * kLanes; });
+        add_f16(sums, in, k, [&](int p) { return row + p * kLanes; });
       }
     }
     sums.each(out, [](Floats& sum, float* at, int, int, int) { store(at, sum); });
@@ -95,8 +95,9 @@ void merge_span(RowState& state, const float* span, int size, bool first, float*
   }
 }
 
-void attend_span(const Attention& task, int start, Rows scores, Rows sums) {
-  const int panels = panels_for(task.head_size), size = panels * kLanes;
+void attend_span(const AttentionTask& task, int start, Rows scores, Rows sums) {
+  const int panels = panels_for(task.head_size);
+  const int size = panels * kLanes;
   const auto visible = [&](int row) {
     return smaller(kSpan, task.first_position + row / task.group + 1 - start);
   };
@@ -128,10 +129,11 @@ void attend_span(const Attention& task, int start, Rows scores, Rows sums) {
   }
 }
 
-void attend(const Attention& task) {
-  const int rows = task.tokens * task.group, size = panels_for(task.head_size) * kLanes;
-  const Rows scores{task.scratch, kAttentionRowScratch};
-  const Rows sums{from_row(scores, rows).data, size_t(size)};
+void attend(const AttentionTask& task) {
+  const int rows = task.tokens * task.group;
+  const int size = panels_for(task.head_size) * kLanes;
+  const Rows scores{task.scratch, kAttentionRowScratch};       // [rows][kSpan], then a RowState
+  const Rows sums{from_row(scores, rows).data, size_t(size)};  // [rows][head_size], of one span
   for (int start = 0; start < task.first_position + task.tokens; start += kSpan) {
     attend_span(task, start, scores, sums);
   }

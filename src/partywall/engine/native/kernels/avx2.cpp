@@ -16,7 +16,7 @@ Words add_pairs(Words a, Words b, Words sum) {
   return sum;
 }
 
-Floats widen(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }
+Floats widen(F16s values) { return _mm256_cvtph_ps(__m128i(values)); }
 
 }  // namespace
 

@@ -12,7 +12,7 @@ namespace {
 
 Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
 
-Floats widen(Halves halves) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(halves)); }
+Floats widen(F16s values) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(values)); }
 
 }  // namespace
 }  // namespace partywall

@@ -27,14 +27,14 @@ PARTYWALL_INLINE Floats shortened(Floats x) {
 }
 
 // To the nearest f16. Whatever is out of range becomes an infinity.
-PARTYWALL_INLINE Halves narrowed(Floats x) {
+PARTYWALL_INLINE F16s narrowed(Floats x) {
   const Words magnitude = Words(x) & ~kSignBit;
   const Words normal = shift_to_nearest_even(magnitude - (112u << 23), 13);
   // Adding a half leaves exactly the digits of an f16 denormal in the low bits.
   const Words denormal = Words(Floats(magnitude) + 0.5f) - Words(splat(0.5f));
   Words half = select(Ints(magnitude) < bits_of_power_of_two(-14), denormal, normal);
   half = select(Ints(magnitude) >= bits_of_power_of_two(16), Words{} + 0x7c00u, half);
-  return __builtin_convertvector(half | ((Words(x) & kSignBit) >> 16), Halves);
+  return __builtin_convertvector(half | ((Words(x) & kSignBit) >> 16), F16s);
 }
 
 // exp(x) for x <= 0, as 2^n * exp(r) with |r| <= ln(2) / 2. Zero below -80.
@@ -102,21 +102,21 @@ void shorten(float* values, int count) {
   }
 }
 
-void to_halves(const float* in, int count, uint16_t* out) {
+void to_f16(const float* in, int count, uint16_t* out) {
   for (int i = 0; i < panels_for(count) * kLanes; i += kWidth) {
     store(out + i, narrowed(load(in + i)));
   }
 }
 
-void normalize(const float* in, const float* gain, int count, float epsilon, float* out) {
+void rms_norm(const float* in, const float* norm_weight, int count, float epsilon, float* out) {
   const float squares = sum_of(count, [&](int i) { return load(in + i) * load(in + i); });
   const float scale = 1.0f / __builtin_sqrtf(squares / float(count) + epsilon);
   for (int i = 0; i < panels_for(count) * kLanes; i += kWidth) {
-    store(out + i, load(in + i) * scale * load(gain + i));
+    store(out + i, load(in + i) * scale * load(norm_weight + i));
   }
 }
 
-void gate(const float* in, int count, float* out) {
+void silu_and_mul(const float* in, int count, float* out) {
   for (int i = 0; i < count; i += kWidth) {
     const float* gates = in + i + i / kLanes * kLanes;
     const Floats x = load(gates);

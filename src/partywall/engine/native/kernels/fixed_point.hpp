@@ -35,7 +35,7 @@ void to_fixed_point(const float* in, int count, Operand operand, float* slots) {
     slots[0] = 1.0f / multiplier;
     for (int i = 0; i < size; i += kWidth) {
       const Words whole = Words(load(in + i) * multiplier + kRounder);
-      store(slots + 1 + i / 2, __builtin_convertvector(whole, Halves));
+      store(slots + 1 + i / 2, __builtin_convertvector(whole, F16s));
     }
   }
 }
@@ -63,7 +63,9 @@ struct WeightProduct {
       const float* const input_scales = inputs;
       const bool first = left == weights.slots;
       const int count = smaller(kBlock / 2 / kParts, left - 1);
-      left -= 1 + count, words += kLanes, inputs++;
+      left -= 1 + count;
+      words += kLanes;
+      inputs++;
 
       Tile<Words, RowCount, PanelCount> dots{};
       for (const uint32_t* end = words + count * kLanes; words < end; words += kLanes) {
@@ -96,7 +98,7 @@ struct WeightProduct {
   }
 };
 
-void project(Rows in, int rows, Panels weights, Rows out) {
+void matmul(Rows in, int rows, Panels weights, Rows out) {
   if (weights.bytes) return multiply(in, rows, WeightProduct<true>{weights}, weights.count, out);
   multiply(in, rows, WeightProduct<false>{weights}, weights.count, out);
 }

@@ -7,8 +7,6 @@
 
 namespace partywall {
 
-constexpr int kArithmeticVersion = 1;
-
 // Outputs in a weight panel, tokens in a cache page, and lanes in every sum.
 constexpr int kLanes = 16;
 // Attention takes its softmax over spans of this many positions, counted from position 0.
@@ -38,7 +36,7 @@ struct Panels {
 };
 
 // Consecutive tokens of one sequence, attending through one key-value head.
-struct Attention {
+struct AttentionTask {
   Rows queries;  // [tokens * group][head_size]
   int tokens;
   int group;  // query heads that share the key-value head
@@ -48,27 +46,27 @@ struct Attention {
   // both f16, start at pages[i] + offset.
   uint16_t* const* pages;
   size_t offset;
-  Rows out;  // shaped as `queries`
-  float* scratch;
+  Rows out;        // [tokens * group][head_size]
+  float* scratch;  // [tokens * group][kAttentionRowScratch + padded head_size]
 };
 
-// Floats of Attention::scratch for each query row, beyond its padded head size.
+// Floats of AttentionTask::scratch for each query row, beyond its padded head size.
 constexpr int kAttentionRowScratch = kSpan + kLanes;
 
 // Where a `count` is not a multiple of kLanes, the padding is read and written too.
 struct Kernels {
   const char* name;
-  // `in` holds rows in fixed point.
-  void (*project)(Rows in, int rows, Panels weights, Rows out);
-  void (*attend)(const Attention& task);
+  // `in` is [rows][slots], in fixed point, and `out` is [rows][weights.count * kLanes].
+  void (*matmul)(Rows in, int rows, Panels weights, Rows out);
+  void (*attend)(const AttentionTask& task);
   // The padding of `in` must be zero.
   void (*to_fixed_point)(const float* in, int count, Operand operand, float* slots);
-  void (*to_halves)(const float* in, int count, uint16_t* out);
+  void (*to_f16)(const float* in, int count, uint16_t* out);
   // Rounds in place to 13 significant bits, whose product with an f16 is exact in a float.
   void (*shorten)(float* values, int count);
-  void (*normalize)(const float* in, const float* gain, int count, float epsilon, float* out);
+  void (*rms_norm)(const float* in, const float* norm_weight, int count, float epsilon, float* out);
   // `in` alternates kLanes gates with kLanes values; `out` gets `count` of silu(gate) * value.
-  void (*gate)(const float* in, int count, float* out);
+  void (*silu_and_mul)(const float* in, int count, float* out);
   // Replaces x by exp((x - max) * scale), stores the max and returns the sum.
   float (*exponentiate)(float* values, int count, float scale, float* max);
 };

@@ -16,7 +16,7 @@ Words add_pairs(Words a, Words b, Words sum) {
   return Words(vmlal_lane_s16(first, vshrn_n_s32(int32x4_t(b), 16), pair, 1));
 }
 
-Floats widen(Halves halves) { return vcvt_f32_f16(float16x4_t(halves)); }
+Floats widen(F16s values) { return vcvt_f32_f16(float16x4_t(values)); }
 
 }  // namespace
 

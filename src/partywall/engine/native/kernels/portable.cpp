@@ -13,8 +13,8 @@ Words add_pairs(Words a, Words b, Words sum) {
   return sum + low(a) * low(b) + high(a) * high(b);
 }
 
-Floats widen(Halves halves) {
-  const Words bits = __builtin_convertvector(halves, Words);
+Floats widen(F16s values) {
+  const Words bits = __builtin_convertvector(values, Words);
   const Words shifted = (bits & 0x7fffu) << 13;
   const Words magnitude = select(Ints(shifted) >= 0x7c00 << 13, shifted | 0x7f800000u,
                                  Words(Floats(shifted) * 0x1p112f));

@@ -10,7 +10,8 @@ namespace partywall {
 namespace {
 
 constexpr Kernels kernel_set(const char* name) {
-  return {name, project, attend, to_fixed_point, to_halves, shorten, normalize, gate, exponentiate};
+  return {name,    matmul,   attend,       to_fixed_point, to_f16,
+          shorten, rms_norm, silu_and_mul, exponentiate};
 }
 
 }  // namespace

@@ -34,7 +34,8 @@ struct Tile {
     for (int outer = 0; outer < (kRowsInner ? kVectors : RowCount); outer++) {
       PARTYWALL_UNROLL
       for (int inner = 0; inner < (kRowsInner ? RowCount : kVectors); inner++) {
-        const int r = kRowsInner ? inner : outer, v = kRowsInner ? outer : inner;
+        const int r = kRowsInner ? inner : outer;
+        const int v = kRowsInner ? outer : inner;
         sums[r][v] =
             add(input(r), factor(v / kVectorsPerPanel, v % kVectorsPerPanel * kWidth), sums[r][v]);
       }

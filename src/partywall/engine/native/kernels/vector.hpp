@@ -21,13 +21,13 @@ using Floats = float __attribute__((vector_size(kWidth * 4)));
 using Words = uint32_t __attribute__((vector_size(kWidth * 4)));
 using Ints = int32_t __attribute__((vector_size(kWidth * 4)));
 using Shorts = int16_t __attribute__((vector_size(kWidth * 4)));
-using Halves = uint16_t __attribute__((vector_size(kWidth * 2)));
+using F16s = uint16_t __attribute__((vector_size(kWidth * 2)));
 
 // Each instruction set defines these three. The product in multiply_add must be exact; add_pairs
 // takes each word as two signed 16-bit integers and adds both their products.
 PARTYWALL_INLINE Floats multiply_add(Floats a, Floats b, Floats sum);
 PARTYWALL_INLINE Words add_pairs(Words a, Words b, Words sum);
-PARTYWALL_INLINE Floats widen(Halves halves);
+PARTYWALL_INLINE Floats widen(F16s values);
 
 template <class Vector = Floats, class Element>
 PARTYWALL_INLINE Vector load(const Element* from) {

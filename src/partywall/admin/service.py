@@ -1,0 +1,246 @@
+"""AdminService holds every operation on tenants, keys, models, incidents and the ledger.
+
+It works only through the store, so it does the same from a command as inside a gateway, and every
+gateway obeys within a second. A change and its ledger entry are one transaction. Every method
+blocks, and raises SetupError with a line for the operator.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from datetime import date
+from pathlib import Path
+from typing import TypedDict
+
+from partywall.admin.exposure import describe_incident, exposure_report
+from partywall.admin.incident_report import with_drafts
+from partywall.config import Config
+from partywall.errors import SetupError
+from partywall.json_values import Json
+from partywall.store.ledger_check import AlteredError, UnknownKeyError, check_ledger
+from partywall.store.store import Store, open_store
+from partywall.store.tenant_store import CacheMode, Key, NewKey
+from partywall.store.usage import COLUMNS
+
+USAGE_COLUMNS = COLUMNS
+
+_SECONDS_BETWEEN_POLLS = 0.2
+
+
+class TenantSettings(TypedDict, total=False):
+    cache_reserve: int
+    cache: CacheMode
+    contact: str | None
+    models: list[str] | None  # None: all
+    # None: no limit.
+    requests_per_minute: int | None
+    tokens_per_minute: int | None
+    concurrency: int | None
+
+
+@contextmanager
+def open_admin(folder: Path, config: Config) -> Iterator["AdminService"]:
+    with open_store(folder, config.database) as store:
+        yield AdminService(store, config)
+
+
+class AdminService:
+    def __init__(self, store: Store, config: Config) -> None:
+        self._store = store
+        self._config = config
+
+    # Tenants.
+
+    def tenants(self) -> list[Json]:
+        snapshot = self._store.tenants.snapshot()
+        keys = Counter(tenant.name for tenant in snapshot.tenant_by_digest.values())
+        return [
+            {
+                "tenant": tenant.name,
+                "keys": keys[tenant.name],
+                "cache_reserve": tenant.cache_reserve,
+                "cache": tenant.cache,
+                "requests_per_minute": tenant.requests_per_minute,
+                "tokens_per_minute": tenant.tokens_per_minute,
+                "concurrency": tenant.concurrency,
+                "created": _timestamp(tenant.created),
+                "contact": tenant.contact,
+                "models": tenant.models,
+            }
+            for tenant in snapshot.tenants.values()
+        ]
+
+    def add_tenant(self, name: str, settings: TenantSettings) -> NewKey:
+        return self._store.tenants.add(name, **_checked(settings))
+
+    def add_first_tenant(self, name: str) -> NewKey | None:
+        """Only in a store that has never had a tenant."""
+        return self._store.tenants.add_if_first(name)
+
+    def change_tenant(self, name: str, settings: TenantSettings) -> None:
+        if not settings:
+            raise SetupError(
+                "there is nothing to set; `partywall tenant set --help` lists settings"
+            )
+        self._store.tenants.change(name, **_checked(settings))
+
+    def purge_tenant(self, name: str) -> None:
+        self._store.tenants.purge(name)
+
+    def remove_tenant(self, name: str) -> None:
+        self._store.tenants.remove(name)
+
+    def usage(
+        self, tenant: str | None, model: str | None, first: date | None, last: date | None
+    ) -> list[Json]:
+        rows = self._store.usage.rows(tenant, model, first, last)
+        if not rows and tenant is not None:  # a removed tenant's usage can still be asked for
+            self._store.tenants.require(tenant)
+        return rows
+
+    # Keys.
+
+    def keys(self, tenant: str | None = None) -> list[Json]:
+        return list(map(_describe_key, self._store.tenants.keys(tenant)))
+
+    def add_key(self, tenant: str) -> NewKey:
+        return self._store.tenants.add_key(tenant)
+
+    def revoke_key(self, id_or_key: str) -> Json:
+        return _describe_key(self._store.tenants.revoke_key(id_or_key))
+
+    # Models.
+
+    def models(self) -> dict[str, Json]:
+        """What the running gateways say, and then whatever else the config lists."""
+        models: dict[str, Json] = {}
+        for gateway, reports in self._store.fleet.reports().items():
+            for report in reports:
+                merged = models.setdefault(report["name"], {**report, "gateways": {}})
+                merged["gateways"][gateway] = report["state"]
+        for name, model in self._config.models.items():
+            if name not in models:
+                quarantined = self._store.models.settings(name).quarantined
+                state = "quarantined" if quarantined else "stopped"
+                models[name] = {"name": name, "runtime": model.runtime, "state": state}
+                models[name] |= {"context": None, "cause": None, "roles": {}, "gateways": {}}
+        return models
+
+    def switch_model(self, name: str, to: str | None) -> Json:
+        """`to` is a role or a runtime's name. Without it, the role that is not in use."""
+        views = self._store.fleet.views_of(name)
+        if not views:
+            raise SetupError(f"no running server has a model {name!r}; see `partywall model list`")
+        role = _wanted_role(next(iter(views.values())), to)
+        for gateway, view in views.items():
+            status = view["roles"].get(role, {"state": "not configured", "cause": None})
+            if status["state"] != "serving":
+                cause = f": {status['cause']}" if status["cause"] else ""
+                raise SetupError(f"on {gateway}, the {role} of {name} is {status['state']}{cause}")
+        self._store.models.prefer(name, role)
+        return {"name": name, "role": role, "runtime": status["runtime"]}
+
+    def quarantine_model(self, name: str) -> str:
+        """Returns the role that was serving it, which is the one that is quarantined."""
+        if (model := self.models().get(name)) is None:
+            raise SetupError(f"there is no model {name!r}; see `partywall model list`")
+        role: str = model.get("role") or self._store.models.settings(name).preferred
+        self._store.models.quarantine(name, role)
+        return role
+
+    def restore_model(self, name: str) -> str | None:
+        """Lifts a quarantine, once every running gateway has retested the model and found nothing.
+
+        It waits for as long as their probes take. Returns why it refuses, if it does.
+        """
+        models = self._store.models
+        if not models.settings(name).quarantined:
+            raise SetupError(f"{name} is not quarantined")
+        if not (asked := set(self._store.fleet.views_of(name))):
+            raise SetupError(
+                f"no running server has {name}, so it cannot be probed; start one first"
+            )
+        token = models.ask_for_retest(name)
+        tested = models.settings(name)
+        while True:
+            answers = self._retest_answers(name, token, asked)
+            for gateway, problem in answers.items():
+                if problem:
+                    return f"on {gateway}, {problem}"
+            if asked <= answers.keys():
+                models.restore(name, tested)
+                return None
+            if models.settings(name).retest != token:
+                raise SetupError(f"another restore of {name} has taken over")
+            time.sleep(_SECONDS_BETWEEN_POLLS)
+
+    def _retest_answers(self, name: str, token: str, asked: set[str]) -> dict[str, str | None]:
+        """From each gateway that has finished, the problem that it found."""
+        views = self._store.fleet.views_of(name)
+        if gone := asked - views.keys():
+            raise SetupError(f"{gone.pop()} stopped while it was probing {name}; try again")
+        retests = {gateway: view["retest"] or {} for gateway, view in views.items()}
+        return {name: one["problem"] for name, one in retests.items() if one.get("token") == token}
+
+    # Incidents.
+
+    def incidents(self) -> list[Json]:
+        return list(map(describe_incident, self._store.models.incidents()))
+
+    def incident(self, incident_id: str) -> Json:
+        return describe_incident(self._store.models.incident(incident_id))
+
+    def incident_report(self, incident_id: str, since: float | None = None) -> Json:
+        incident = self._store.models.incident(incident_id)
+        return with_drafts(exposure_report(self._store, incident, since))
+
+    # The ledger.
+
+    def ledger_rows(self) -> Iterator[Json]:
+        return (dict(row._mapping) for row in self._store.ledger.rows())
+
+    def ledger_head(self) -> Json:
+        number, digest = self._store.ledger.head()
+        return {"head": f"{number}:{digest}", "public_key": self._store.ledger.public_key}
+
+    def verify_ledger(self, other_keys: Collection[str], head: tuple[int, str] | None) -> Json:
+        ledger = self._store.ledger
+        try:
+            entries = check_ledger(ledger, [ledger.public_key, *other_keys], head)
+        except AlteredError as error:
+            # With a shared database, that is more likely another gateway than a forger.
+            if isinstance(error, UnknownKeyError) and self._config.database:
+                raise SetupError(f"the ledger cannot be checked: {error}") from None
+            return {"intact": False, "cause": str(error)}
+        return {"intact": True, "entries": entries}
+
+
+def _checked(settings: TenantSettings) -> TenantSettings:
+    if not (settings.get("contact") or "").isprintable():
+        raise SetupError("a contact must be one line of text")
+    return settings
+
+
+def _timestamp(seconds: int | None) -> str | None:
+    return None if seconds is None else time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def _describe_key(key: Key) -> Json:
+    return {
+        "key_id": key.id,
+        "tenant": key.tenant,
+        "created": _timestamp(key.created),
+        "revoked": _timestamp(key.revoked),
+    }
+
+
+def _wanted_role(view: Json, to: str | None) -> str:
+    roles: dict[str, Json] = view["roles"]
+    if len(roles) == 1:
+        raise SetupError(f"{view['name']} has no other runtime; give it a fallback in the config")
+    matching = [role for role, status in roles.items() if to in (None, role, status["runtime"])]
+    if not matching:
+        choices = " or ".join(f"{role} ({status['runtime']})" for role, status in roles.items())
+        raise SetupError(f"--to must be {choices}")
+    return min(matching, key=lambda role: role == view["role"])

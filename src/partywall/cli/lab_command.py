@@ -1,0 +1,38 @@
+"""`partywall lab`."""
+
+import shlex
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from partywall.cli.common import report_all
+
+LAB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def lab(
+    fault: Annotated[str | None, typer.Argument(help="Without one, they are listed.")] = None,
+    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = LAB_MODEL,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 0,
+) -> None:
+    """Run a throwaway server on loopback that leaks on purpose, to try the audit on."""
+    from partywall.lab.fault_list import FAULTS, find_fault
+    from partywall.lab.lab_server import open_lab
+
+    if fault is None:
+        report_all(
+            [{"fault": f.name, "what it does": f.summary} for f in FAULTS.values()], "", False
+        )
+        return
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with open_lab(find_fault(fault)(), model, port) as setup:
+        command = ["partywall", "audit", "--base-url", setup.base_url, "--model", model]
+        text = (
+            f"This server leaks on purpose. {FAULTS[fault].summary}\n\n"
+            f"  export PARTYWALL_KEY_A={setup.keys['victim']}\n"
+            f"  export PARTYWALL_KEY_B={setup.keys['bystander']}\n"
+            f"  {shlex.join(command)} --own-server\n"
+        )
+        setup.server.run(lambda: print(text, flush=True))

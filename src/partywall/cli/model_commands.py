@@ -1,0 +1,87 @@
+"""`partywall model`."""
+
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from partywall.cli.common import AsJson, ConfigFile, Data, admin_service, report, report_all
+from partywall.json_values import Json
+
+app = typer.Typer(
+    help="See models' states, and switch, quarantine or restore them.", no_args_is_help=True
+)
+
+Name = Annotated[str, typer.Argument(help="The model's name.")]
+
+
+def _notes(model: Json) -> Iterator[str]:
+    for role, status in model["roles"].items():
+        where = f"{model['name']}, {role} on {status['runtime']}"
+        if role != model["role"]:
+            yield f"{where}: {status['state']}"
+        if status["cause"] and not status["replicas"]:
+            yield f"{where}: {status['cause']}"
+        for replica in status["replicas"]:
+            if replica["cause"]:
+                yield f"{where}, {replica['url']}: {replica['cause']}"
+            for warning in replica["warnings"]:
+                yield f"{where}, {replica['url']}: warning: {warning}"
+    if len(set(model["gateways"].values())) > 1:
+        for gateway, state in model["gateways"].items():
+            yield f"{model['name']} is {state} on {gateway}"
+
+
+@app.command("list")
+def list_models(data: Data = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
+    """Show each model's state, and why any replica is not serving."""
+    with admin_service(data, config) as admin:
+        records = list(admin.models().values())
+    columns = ("name", "runtime", "state", "context")
+    shown = records if as_json else [{c: r[c] or None for c in columns} for r in records]
+    report_all(shown, "No server is running, and the config lists no models.", as_json)
+    if not as_json and (notes := [note for record in records for note in _notes(record)]):
+        print("", *notes, sep="\n")
+
+
+@app.command()
+def switch(
+    name: Name,
+    to: Annotated[
+        str | None,
+        typer.Option(help="primary, fallback or a runtime's name. Default: the one not in use."),
+    ] = None,
+    data: Data = None,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send a model's new requests to its other runtime. Those under way finish where they are."""
+    with admin_service(data, config) as admin:
+        record = admin.switch_model(name, to)
+    report(record, f"{name} now runs on its {record['role']}, {record['runtime']}.", as_json)
+
+
+@app.command()
+def quarantine(
+    name: Name, data: Data = None, config: ConfigFile = None, as_json: AsJson = False
+) -> None:
+    """Stop the runtime that serves a model, on every gateway. A fallback takes over."""
+    with admin_service(data, config) as admin:
+        role = admin.quarantine_model(name)
+    text = f"Quarantined the {role} runtime of {name}."
+    report({"name": name, "role": role, "state": "quarantined"}, text, as_json)
+
+
+@app.command()
+def restore(
+    name: Name, data: Data = None, config: ConfigFile = None, as_json: AsJson = False
+) -> None:
+    """Probe a quarantined model, and serve it again if it passes. If not, the exit status is 1."""
+    with admin_service(data, config) as admin:
+        if sys.stderr.isatty():
+            print(f"Probing {name}...", file=sys.stderr)
+        problem = admin.restore_model(name)
+    text = f"{name} stays quarantined: {problem}" if problem else f"{name} passed, and is restored."
+    report({"name": name, "restored": not problem, "cause": problem}, text, as_json)
+    raise typer.Exit(1 if problem else 0)

@@ -1,0 +1,117 @@
+"""`partywall serve`."""
+
+import gc
+import json
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from partywall.cli.common import ConfigFile, Data, data_folder
+from partywall.errors import SetupError
+from partywall.listeners import bind, listen, url_of
+from partywall.logs import log_as_json
+
+if TYPE_CHECKING:
+    from partywall.config import Config, ModelConfig
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+FIRST_TENANT = "default"
+
+
+def serve(
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            help=f"A hub id or a folder. Default: the config's models, or else {DEFAULT_MODEL}."
+        ),
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    admin_host: Annotated[str, typer.Option(help="For the console and metrics.")] = "127.0.0.1",
+    admin_port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 0,
+    threads: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="Default: one for each core.")
+    ] = None,
+    weights: Annotated[
+        Literal["bf16", "q8"] | None,
+        typer.Option(help="16 bits for each weight (the default), or 8."),
+    ] = None,
+    cache_mb: Annotated[
+        int | None,
+        typer.Option(min=1, help="KV cache for each model. Default: 2048, if memory allows."),
+    ] = None,
+    context: Annotated[
+        int | None,
+        typer.Option(min=2, help="Tokens in a prompt and its reply. Default: the model's own."),
+    ] = None,
+    data: Data = None,
+    config: ConfigFile = None,
+) -> None:
+    """Serve models to tenants that cannot see each other's prompts."""
+    from partywall.assembly import open_server
+    from partywall.config import read_config
+    from partywall.runtimes.embedded.loading import this_host
+
+    log_as_json()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    settings = read_config(config)
+    flags = {"cache_mb": cache_mb, "context": context, "weights": weights}
+    settings = settings.model_copy(update={"models": _models(settings, model, flags)})
+    if port and port == admin_port:
+        raise SetupError("--admin-port must differ from --port")
+    folder = data_folder(data)
+    machine = this_host(os.environ.get("PARTYWALL_ISA"), threads)
+    with (
+        bind(host, port) as listener,
+        bind(admin_host, admin_port) as admin_listener,
+        open_server(folder, settings, machine, listener, admin_listener) as (server, loaded),
+    ):
+        listen(listener)
+        listen(admin_listener)
+        url = f"{url_of(listener)}/v1"
+
+        def announce() -> None:
+            gc.freeze()  # a collection stops every stream, and need not go through all this
+            for name, one in loaded:
+                context = one.plan.context
+                print(f"{name}: a context of {context} tokens, on {one.kernels.name} kernels")
+            if key := server.admin.add_first_tenant(FIRST_TENANT):
+                print(_welcome(key.secret, url, next(iter(settings.models))))
+            print(f"Console at {url_of(admin_listener)}; its password is in {folder / 'admin.key'}")
+            print(f"Serving at {url}", flush=True)
+
+        server.run(announce)
+
+
+def _models(
+    config: "Config", named: str | None, flags: Mapping[str, object]
+) -> dict[str, "ModelConfig"]:
+    from partywall.config import EmbeddedConfig
+
+    models = dict(config.models)
+    if named is not None or not models:
+        models.setdefault(DEFAULT_MODEL if named is None else named, EmbeddedConfig())
+    given = {key: value for key, value in flags.items() if value is not None}
+
+    def overridden(model: "ModelConfig") -> "ModelConfig":
+        changes = {key: value for key, value in given.items() if key in type(model).model_fields}
+        fallback = model.fallback and overridden(model.fallback)
+        return model.model_copy(update={**changes, "fallback": fallback})
+
+    return {name: overridden(model) for name, model in models.items()}
+
+
+def _welcome(key: str, url: str, model: str) -> str:
+    message = {"role": "user", "content": "What is the capital of France?"}
+    body = json.dumps({"model": model, "messages": [message], "max_tokens": 32, "temperature": 0})
+    curl = ["curl", f"{url}/chat/completions", "-H", f"Authorization: Bearer {key}"]
+    curl += ["-H", "Content-Type: application/json", "-d", body]
+    return (
+        f"\nMade the tenant {FIRST_TENANT!r}. Its key is shown only this once:\n\n"
+        f"  {key}\n\nTry it:\n\n  {shlex.join(curl)}\n"
+    )

@@ -1,0 +1,1 @@
+"""The admin port: the console and the metrics. Its counters would tell one tenant about another."""

@@ -1,0 +1,79 @@
+"""Prometheus metrics: the meter's counters, and the gateway's state as it is at each scrape."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from partywall.console.gateway_view import GatewayView
+
+_DEPLOYMENT = ["model", "role"]
+
+
+def make_registry(view: GatewayView) -> CollectorRegistry:
+    # They would double the series that each tenant has.
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    registry = CollectorRegistry()
+    for collector in (view.pipeline.meter.requests, view.pipeline.meter.tokens, _State(view)):
+        registry.register(collector)
+    return registry
+
+
+class _State(Collector):
+    def __init__(self, view: GatewayView) -> None:
+        self._view = view
+
+    def collect(self) -> Iterator[Metric]:
+        yield self._states()
+        yield from self._replays()
+        yield self._pages()
+        yield self._sentinel()
+        yield self._task_deaths()
+        failing = self._view.pipeline.recorder.failing
+        yield GaugeMetricFamily("partywall_ledger_failing", "1 if so", failing)
+
+    def _states(self) -> Metric:
+        labels = [*_DEPLOYMENT, "state"]
+        states = GaugeMetricFamily("partywall_state", "1 for the state", labels=labels)
+        for model in self._view.models():
+            for role in model.deployments:
+                states.add_metric([model.name, role, model.availability_of(role)], 1)
+        return states
+
+    def _replays(self) -> list[Metric]:
+        checks = self._view.pipeline.checks
+        labels = [*_DEPLOYMENT, "outcome"]
+        replays = CounterMetricFamily("partywall_replays", "Replays", labels=labels)
+        share = GaugeMetricFamily("partywall_replay_share", "Share replayed", labels=_DEPLOYMENT)
+        for one in (one for one in self._view.deployments() if one.verifier):
+            share.add_metric([one.model, one.role], checks.share_checked(one))
+            for result, count in checks.results[one].items():
+                replays.add_metric([one.model, one.role, result], count)
+        return [replays, share]
+
+    def _pages(self) -> Metric:
+        pages = GaugeMetricFamily("partywall_pages", "Cache pages", labels=[*_DEPLOYMENT, "state"])
+        for one in self._view.deployments():
+            if one.pool is not None:
+                free = one.pool.memory.free_pages
+                pages.add_metric([one.model, one.role, "free"], free)
+                pages.add_metric([one.model, one.role, "owned"], len(one.pool.memory.owners) - free)
+        return pages
+
+    def _sentinel(self) -> Metric:
+        probed = GaugeMetricFamily(
+            "partywall_sentinel_timestamp_seconds",
+            "When its latest probe ended",
+            labels=[*_DEPLOYMENT, "replica"],
+        )
+        for (deployment, replica), time in self._view.sentinel.last_result.items():
+            probed.add_metric([deployment.model, deployment.role, replica or ""], time)
+        return probed
+
+    def _task_deaths(self) -> Metric:
+        about = "Background tasks that died, and were started again"
+        deaths = CounterMetricFamily("partywall_task_deaths", about, labels=["task"])
+        for task in self._view.dead_tasks():
+            deaths.add_metric([task["name"]], task["count"])
+        return deaths

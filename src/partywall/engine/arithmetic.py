@@ -1,0 +1,22 @@
+"""The version of each operation's arithmetic, and from those, the version that a receipt names.
+
+A receipt depends only on what its own model and weights mode use, so adding an operation or a mode
+orphans no receipt. What is released must keep its bits: put a better one beside it, under a new
+name and a number higher than any here. docs/arithmetic.md defines each.
+"""
+
+from typing import Literal
+
+from partywall.engine.spec import ModelSpec
+
+WeightsMode = Literal["bf16", "q8"]
+
+OPERATION_VERSIONS = {"rms_norm": 1, "rope": 1, "attention": 1, "silu_and_mul": 1, "sampling": 1}
+# Of the embedding and every product with weights.
+WEIGHTS_MODE_VERSIONS = {"bf16": 1, "q8": 1}
+
+
+def arithmetic_version(spec: ModelSpec, weights: WeightsMode) -> int:
+    """The newest among those that shape this model's replies."""
+    operations = {"rms_norm", "sampling"}.union(*(layer.operations for layer in spec.layers))
+    return max(WEIGHTS_MODE_VERSIONS[weights], *(OPERATION_VERSIONS[name] for name in operations))

@@ -1,0 +1,17 @@
+"""Llama, and models such as SmolLM2 that are published under its architecture."""
+
+from partywall.engine.families.decoder import DecoderFamily
+from partywall.engine.spec import Layer
+
+
+class LlamaForCausalLM(DecoderFamily):
+    """Attention and a gated MLP in every block."""
+
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    def block(self, index: int) -> list[Layer]:
+        return [
+            self.attention(index, qkv_bias=self.attention_bias, o_bias=self.attention_bias),
+            self.mlp(index, bias=self.mlp_bias),
+        ]

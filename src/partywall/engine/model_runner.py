@@ -1,0 +1,39 @@
+"""ModelRunner is how everything else runs the model, whichever back end does the arithmetic.
+
+A back end's rows of logits get no further than here. What leaves is one checked handle for each
+chunk, so that a caller who mixes them up gets an error and not another sequence's logits.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from partywall.engine.spec import ModelSpec
+from partywall.isolation.lease import Chunk
+from partywall.isolation.logits import Logits, split_logits
+from partywall.isolation.memory import PageMemory
+
+
+class Backend(Protocol):
+    """Holds one ModelSpec's weights on some device, and does its arithmetic."""
+
+    def run(self, memory: PageMemory, batch: Sequence[Chunk]) -> NDArray[np.float32]:
+        """Writes each chunk's state to its pages, and returns the wanted logits in order.
+
+        It must check every page's owner, generation and written length first, and raise
+        IsolationError with nothing written if one is wrong.
+        """
+
+
+@dataclass(frozen=True)
+class ModelRunner:
+    """Runs one step of a model, and ties each row of logits to the tokens that made it."""
+
+    spec: ModelSpec
+    backend: Backend
+
+    def step(self, memory: PageMemory, batch: Sequence[Chunk]) -> list[Logits]:
+        return list(split_logits(batch, self.backend.run(memory, batch)))

@@ -1,0 +1,94 @@
+#include "thread_pool.hpp"
+
+#include <cfenv>
+#include <chrono>
+
+namespace partywall {
+namespace {
+
+// Long enough to bridge the gap between two steps, so that a busy engine never pays for a wake-up.
+constexpr auto kPatience = std::chrono::milliseconds(1);
+
+// Polls briefly, then offers the core to others, such as the thread that serves HTTP.
+template <class Condition>
+bool poll(const Condition& holds) {
+  for (int spin = 0; spin < 256; spin++) {
+    if (holds()) return true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+  std::this_thread::yield();
+  return false;
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) {
+  try {
+    for (int thread = 1; thread < threads; thread++) {
+      helpers_.emplace_back([this, thread] {
+        std::fesetenv(FE_DFL_ENV);
+        while (await_work()) drain(thread);
+      });
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_all();
+  for (std::thread& helper : helpers_) helper.join();
+}
+
+void ThreadPool::dispatch(int count, const void* task, Call call) {
+  if (count == 1 || helpers_.empty()) {
+    for (int index = 0; index < count; index++) call(task, index, 0);
+    return;
+  }
+  task_ = task;
+  call_ = call;
+  count_ = count;
+  unfinished_ = count;
+  unclaimed_ = count;
+  if (sleepers_ > 0) {
+    const std::lock_guard lock(mutex_);
+    wake_.notify_all();
+  }
+  drain(0);
+  // Waits for tasks, not threads: a helper that the system has set aside holds nobody up.
+  while (!poll([this] { return unfinished_ == 0; })) {
+  }
+}
+
+void ThreadPool::drain(int thread) {
+  int finished = 0;
+  for (int left; (left = unclaimed_--) > 0; finished++) call_(task_, count_ - left, thread);
+  unfinished_ -= finished;
+}
+
+bool ThreadPool::await_work() {
+  const auto has_work = [this] { return unclaimed_ > 0; };
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  do {
+    if (poll(has_work)) return true;
+  } while (std::chrono::steady_clock::now() < deadline);
+
+  std::unique_lock lock(mutex_);
+  sleepers_++;
+  wake_.wait(lock, [&] { return stopping_ || has_work(); });
+  sleepers_--;
+  return !stopping_;
+}
+
+}  // namespace partywall

@@ -1,0 +1,74 @@
+// Weights owns a model's parameters, and knows where each tensor of the checkpoint goes. They hold
+// no tenant data, and do not change once loaded.
+#pragma once
+
+#include <deque>
+#include <initializer_list>
+#include <map>
+#include <memory>
+
+#include "matrix.hpp"
+#include "spec.hpp"
+
+namespace partywall {
+
+// Throws std::invalid_argument unless the condition holds.
+void require(bool condition, const char* problem);
+
+struct Norm {
+  const float* norm_weight;  // [padded size]
+  int size;
+  float epsilon;
+};
+
+// First everything is declared, then allocated, then loaded.
+class Weights {
+ public:
+  Weights(const Kernels& kernels, bool byte_weights);
+
+  Norm add_norm(const NormSpec& spec);
+  // One matrix for projections of the same input, whose outputs follow one another.
+  const Matrix& add_stacked(std::initializer_list<LinearSpec> parts);
+  // One matrix for two projections, whose outputs alternate in panels of kLanes.
+  const Matrix& add_interleaved(const LinearSpec& first, const LinearSpec& second);
+  int widest_input() const { return widest_input_; }
+
+  void allocate();
+
+  // Stores `rows` rows of a tensor, from `first_row` on. A vector is one row. Throws
+  // std::invalid_argument if they do not fit or are not finite.
+  void load(const std::string& tensor, int first_row, const float* values, int rows, int columns);
+
+ private:
+  // Where a tensor goes: into a matrix's rows, or else into a vector's elements.
+  struct Placement {
+    Matrix* matrix;
+    float* vector;
+    int size;
+    int offset;
+    bool interleaved;
+
+    int place_of(int index) const {
+      return offset + index + (interleaved ? index / kLanes * kLanes : 0);
+    }
+  };
+  struct Unmap {
+    size_t bytes;
+    void operator()(void* address) const;
+  };
+
+  float* add_vector(int size);
+  Matrix& add_matrix(int outputs, int inputs);
+  void place(const std::string& tensor, Placement placement);
+  void place_linear(const LinearSpec& spec, Matrix& matrix, int offset, bool interleaved);
+
+  const Kernels& kernels_;
+  const bool byte_weights_;
+  int widest_input_ = 0;
+  std::deque<Matrix> matrices_;  // a deque, since layers keep references into it
+  std::deque<std::vector<float>> vectors_;
+  std::map<std::string, Placement> placements_;
+  std::unique_ptr<void, Unmap> memory_;
+};
+
+}  // namespace partywall

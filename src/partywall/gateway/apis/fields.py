@@ -1,0 +1,184 @@
+"""What the request bodies of every API have in common. A field that is not named is refused."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
+from pydantic_core import to_json
+
+from partywall.engine.sampling_params import SamplingParams
+from partywall.errors import RequestError
+from partywall.json_values import Json
+from partywall.runtimes.job import Generation, Prompt, output_format_of
+
+MOST_CHOICES = 128
+MOST_MESSAGES = 10_000
+MOST_TOOLS = 512
+MOST_SCHEMA_BYTES = 2**20
+DEEPEST_SCHEMA = 64
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {name: item for name, item in value.items() if item is not None}
+
+
+def only(*allowed: object) -> AfterValidator:
+    """For a field that clients send with a value that asks for nothing."""
+
+    def check(value: Any) -> Any:
+        if value not in allowed:
+            raise ValueError("this value is not supported")
+        return value
+
+    return AfterValidator(check)
+
+
+def text_in(*kinds: str) -> BeforeValidator:
+    """For content that is a string, or a list of parts of these types."""
+
+    def joined(content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        for part in content:
+            match part:
+                case {"type": str(kind)} if kind not in kinds:
+                    wanted = " or ".join(map(repr, kinds))
+                    raise ValueError(
+                        f"only parts of type {wanted} are supported, not {kind[:40]!r}"
+                    )
+                case {"type": str(), "text": str()}:
+                    pass
+                case _:
+                    raise ValueError(f'each part should be {{"type": "{kinds[0]}", "text": "..."}}')
+        return "\n".join(part["text"] for part in content)
+
+    return BeforeValidator(joined, json_schema_input_type=str | list[dict[str, Any]])
+
+
+def _checked_schema(schema: Json) -> Json:
+    if len(to_json(schema)) > MOST_SCHEMA_BYTES:
+        raise ValueError(f"a schema may have {MOST_SCHEMA_BYTES >> 20} MB")
+    level: list[Any] = [schema]
+    for _ in range(DEEPEST_SCHEMA):
+        # An engine might fetch any other.
+        for part in level:
+            for name in ("$ref", "$dynamicRef", "$recursiveRef") if isinstance(part, dict) else ():
+                if isinstance(part.get(name), str) and not part[name].startswith("#"):
+                    raise ValueError(f"a {name} must start with #, and so stay within its schema")
+        inner = (one for part in level for one in (part.values() if type(part) is dict else part))
+        if not (level := [part for part in inner if isinstance(part, dict | list)]):
+            return schema
+    raise ValueError(f"a schema may be nested {DEEPEST_SCHEMA} deep")
+
+
+def _checked_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.:-]{1,128}", name):
+        raise ValueError("it should be 1 to 128 letters, digits, dashes, dots or underscores")
+    return name
+
+
+def _token_id(key: str) -> str:
+    if not (key.isascii() and key.isdigit() and len(key) <= 10):
+        raise ValueError("each key should be a token id")
+    return key
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+JsonSchema = Annotated[Json, AfterValidator(_checked_schema)]
+ToolName = Annotated[str, AfterValidator(_checked_name)]
+Label = Annotated[str, Field(max_length=1024)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TokenCount = Annotated[int, Field(ge=1)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+Bias = dict[Annotated[str, AfterValidator(_token_id)], Annotated[float, Field(ge=-100, le=100)]]
+Stops = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=1024)]],
+    Field(max_length=16, fail_fast=True),
+    BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
+]
+
+
+class Body(Fields):
+    """The base of every request for a completion."""
+
+    stream: bool = False
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)  # vLLM's clients send -1 for "all"
+    min_p: float = Field(0.0, ge=0, le=1)
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: float = Field(1.0, ge=0.01, le=2)
+    logit_bias: Bias = Field(default_factory=dict, max_length=1024)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: Stops = Field(default_factory=list)
+    ignore_eos: bool = False
+    cache_salt: Label | None = Field(None, min_length=1)
+    safety_identifier: Label = ""
+    user: Label = ""
+    prompt_cache_key: Label = ""
+
+    @property
+    def end_user(self) -> str:
+        return self.safety_identifier or self.user
+
+    def model_name(self, path_params: Mapping[str, str]) -> str:
+        return path_params["model"]
+
+    def generation(self) -> Generation:
+        """Raises RequestError if the fields do not go together."""
+        raise NotImplementedError
+
+    def make_generation(
+        self,
+        prompts: list[Prompt],
+        max_tokens: int | None,
+        top_logprobs: int | None = None,
+        *,
+        n: int = 1,
+        echo: bool = False,
+    ) -> Generation:
+        """With the sampling fields that every API has."""
+        if len(prompts) * n > MOST_CHOICES:
+            message = f"A request may have {MOST_CHOICES} choices, counting `n` for each prompt."
+            raise RequestError(message, param="prompt")
+        if self.ignore_eos and any(map(output_format_of, prompts)):
+            message = "`ignore_eos` cannot go with tools or a schema, whose replies must end."
+            raise RequestError(message, param="ignore_eos")
+        sampling = SamplingParams(
+            max_tokens=max_tokens,
+            temperature=self.temperature,
+            top_k=max(0, self.top_k),
+            top_p=self.top_p,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            seed=self.seed,
+            stop=tuple(self.stop),
+            ignore_eos=self.ignore_eos,
+            top_logprobs=top_logprobs,
+            echo=echo,
+        )
+        return Generation(prompts, n, sampling, self.stream)

@@ -1,0 +1,87 @@
+"""The messages of a chat, as OpenAI's and Workers AI's routes take them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from partywall.gateway.apis.fields import (
+    MOST_MESSAGES,
+    MOST_TOOLS,
+    Fields,
+    Label,
+    ToolName,
+    only,
+    text_in,
+)
+from partywall.json_values import Json
+
+Role = Literal["system", "developer", "user", "assistant"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+
+
+def plain_message(role: str, content: str, **others: object) -> Json:
+    """As a runtime takes it."""
+    head = {"role": "system" if role == "developer" else role, "content": content}
+    return head | {name: value for name, value in others.items() if value}
+
+
+def plain_call(identifier: str, name: str, arguments: str) -> Json:
+    return {
+        "id": identifier,
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }
+
+
+class Function(Fields):
+    name: ToolName
+    arguments: str
+    parsed_arguments: Any = None  # the SDK's own addition
+
+
+class PastCall(Fields):
+    id: Label
+    type: Literal["function"] = "function"
+    function: Function
+    index: int = 0
+
+
+class Message(Fields):
+    role: Literal[Role, "tool"]
+    content: Annotated[str, text_in("text")]
+    name: Label = ""
+    tool_calls: Annotated[list[PastCall], Field(max_length=MOST_TOOLS, fail_fast=True)] = []
+    tool_call_id: Label = ""
+    # Clients send a reply back as they got it. Models are not shown their earlier reasoning.
+    annotations: Annotated[list[Any], only([])] = []
+    parsed: Any = None
+    reasoning_content: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _assistant_may_be_silent(cls, value: Any) -> Any:
+        match value:
+            case {"role": "assistant"} if value.get("content") is None:
+                return {**value, "content": ""}
+        return value
+
+    @model_validator(mode="after")
+    def _suits_its_role(self) -> "Message":
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only the assistant's messages can have `tool_calls`")
+        if self.tool_call_id and self.role != "tool":
+            raise ValueError("only a tool's messages can have `tool_call_id`")
+        return self
+
+    def plain(self) -> Json:
+        calls = [plain_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
+        return plain_message(
+            self.role,
+            self.content,
+            name=self.name,
+            tool_calls=calls,
+            tool_call_id=self.tool_call_id,
+        )
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]

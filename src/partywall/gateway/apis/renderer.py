@@ -1,0 +1,64 @@
+"""ResponseRenderer turns one job's events into an API's JSON, whole or as a stream.
+
+A stream's chunks must say what the whole response does, and either must carry the receipt.
+"""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar, Generic, TypeVar
+
+from pydantic_core import to_json
+
+from partywall.errors import RequestError
+from partywall.gateway.apis.claims import Claims
+from partywall.gateway.apis.fields import Body
+from partywall.json_values import Json
+from partywall.runtimes.events import Delta, Usage
+from partywall.runtimes.job import Generation
+
+SomeBody = TypeVar("SomeBody", bound=Body)
+
+
+def new_id(prefix: str) -> str:
+    # Random, since a counter would tell one tenant about another's traffic.
+    return prefix + secrets.token_hex(16)
+
+
+def receipt_of(usage: Usage) -> Json:
+    return {"receipt": usage.receipt} if usage.receipt else {}
+
+
+class ResponseRenderer(ABC, Generic[SomeBody]):
+    id_prefix: ClassVar[str]
+    end_of_stream: ClassVar[bytes] = b"data: [DONE]\n\n"
+
+    def __init__(self, request_id: str, body: SomeBody, generation: Generation) -> None:
+        self.id = request_id
+        self.body = body
+        self.generation = generation
+        self.created = int(time.time())
+
+    @abstractmethod
+    def whole(self, choices: list[Delta], usage: Usage) -> Json:
+        """Given one delta for each choice, in order."""
+
+    @abstractmethod
+    def chunks(self, delta: Delta) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def last_chunks(self, usage: Usage) -> Iterable[Json]:
+        """The very last has the receipt."""
+
+    @abstractmethod
+    def error_chunk(self, error: RequestError) -> Json:
+        """Ends a stream that has begun."""
+
+    @staticmethod
+    @abstractmethod
+    def claims_in(parts: list[Any]) -> Claims:
+        """Reads a saved response back, for `verify`: its chunks, or a list of just the whole."""
+
+    def framed(self, chunk: Json) -> bytes:
+        return b"data: " + to_json(chunk) + b"\n\n"

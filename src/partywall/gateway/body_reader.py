@@ -1,0 +1,87 @@
+"""BodyReader receives a request's body and has its API parse it, at no cost to other tenants.
+
+It limits a body's size and slowness, the bytes that one tenant has in memory, and the share of a
+core that parsing them takes.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+
+from starlette.requests import Request
+
+from partywall.errors import RequestError
+from partywall.gateway.apis.api_adapter import CompletionEndpoint
+from partywall.gateway.apis.fields import Body
+from partywall.gateway.apis.validation import decode_body
+from partywall.gateway.exchange import Exchange
+from partywall.gateway.tenant_cache import Caller
+from partywall.runtimes.in_flight import InFlight
+from partywall.runtimes.job import Generation
+from partywall.runtimes.tenant_executor import TenantExecutor
+
+MOST_BODY_BYTES = 8 * 2**20
+MOST_BYTES_PER_TENANT = 256 * 2**20
+
+_SLOWEST_BYTES_A_SECOND = 8192
+# Parsing this much takes less time than handing it to a thread.
+_BYTES_INLINE = 2**14
+_SECONDS_TO_RECEIVE_A_BYTE = 4e-9
+_SHARE_OF_A_CORE = 0.1
+
+# Is told the size of each piece, and raises RequestError if the tenant has no room for it.
+CountBytes = Callable[[int], None]
+
+
+class BodyReader:
+    def __init__(self, client_timeout: float) -> None:
+        self._timeout = client_timeout
+        self._bytes = InFlight(MOST_BYTES_PER_TENANT, "bytes of requests")
+        self._executor = TenantExecutor(_SHARE_OF_A_CORE)
+
+    def counting(self, caller: Caller) -> AbstractContextManager[CountBytes]:
+        """The bytes count against the tenant until this is left."""
+        return self._bytes.counting(caller.tenant.name)
+
+    async def parse(
+        self, endpoint: CompletionEndpoint, exchange: Exchange, caller: Caller, count: CountBytes
+    ) -> tuple[Body, Generation]:
+        data = await self._receive(exchange.request, count)
+        parse = partial(_parse, data, endpoint.body)
+        if len(data) <= _BYTES_INLINE:
+            return parse()
+        spent = len(data) * _SECONDS_TO_RECEIVE_A_BYTE
+        return await self._executor.run(caller.tenant.name, parse, spent)
+
+    async def _receive(self, request: Request, count: CountBytes) -> bytes:
+        _refuse_if_too_large(int(request.headers.get("content-length", 0)))
+        if request.headers.get("content-encoding", "identity") != "identity":
+            raise RequestError("A compressed body is not supported; leave out Content-Encoding.")
+        body = bytearray()
+        now = asyncio.get_running_loop().time
+        deadline = now() + self._timeout
+        try:
+            async with asyncio.timeout_at(deadline) as timeout:
+                async for piece in request.stream():
+                    count(len(piece))
+                    body += piece
+                    _refuse_if_too_large(len(body))
+                    earned = len(piece) / _SLOWEST_BYTES_A_SECOND
+                    deadline = min(now() + self._timeout, deadline + earned)
+                    timeout.reschedule(deadline)
+        except TimeoutError:
+            message = "The body came too slowly."
+            raise RequestError(message, status=408, code="request_timeout") from None
+        return bytes(body).removeprefix(b"\xef\xbb\xbf")
+
+
+def _refuse_if_too_large(size: int) -> None:
+    if size > MOST_BODY_BYTES:
+        message = f"The body is larger than {MOST_BODY_BYTES >> 20} MB."
+        raise RequestError(message, status=413, code="body_too_large")
+
+
+def _parse(data: bytes, kind: type[Body]) -> tuple[Body, Generation]:
+    body = decode_body(data, kind)
+    return body, body.generation()

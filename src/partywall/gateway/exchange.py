@@ -1,0 +1,48 @@
+"""Exchange is one HTTP request, and the connection on which its answer goes."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Send
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    request: Request
+    send: Send
+    request_id: str  # ours: one that a caller chose could be another's too
+    key: str | None = field(repr=False)
+
+    @property
+    def account(self) -> str | None:
+        """The tenant that the path names, if it names one."""
+        return self.request.path_params.get("account")
+
+    @asynccontextmanager
+    async def until_disconnect(self) -> AsyncIterator[None]:
+        """If the caller leaves, cancels what is inside and raises ClientDisconnect.
+
+        The body must have been read already.
+        """
+
+        async def expire_on_disconnect() -> None:
+            while (await self.request.receive())["type"] != "http.disconnect":
+                pass
+            scope.reschedule(0)
+
+        # A timeout is asyncio's way to cancel one block, and not the task around it.
+        scope = asyncio.timeout(None)
+        try:
+            async with scope:
+                watcher = asyncio.create_task(expire_on_disconnect())
+                try:
+                    yield
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if scope.expired():
+                raise ClientDisconnect from None
+            raise

@@ -1,0 +1,111 @@
+"""The API port's ASGI application: every registered API's routes, and the few of our own.
+
+No exception gets past it to the HTTP server, which would log it with its message.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route, Router
+from starlette.types import Receive, Scope, Send
+
+from partywall.errors import RequestError
+from partywall.gateway.apis.api_adapter import (
+    ApiAdapter,
+    CatalogEndpoint,
+    CompletionEndpoint,
+    api_at,
+    registered_apis,
+)
+from partywall.gateway.apis.renderer import new_id
+from partywall.gateway.exchange import Exchange
+from partywall.gateway.openapi import openapi_routes
+from partywall.gateway.outcome import for_caller
+from partywall.gateway.pipeline import RequestPipeline
+from partywall.gateway.response_writer import json_response
+
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}}
+
+
+class GatewayApp:
+    """A bare router: the APIs check their own bodies, and each layer would cost every request."""
+
+    def __init__(self, pipeline: RequestPipeline) -> None:
+        self._pipeline = pipeline
+        self._models = pipeline.catalog.models.values()
+        apis = registered_apis()
+        own = [Route("/health", self._health), Route("/ready", self._ready)]
+        routes: list[BaseRoute] = [self._route(api, one) for api in apis for one in api.endpoints]
+        self._router = Router([*routes, *own, *openapi_routes(apis, own)], redirect_slashes=False)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = self  # without one, the router words its own 404s
+        try:
+            await self._router(scope, receive, send)
+        except HTTPException as error:
+            message = f"There is no route {scope['method']} {scope['path'][:200]}."
+            no_route = RequestError(message, status=error.status_code)
+            await _error_response(no_route, scope, error.headers or {})(scope, receive, send)
+        except Exception as error:
+            await _error_response(for_caller(error), scope, {})(scope, receive, send)
+
+    def _route(self, api: ApiAdapter, endpoint: CompletionEndpoint | CatalogEndpoint) -> Route:
+        if isinstance(endpoint, CompletionEndpoint):
+            handler = _CompletionHandler(self._pipeline, api, endpoint)
+            return Route(endpoint.path, handler, methods=["POST"])
+
+        async def answer(request: Request) -> Response:
+            named = request.path_params
+            key = api.read_key(request.headers)
+            caller = await self._pipeline.tenants.authenticate(key, named.get("account"))
+            cards = self._pipeline.catalog.cards(caller.tenant, named.get("model"))
+            return json_response(endpoint.answer(cards, request.query_params))
+
+        return Route(endpoint.path, answer)
+
+    async def _health(self, request: Request) -> Response:
+        """Say whether every model has finished starting."""
+        if any(model.availability == "starting" for model in self._models):
+            return json_response({"status": "starting"}, 503)
+        return json_response({"status": "ok"})
+
+    async def _ready(self, request: Request) -> Response:
+        """Say whether any model is serving."""
+        pipeline = self._pipeline
+        serving = any(model.availability == "serving" for model in self._models)
+        if serving and not pipeline.recorder.failing and await pipeline.tenants.is_current():
+            return json_response({"status": "ok"})
+        return json_response({"status": "unavailable"}, 503)
+
+
+@dataclass(frozen=True)
+class _CompletionHandler:
+    """Gives a request its id, which its errors carry too."""
+
+    pipeline: RequestPipeline
+    api: ApiAdapter
+    endpoint: CompletionEndpoint
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        request_id = new_id(self.endpoint.renderer.id_prefix)
+        exchange = Exchange(request, send, request_id, self.api.read_key(request.headers))
+        try:
+            await self.pipeline.handle(self.endpoint, exchange)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            response = _error_response(for_caller(error), scope, {"x-request-id": request_id})
+            await response(scope, receive, send)
+
+
+def _error_response(error: RequestError, scope: Scope, headers: Mapping[str, str]) -> Response:
+    status, body = api_at(scope["path"]).render_error(error)
+    response = json_response(body, status, headers={**headers, **_ERROR_HEADERS.get(status, {})})
+    if error.retry_after is not None:
+        response.headers["retry-after"] = str(math.ceil(error.retry_after))
+    return response

@@ -1,0 +1,131 @@
+"""ReplyChecks owns the checks that are under way: it chooses the replies, and acts on each result.
+
+A caller cannot tell which replies are chosen. A check runs to its end even if the caller has left,
+and only a mismatch is a finding.
+"""
+
+import asyncio
+import enum
+import logging
+import math
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+from partywall.errors import RequestError, describe_without_content
+from partywall.gateway.outcome import Outcome
+from partywall.gateway.recorder import Recorder
+from partywall.gateway.routing import Catalog
+from partywall.lifecycle.deployment import Deployment, Finding, Target
+from partywall.runtimes.job import Job
+from partywall.supervisor import cancel_and_wait
+from partywall.verification.verifier import CheckResult, GeneratedReply
+
+# The checks that a tenant may have waiting, each with its prompt and reply, if all are checked.
+# A smaller share needs less room for a burst.
+_MOST_WAITING = 64
+_FEWEST_WAITING = 8
+_log = logging.getLogger(__name__)
+
+_Checks = set[asyncio.Task[CheckResult]]
+
+
+class CheckTime(enum.Enum):
+    NEVER = enum.auto()
+    AFTER_SENDING = enum.auto()
+    BEFORE_SENDING = enum.auto()  # replay = "hold"
+
+
+class ReplyChecks:
+    def __init__(
+        self, catalog: Catalog, recorder: Recorder, report: Callable[[Finding], object]
+    ) -> None:
+        # By a CheckResult's value, or "dropped" for want of room.
+        self.results: defaultdict[Deployment, Counter[str]] = defaultdict(Counter)
+        self._catalog = catalog
+        self._recorder = recorder
+        self._report = report
+        self._chance = secrets.SystemRandom()
+        self._jobs: Counter[Deployment] = Counter()
+        # By deployment, and by tenant or else None for the sentinel's probes.
+        self._running: defaultdict[tuple[Deployment, str | None], _Checks] = defaultdict(set)
+
+    def when_to_check(self, job: Job) -> CheckTime:
+        deployment = self._catalog.deployment_of(job)
+        if deployment.verifier is None:
+            return CheckTime.NEVER
+        self._jobs[deployment] += 1
+        if _is_awaited_by_a_probe(job):
+            return CheckTime.AFTER_SENDING
+        if deployment.replay == "hold":
+            return CheckTime.BEFORE_SENDING
+        chosen = self._chance.random() < deployment.replay
+        return CheckTime.AFTER_SENDING if chosen else CheckTime.NEVER
+
+    async def verify(self, job: Job, outcome: Outcome, when: CheckTime) -> None:
+        """Raises RequestError if a reply that is being held must not be sent."""
+        if when is CheckTime.AFTER_SENDING and outcome.reply.choices:
+            self._check_if_there_is_room(job, outcome.reply)
+        elif when is CheckTime.BEFORE_SENDING and outcome.ending == "finished":
+            result = await asyncio.shield(self._start(job, outcome.reply, urgent=True))
+            if result is not CheckResult.MATCH:
+                message = "This response could not be verified, and so it was not sent."
+                raise RequestError(message, status=503, code="unverified")
+
+    @property
+    def idle(self) -> bool:
+        return not any(list(self._running.values()))
+
+    def share_checked(self, deployment: Deployment) -> float:
+        results = self.results[deployment]
+        checked = results[CheckResult.MATCH.value] + results[CheckResult.MISMATCH.value]
+        return checked / max(1, self._jobs[deployment])
+
+    async def catch_up(self, deployment: Deployment) -> None:
+        """Waits for the checks of the probes' replies so far."""
+        if running := self._running[deployment, None]:
+            await asyncio.wait(running)
+
+    async def stop(self) -> None:
+        await cancel_and_wait(*(check for line in self._running.values() for check in line))
+
+    def _check_if_there_is_room(self, job: Job, reply: GeneratedReply) -> None:
+        deployment = self._catalog.deployment_of(job)
+        urgent = _is_awaited_by_a_probe(job)
+        share = 1 if urgent or deployment.replay == "hold" else deployment.replay
+        if len(self._line_of(job)) < max(_FEWEST_WAITING, math.ceil(share * _MOST_WAITING)):
+            self._start(job, reply, urgent=urgent)
+        else:
+            self.results[deployment]["dropped"] += 1
+
+    def _line_of(self, job: Job) -> _Checks:
+        tenant = None if _is_awaited_by_a_probe(job) else job.tenant
+        return self._running[self._catalog.deployment_of(job), tenant]
+
+    def _start(self, job: Job, reply: GeneratedReply, *, urgent: bool) -> asyncio.Task[CheckResult]:
+        check = asyncio.create_task(self._check(job, reply, urgent=urgent))
+        line = self._line_of(job)
+        line.add(check)
+        check.add_done_callback(line.discard)
+        return check
+
+    async def _check(self, job: Job, reply: GeneratedReply, *, urgent: bool) -> CheckResult:
+        deployment = self._catalog.deployment_of(job)
+        assert deployment.verifier is not None
+        try:
+            result = await deployment.verifier.check(job, reply, urgent=urgent)
+        except Exception as error:  # an error is no evidence of a leak
+            _log.error("a reply could not be checked: %s", describe_without_content(error))
+            result = CheckResult.UNCHECKED
+        self.results[deployment][result.value] += 1
+        request = "" if job.probe else job.id
+        if request:
+            self._recorder.note("replay", id=request, outcome=result.value)
+        if result is CheckResult.MISMATCH:
+            summary = "A response differed from its replay."
+            self._report(Finding(Target(deployment, None), "replay", summary, {"request": request}))
+        return result
+
+
+def _is_awaited_by_a_probe(job: Job) -> bool:
+    return job.probe is not None and job.probe.verify_all

@@ -1,0 +1,76 @@
+"""ResponseWriter owns the sending of one job's response, whole or as server-sent events.
+
+A stream's status line waits for its first chunk, so that an early failure is a plain HTTP error.
+"""
+
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.responses import Response
+
+from partywall import sse
+from partywall.gateway.apis.renderer import ResponseRenderer
+from partywall.gateway.exchange import Exchange
+from partywall.gateway.outcome import Outcome, for_caller
+from partywall.runtimes.events import Delta
+
+_STREAM_HEADERS = [
+    (b"content-type", sse.CONTENT_TYPE.encode()),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),  # tells nginx not to hold the stream back
+]
+
+
+def json_response(value: object, status: int = 200, **options: Any) -> Response:
+    return Response(to_json(value), status, media_type="application/json", **options)
+
+
+class ResponseWriter:
+    def __init__(self, renderer: ResponseRenderer[Any], exchange: Exchange, *, hold: bool) -> None:
+        """With `hold`, even a stream is sent only by `finish`."""
+        self.is_live = renderer.generation.stream and not hold
+        self._renderer = renderer
+        self._exchange = exchange
+        self._begun = False
+
+    async def write(self, delta: Delta) -> None:
+        if self.is_live and (data := self._framed(delta)):
+            await self._send_events(data, more=True)
+
+    async def finish(self, outcome: Outcome) -> None:
+        """Raises the outcome's error, unless a stream has begun and must end with it."""
+        renderer = self._renderer
+        try:
+            if outcome.error:
+                raise outcome.error
+            if outcome.ending == "finished":
+                await self._send_the_rest(outcome)
+        except Exception as error:
+            if not self._begun:
+                raise
+            last = renderer.framed(renderer.error_chunk(for_caller(error)))
+            await self._send_events(last, more=False)
+
+    async def _send_the_rest(self, outcome: Outcome) -> None:
+        renderer = self._renderer
+        unsent = [] if self.is_live else list(outcome.reply.choices.values())
+        if renderer.generation.stream:
+            pieces = list(map(self._framed, unsent))
+            pieces += map(renderer.framed, renderer.last_chunks(outcome.usage))
+            await self._send_events(b"".join(pieces) + renderer.end_of_stream, more=False)
+            return
+        whole = renderer.whole(unsent, outcome.usage)
+        response = json_response(whole, headers={"x-request-id": renderer.id})
+        request = self._exchange.request
+        await response(request.scope, request.receive, self._exchange.send)
+
+    def _framed(self, delta: Delta) -> bytes:
+        return b"".join(map(self._renderer.framed, self._renderer.chunks(delta)))
+
+    async def _send_events(self, data: bytes, *, more: bool) -> None:
+        send = self._exchange.send
+        if not self._begun:
+            headers = [*_STREAM_HEADERS, (b"x-request-id", self._renderer.id.encode())]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            self._begun = True
+        await send({"type": "http.response.body", "body": data, "more_body": more})

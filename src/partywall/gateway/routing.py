@@ -1,0 +1,72 @@
+"""Catalog knows a gateway's models by name, and makes a parsed request into a job.
+
+A job's domain is derived here and nowhere else, always under the authenticated tenant's secret.
+"""
+
+import time
+from collections.abc import Mapping
+
+from partywall.errors import RequestError
+from partywall.gateway.apis.api_adapter import ModelCard
+from partywall.gateway.apis.fields import Body
+from partywall.gateway.exchange import Exchange
+from partywall.gateway.tenant_cache import Caller
+from partywall.isolation.domain import Domain, derive_domain, passing_domain
+from partywall.lifecycle.deployment import Deployment
+from partywall.lifecycle.served_model import ServedModel
+from partywall.runtimes.job import Generation, Job
+from partywall.store.tenant_store import Tenant
+
+
+class Catalog:
+    def __init__(self, models: Mapping[str, ServedModel]) -> None:
+        self.models = models
+        self._created = int(time.time())
+
+    def route(self, exchange: Exchange, caller: Caller, body: Body, generation: Generation) -> Job:
+        """Raises RequestError unless the caller may use the model, and it is serving."""
+        request = exchange.request
+        model = self._find(caller.tenant, body.model_name(request.path_params))
+        role = caller.probe.role if caller.probe else model.role
+        if not caller.probe:
+            model.require_serving(role)
+        return Job(
+            id=exchange.request_id,
+            domain=_domain_for(caller.tenant, model, body),
+            model=model.name,
+            role=role,
+            generation=generation,
+            affinity=request.headers.get("x-session-affinity") or body.prompt_cache_key,
+            probe=caller.probe,
+        )
+
+    def deployment_of(self, job: Job) -> Deployment:
+        return self.models[job.model].deployments[job.role]
+
+    def cards(self, tenant: Tenant, name: str | None = None) -> list[ModelCard]:
+        """Of the named model, or else of all that the tenant may use."""
+        names = filter(tenant.may_use, self.models) if name is None else [name]
+        return [self._card(self._find(tenant, one)) for one in names]
+
+    def _card(self, model: ServedModel) -> ModelCard:
+        context = model.deployments[model.role].runtime.status().context
+        return ModelCard(model.name, context, self._created)
+
+    def _find(self, tenant: Tenant, name: str) -> ServedModel:
+        # Another tenant's model is not even known to exist.
+        if name not in self.models or not tenant.may_use(name):
+            raise RequestError(
+                f"There is no model {name[:200]!r}. /v1/models lists those that you can use.",
+                status=404,
+                param="model",
+                code="model_not_found",
+            )
+        return self.models[name]
+
+
+def _domain_for(tenant: Tenant, model: ServedModel, body: Body) -> Domain:
+    if tenant.cache == "off" or (tenant.cache == "user" and not body.end_user):
+        return passing_domain(tenant.name)
+    secret = tenant.cache_secret + str(model.settings.epoch or "").encode()
+    user = body.end_user if tenant.cache == "user" else None
+    return derive_domain(tenant.name, secret, body.cache_salt, user)

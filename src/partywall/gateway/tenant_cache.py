@@ -1,0 +1,116 @@
+"""TenantCache owns the gateway's copy of the tenants and keys, and turns a key into a tenant.
+
+A copy that is not known to be current is never used: it is refreshed, or the request is refused.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from partywall.errors import RequestError
+from partywall.runtimes.job import ProbeRoute
+from partywall.store.database import StoreError
+from partywall.store.tenant_store import Snapshot, Tenant, TenantStore, digest_of
+
+_SECONDS_BETWEEN_POLLS = 0.4
+_SECONDS_TRUSTED = 0.8
+_SECONDS_TO_WAIT = 2.0
+_log = logging.getLogger(__name__)
+
+
+class Caller(NamedTuple):
+    tenant: Tenant
+    probe: ProbeRoute | None = None  # only for the sentinel's own tenants
+
+
+class TenantCache:
+    def __init__(self, tenants: TenantStore, on_change: Callable[[Snapshot], object]) -> None:
+        self._probes: dict[bytes, Caller] = {}  # by their keys' digests
+        self._tenants = tenants
+        self._on_change = on_change
+        self._snapshot = Snapshot(-1, {}, {})
+        self._confirmed = -_SECONDS_TRUSTED
+        self._attempted = -_SECONDS_TRUSTED
+        self._refreshing: asyncio.Task[None] | None = None
+        # Its own thread, so that keys are checked however busy the others are.
+        self._thread = ThreadPoolExecutor(1)
+
+    async def authenticate(self, key: str | None, account: str | None = None) -> Caller:
+        """Raises RequestError. An account is the tenant that the request says it is for."""
+        if not key:
+            raise _unauthorized("No API key was given. Send it as `Authorization: Bearer pw_...`.")
+        digest = digest_of(key)
+        caller = self._probes.get(digest) or Caller(await self._tenant_with(digest))
+        if account not in (None, caller.tenant.name):
+            # The same words whether or not that account exists.
+            message = (
+                f"This key is for the account {caller.tenant.name}, and the path names another."
+            )
+            raise RequestError(message, status=403, code="wrong_account")
+        return caller
+
+    @contextmanager
+    def accepting(self, key: str, probe: Caller) -> Iterator[None]:
+        """Lets in one of the sentinel's tenants, which exist only in this gateway's memory."""
+        self._probes[digest_of(key)] = probe
+        try:
+            yield
+        finally:
+            del self._probes[digest_of(key)]
+
+    async def _tenant_with(self, digest: bytes) -> Tenant:
+        # An unknown key may have been made a moment ago.
+        known = digest in self._snapshot.tenant_by_digest
+        if not await self.is_current(within=_SECONDS_TRUSTED if known else 0):
+            raise RequestError(
+                "Keys cannot be checked at the moment.", status=503, code="store_unavailable"
+            )
+        if (tenant := self._snapshot.tenant_by_digest.get(digest)) is None:
+            raise _unauthorized("This API key is not valid.")
+        return tenant
+
+    async def is_current(self, within: float = _SECONDS_TRUSTED) -> bool:
+        """Whether the copy was right at most this many seconds ago, after a refresh if need be."""
+        since = time.monotonic() - within
+        if self._confirmed < since:
+            # A database that hangs is as good as gone.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SECONDS_TO_WAIT):
+                    # One attempt answers everyone who was waiting before it began.
+                    while self._attempted < since:
+                        if self._refreshing is None or self._refreshing.done():
+                            self._refreshing = asyncio.create_task(self._refresh())
+                        await asyncio.shield(self._refreshing)
+        return self._confirmed >= since
+
+    async def keep_current(self) -> None:
+        while True:
+            await self.is_current(within=0)
+            await asyncio.sleep(_SECONDS_BETWEEN_POLLS)
+
+    async def _refresh(self) -> None:
+        began = time.monotonic()
+        try:
+            snapshot = await asyncio.wrap_future(self._thread.submit(self._read_if_changed))
+        except StoreError as error:
+            if self._attempted == self._confirmed:
+                _log.error("requests are refused until this is mended: %s", error)
+        else:
+            if snapshot is not None:
+                # First, so that a change which could not be obeyed is tried again.
+                self._on_change(snapshot)
+                self._snapshot = snapshot
+            self._confirmed = began
+        self._attempted = began
+
+    def _read_if_changed(self) -> Snapshot | None:
+        changed = self._tenants.revision() != self._snapshot.revision
+        return self._tenants.snapshot() if changed else None
+
+
+def _unauthorized(message: str) -> RequestError:
+    return RequestError(message, status=401, code="invalid_api_key")

@@ -1,1 +1,0 @@
-"""The routes of Workers AI's REST API."""

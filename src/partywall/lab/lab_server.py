@@ -1,0 +1,76 @@
+"""Assembles a throwaway server around a fault. It listens on loopback only, and keeps nothing."""
+
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from partywall.assembly import ModelLoader
+from partywall.config import Config, EmbeddedConfig, ReplaySetting
+from partywall.lab.fault import Fault
+from partywall.lifecycle.deployment import Deployment
+from partywall.lifecycle.served_model import ServedModel
+from partywall.listeners import bind, listen, url_of
+from partywall.runtimes.embedded.embedded_runtime import EmbeddedRuntime
+from partywall.runtimes.embedded.loading import LoadedModel, this_host
+from partywall.server import Server
+from partywall.store.store import Store, open_store
+from partywall.verification.exact_replay import ExactReplay
+
+CONTEXT = 2048
+_CACHE_MB = 256
+
+
+@dataclass(frozen=True)
+class Lab:
+    server: Server
+    listener: socket.socket
+    store: Store
+    keys: dict[str, str]
+    model: ServedModel  # whose primary has the fault
+    pages: int  # in that one's cache
+
+    @property
+    def base_url(self) -> str:
+        return f"{url_of(self.listener)}/v1"
+
+
+def faulty_deployment(
+    name: str, sound: LoadedModel, fault: Fault, replay: ReplaySetting
+) -> Deployment:
+    """Replay shares only the weights with what is planted, as it would with a real fault."""
+    loaded = replace(sound, scheduler=fault.in_engine(sound))
+    runtime = EmbeddedRuntime(name, loaded)
+    pool = loaded.scheduler.pool
+    return Deployment(
+        name, "primary", fault.in_runtime(runtime), ExactReplay(runtime), replay, pool
+    )
+
+
+@contextmanager
+def open_lab(
+    fault: Fault, model: str, port: int, replay: float = 0, *, with_others: bool = False
+) -> Iterator[Lab]:
+    """The sentinel is off. `with_others` adds a sound fallback, and a sound second model."""
+    with (
+        bind("127.0.0.1", port) as listener,
+        tempfile.TemporaryDirectory() as data,
+        open_store(Path(data)) as store,
+    ):
+        keys = {name: store.tenants.add(name).secret for name in ("victim", "bystander")}
+        loader = ModelLoader(store, this_host())
+        loaded = loader.load(model, EmbeddedConfig(context=CONTEXT, cache_mb=_CACHE_MB))
+        deployments = [faulty_deployment(model, loaded, fault, replay)]
+        others = {}
+        if with_others:
+            # A short context keeps their probes short.
+            sound = EmbeddedConfig(source=model, context=CONTEXT // 4, cache_mb=_CACHE_MB)
+            deployments.append(loader.deployment(model, "fallback", sound))
+            others = loader.models({"other": sound})
+        faulty = ServedModel(model, deployments)
+        config = Config.model_validate({"sentinel": 0})
+        server = Server(store, {model: faulty, **others}, config, listener, None, fault.in_gateway)
+        listen(listener)
+        yield Lab(server, listener, store, keys, faulty, loaded.plan.pages)

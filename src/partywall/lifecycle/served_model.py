@@ -1,0 +1,115 @@
+"""ServedModel is the one owner of a model's state on a gateway.
+
+It is told of findings and of the store's settings, moves each deployment by the table in
+transitions.py, and returns the effects for watch/containment.py to carry out. Everything else only
+asks it who may serve.
+"""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Literal
+
+from partywall.errors import RequestError
+from partywall.json_values import Json
+from partywall.lifecycle.deployment import Deployment, Finding
+from partywall.lifecycle.transitions import Effect, State, Trigger, transition
+from partywall.runtimes.protocol import Health
+from partywall.store.model_store import ModelSettings
+
+# Health and quarantine together, as operators and tenants see them.
+Availability = Health | Literal["quarantined"]
+Effects = list[tuple[Deployment, Effect]]
+
+
+class ServedModel:
+    def __init__(self, name: str, deployments: Iterable[Deployment]) -> None:
+        self.name = name
+        self.deployments = {deployment.role: deployment for deployment in deployments}
+        self._states = dict.fromkeys(self.deployments, State.ACTIVE)
+        self._settings: ModelSettings | None = None
+        self._retest: str | None = None  # the latest that was asked of this gateway
+        self._retest_problem: str | None = None
+
+    # What changes the state.
+
+    def on_finding(self, finding: Finding) -> Effects:
+        role = finding.target.deployment.role
+        if self._states[role] is State.RETESTING:
+            self._retest_problem = f"{finding.detector}: {finding.summary}"
+        return self._move(role, Trigger.FINDING)
+
+    def on_settings(self, settings: ModelSettings) -> Effects:
+        # A retest that was asked for before this gateway started has nobody waiting for it.
+        before = self._settings or settings
+        self._settings = settings
+        effects = []
+        for role in self.deployments:
+            stopped = role in settings.quarantined
+            trigger = Trigger.STORE_SAYS_QUARANTINED if stopped else Trigger.STORE_SAYS_ACTIVE
+            effects += self._move(role, trigger)
+        if settings.retest not in (None, before.retest):
+            self._retest = settings.retest
+            self._retest_problem = None
+            for role in self.deployments:
+                effects += self._move(role, Trigger.RETEST_ASKED)
+        return effects
+
+    def on_retest_ended(self, role: str, problem: str | None) -> Effects:
+        self._retest_problem = self._retest_problem or problem
+        return self._move(role, Trigger.RETEST_ENDED)
+
+    def _move(self, role: str, trigger: Trigger) -> Effects:
+        self._states[role], effects = transition(self._states[role], trigger)
+        return [(self.deployments[role], effect) for effect in effects]
+
+    # What only reads it.
+
+    @property
+    def settings(self) -> ModelSettings:
+        return self._settings or ModelSettings(self.name)
+
+    def state_of(self, role: str) -> State:
+        return self._states[role]
+
+    def availability_of(self, role: str) -> Availability:
+        active = self._states[role] is State.ACTIVE
+        return self.deployments[role].runtime.health if active else "quarantined"
+
+    @property
+    def role(self) -> str:
+        """Who gets new jobs. Those under way end where they began."""
+        preferred = self.settings.preferred
+        first, *others = sorted(self.deployments, key=lambda role: role != preferred)
+        if not others or self.availability_of(first) in ("starting", "serving"):
+            return first
+        return next((role for role in others if self.availability_of(role) == "serving"), first)
+
+    @property
+    def availability(self) -> Availability:
+        return self.availability_of(self.role)
+
+    def require_serving(self, role: str) -> None:
+        if (availability := self.availability_of(role)) != "serving":
+            message = f"The model {self.name!r} is not serving: it is {availability}."
+            raise RequestError(message, status=503, code="model_unavailable")
+
+    def require_active(self, role: str) -> None:
+        """For a job that is under way, which only a quarantine ends."""
+        if self._states[role] is not State.ACTIVE:
+            self.require_serving(role)
+
+    def describe(self) -> Json:
+        """As `model list --json` shows it. A restore reads the retest's result from here."""
+        statuses = {
+            role: asdict(deployment.runtime.status()) | {"state": self.availability_of(role)}
+            for role, deployment in self.deployments.items()
+        }
+        probing = {State.RETESTING, State.RELAPSED} & set(self._states.values())
+        retest = {"token": self._retest, "problem": self._retest_problem}
+        return {
+            "name": self.name,
+            **statuses[self.role],
+            "role": self.role,
+            "roles": statuses,
+            "retest": retest if self._retest and not probing else None,
+        }

@@ -1,0 +1,65 @@
+"""Every way in which a deployment enters or leaves quarantine, as one table. It does no I/O.
+
+Two things put a deployment in: a finding on this gateway, or the store, where an operator or
+another gateway has recorded a quarantine. Only the store lets it out, and `AdminService.restore`
+changes the store only after every gateway's retest has passed.
+
+Whether a runtime is *able* to serve is its health, which is not in this table. A deployment serves
+when it is both healthy and ACTIVE.
+"""
+
+from enum import Enum, auto
+
+
+class State(Enum):
+    ACTIVE = auto()
+    TRIPPED = auto()  # quarantined on this gateway, and not yet seen to be so in the store
+    QUARANTINED = auto()
+    RETESTING = auto()  # quarantined, while probes look for the fault
+    RELAPSED = auto()  # as RETESTING, but they have found it
+
+
+class Trigger(Enum):
+    FINDING = auto()  # from a runtime's own checks, a verifier or the sentinel
+    STORE_SAYS_QUARANTINED = auto()
+    STORE_SAYS_ACTIVE = auto()
+    RETEST_ASKED = auto()
+    RETEST_ENDED = auto()
+
+
+class Effect(Enum):
+    WIPE = auto()  # end the runtime's jobs, and erase its cache
+    OPEN_INCIDENT = auto()  # save the quarantine, alert, and probe every other deployment
+    START_RETEST = auto()  # in place of any that is under way
+
+
+# A pair that is not listed changes nothing.
+TRANSITIONS: dict[State, dict[Trigger, tuple[State, list[Effect]]]] = {
+    State.ACTIVE: {
+        Trigger.FINDING: (State.TRIPPED, [Effect.WIPE, Effect.OPEN_INCIDENT]),
+        Trigger.STORE_SAYS_QUARANTINED: (State.QUARANTINED, [Effect.WIPE]),
+    },
+    # A store that says "active" has only not heard yet.
+    State.TRIPPED: {
+        Trigger.STORE_SAYS_QUARANTINED: (State.QUARANTINED, []),
+    },
+    State.QUARANTINED: {
+        Trigger.RETEST_ASKED: (State.RETESTING, [Effect.START_RETEST]),
+        Trigger.STORE_SAYS_ACTIVE: (State.ACTIVE, []),
+    },
+    State.RETESTING: {
+        Trigger.FINDING: (State.RELAPSED, []),
+        Trigger.RETEST_ASKED: (State.RETESTING, [Effect.START_RETEST]),
+        Trigger.RETEST_ENDED: (State.QUARANTINED, []),
+        Trigger.STORE_SAYS_ACTIVE: (State.ACTIVE, []),
+    },
+    State.RELAPSED: {
+        Trigger.RETEST_ASKED: (State.RETESTING, [Effect.START_RETEST]),
+        Trigger.RETEST_ENDED: (State.QUARANTINED, []),
+        Trigger.STORE_SAYS_ACTIVE: (State.ACTIVE, []),
+    },
+}
+
+
+def transition(state: State, trigger: Trigger) -> tuple[State, list[Effect]]:
+    return TRANSITIONS[state].get(trigger, (state, []))

@@ -1,0 +1,41 @@
+"""The four things that can be added without touching the request path, one line for each.
+
+Each is named as "module:object" and imported when it is first needed, so that this module depends
+on nothing. docs/architecture.md has an example of each kind.
+"""
+
+# In the order in which their routes are matched.
+APIS = [
+    "partywall.gateway.apis.openai:API",
+    "partywall.gateway.apis.workers_ai:API",
+]
+
+# Upstream engines, by the name that `runtime` has in partywall.toml.
+ENGINES = {
+    "sglang": "partywall.runtimes.upstream.engines.sglang:Sglang",
+    "vllm": "partywall.runtimes.upstream.engines.vllm:Vllm",
+    "llamacpp": "partywall.runtimes.upstream.engines.llamacpp:LlamaCpp",
+}
+
+# By the `model_type` in a checkpoint's config.json. Each class has its architecture's name.
+MODEL_FAMILIES = {
+    "llama": "partywall.engine.families.llama:LlamaForCausalLM",
+    "qwen2": "partywall.engine.families.qwen:Qwen2ForCausalLM",
+    "qwen3": "partywall.engine.families.qwen:Qwen3ForCausalLM",
+}
+
+# In the order in which an audit runs them.
+PROBES = [
+    "partywall.audit.probes.shared_cache:SharedCacheProbe",
+    "partywall.audit.probes.residue:ResidueProbe",
+    "partywall.audit.probes.influence:InfluenceProbe",
+    "partywall.audit.probes.crosstalk:CrosstalkProbe",
+    "partywall.audit.probes.response_cache:ResponseCacheProbe",
+    "partywall.audit.probes.error_echo:ErrorEchoProbe",
+    "partywall.audit.probes.stored:StoredProbe",
+    # After the others that are on by default, since it may use up the budget.
+    "partywall.audit.probes.length:LengthProbe",
+    "partywall.audit.probes.own_server:StatusRoutesProbe",
+    "partywall.audit.probes.own_server:DuplicateIdsProbe",
+    "partywall.audit.probes.own_server:PressureProbe",
+]

@@ -1,0 +1,111 @@
+"""What a runtime says as it runs a job. These immutable events are all that ever comes back.
+
+The order is: SentTo, for each upstream replica that is tried; PromptCounted; any number of Deltas;
+and, if the job succeeds, Usage.
+"""
+
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from partywall.engine.sampling_params import FinishReason
+from partywall.json_values import Json
+
+
+@dataclass(frozen=True, slots=True)
+class SentTo:
+    """From here on, this replica may have seen the prompt."""
+
+    replica: str
+
+
+@dataclass(frozen=True, slots=True)
+class PromptCounted:
+    """What the prompts cost if the caller now leaves. Upstream, it may be an estimate."""
+
+    tokens: int
+
+
+class Candidate(NamedTuple):
+    spelling: bytes
+    logprob: float
+
+
+class TokenLogprobs(NamedTuple):
+    spelling: bytes
+    logprob: float | None  # None for the first token of an echoed prompt
+    top: list[Candidate]
+
+
+class ToolCall(NamedTuple):
+    """More of one call. Only its first piece has the name."""
+
+    number: int
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """More of one choice. Its last delta has a finish reason."""
+
+    index: int
+    text: str = field(default="", repr=False)
+    logprobs: list[TokenLogprobs] = field(default_factory=list, repr=False)
+    finish: FinishReason | None = None
+    reasoning: str = field(default="", repr=False)
+    calls: list[ToolCall] = field(default_factory=list, repr=False)
+    token_count: int = 0  # upstream, each piece of a stream is taken for one token
+    # Only from the embedded engine. The digest is of all the choice's logits so far.
+    tokens: list[int] = field(default_factory=list, repr=False)
+    digest: bytes = field(default=b"", repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """The tokens that a job took."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int | None = 0  # None: the engine does not say
+    reasoning_tokens: int = 0
+    receipt: Json | None = field(default=None, repr=False)
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+Event = SentTo | PromptCounted | Delta | Usage
+Events = AsyncGenerator[Event, None]
+
+
+def join_deltas(deltas: Sequence[Delta]) -> Delta:
+    """Of one choice."""
+    if len(deltas) == 1 and not deltas[0].calls:
+        return deltas[0]
+    return Delta(
+        index=deltas[0].index,
+        text="".join(delta.text for delta in deltas),
+        logprobs=[entry for delta in deltas for entry in delta.logprobs],
+        finish=deltas[-1].finish,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        calls=_join_calls(call for delta in deltas for call in delta.calls),
+        token_count=sum(delta.token_count for delta in deltas),
+        tokens=[token for delta in deltas for token in delta.tokens],
+        digest=deltas[-1].digest,
+    )
+
+
+def _join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
+    calls: dict[int, list[ToolCall]] = {}
+    for piece in pieces:
+        calls.setdefault(piece.number, []).append(piece)
+    return [p[0]._replace(arguments="".join(c.arguments for c in p)) for p in calls.values()]
+
+
+def join_by_choice(deltas: Iterable[Delta]) -> dict[int, Delta]:
+    parts: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        parts.setdefault(delta.index, []).append(delta)
+    return {index: join_deltas(parts[index]) for index in sorted(parts)}

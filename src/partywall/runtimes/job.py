@@ -1,0 +1,80 @@
+"""A job is one request, in no API's words. It never changes: what came of it is its Outcome.
+
+Its generation is what the caller chose, as an API parsed it. The gateway adds the rest, so no API
+can choose a tenant or a domain.
+"""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime
+from typing import Any, NamedTuple
+
+from partywall.engine.sampling_params import SamplingParams
+from partywall.isolation.domain import Domain
+from partywall.runtimes.output_format import OutputFormat
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """A message has `role` and `content`, and perhaps `name`, `tool_calls` or `tool_call_id`."""
+
+    messages: Sequence[Mapping[str, Any]] = field(repr=False)
+    output_format: OutputFormat = field(default_factory=OutputFormat)
+    effort: str | None = None  # of reasoning
+
+
+Prompt = Chat | str | list[int]
+
+
+def param_of(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, Chat) else "prompt"
+
+
+def output_format_of(prompt: Prompt) -> OutputFormat:
+    return prompt.output_format if isinstance(prompt, Chat) else OutputFormat()
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """All that may shape a reply, beside the model. Choice `c` of prompt `p` is `p * n + c`."""
+
+    prompts: Sequence[Prompt] = field(repr=False)
+    n: int  # choices for each prompt
+    sampling: SamplingParams
+    stream: bool = False
+    # For a caller who gave none. It is short enough for JavaScript to keep.
+    drawn_seed: int = field(default_factory=lambda: secrets.randbits(53), compare=False, repr=False)
+    # A chat template may print it.
+    today: date = field(default_factory=lambda: datetime.now(UTC).date(), compare=False)
+
+    @property
+    def seed(self) -> int:
+        return self.drawn_seed if self.sampling.seed is None else self.sampling.seed
+
+    @property
+    def choice_count(self) -> int:
+        return len(self.prompts) * self.n
+
+
+class ProbeRoute(NamedTuple):
+    """Marks a job as the sentinel's, and aims it at one replica, even a quarantined one."""
+
+    role: str
+    replica: str | None
+    verify_all: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    id: str
+    domain: Domain
+    model: str
+    role: str  # which of the model's deployments runs it
+    generation: Generation
+    affinity: str = field(default="", repr=False)  # within a domain, equal ones share a replica
+    probe: ProbeRoute | None = None
+
+    @property
+    def tenant(self) -> str:
+        return self.domain.tenant

@@ -1,0 +1,132 @@
+"""EngineAdapter holds all that differs from one upstream engine to the next.
+
+An adapter only describes its engine. Admission believes none of it without a test.
+"""
+
+import hmac
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from partywall.isolation.domain import Domain
+from partywall.json_values import Json, at, count, items
+from partywall.runtimes.job import Chat
+from partywall.runtimes.upstream.engine_client import EngineClient, EngineError
+
+PRIVATE_NETWORK = "keep the engine on a network that only gateways can reach"
+
+_BEYOND_ANY_VOCABULARY = 2**22
+_MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id")
+
+
+class RefusalError(Exception):
+    """A replica may not serve. The message names the cause, and the cure."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineFacts:
+    """What an engine says of itself. None: it does not say."""
+
+    advertised: int | None = None  # its context
+    pool: int | None = None  # the tokens that its KV cache holds
+    longest_prompt: int | None = None
+    vocabulary: int | None = None
+    slots: int | None = None  # for an engine that has no salt
+    started: float = 0
+    parses_calls: bool = True
+    warnings: tuple[str, ...] = ()
+    # A reason to refuse that can wait, since a failed probe says more.
+    doubt: str | None = None
+
+
+def chat_fields(chat: Chat, mark: Json | None = None) -> Json:
+    """All that an engine's template is given."""
+    wanted = chat.output_format
+    messages = [{name: m[name] for name in _MESSAGE_FIELDS if name in m} for m in chat.messages]
+    tools = [tool.described() for tool in wanted.tools]
+    for tool, described in zip(wanted.tools, tools, strict=True):
+        if tool.parameters.strict:
+            described["function"]["strict"] = True
+        # The model reads the mark, so it is added only where a grammar will be compiled.
+        if mark and (tool.parameters.strict or wanted.must_call):
+            described["function"]["parameters"] = tool.parameters.document | mark
+    fields = {"messages": messages, "tools": tools, "reasoning_effort": chat.effort}
+    return {name: value for name, value in fields.items() if value}
+
+
+class EngineAdapter(ABC):
+    """The defaults suit an engine that has vLLM's routes and takes `cache_salt`."""
+
+    # The cures that admission offers the operator.
+    to_report_hits: ClassVar[str] = "have it report usage.prompt_tokens_details.cached_tokens"
+    to_cache: ClassVar[str] = "turn its prefix cache on"
+    to_keep_apart: ClassVar[str] = "use a version that honours cache_salt"
+    to_refuse_long_prompts: ClassVar[str] = "stop it from cutting prompts short"
+
+    health_route: ClassVar[str] = "/health"
+    seconds_between_identities: ClassVar[float] = 5
+    all_tokens: ClassVar[int] = -1  # as top_k
+    repetition_field: ClassVar[str] = "repetition_penalty"
+    keep_alive: ClassVar[bool] = True
+    id_field: ClassVar[str | None] = None
+
+    def __init__(self, client: EngineClient) -> None:
+        self.client = client
+
+    @abstractmethod
+    async def identity(self) -> str | None:
+        """Something that changes when the engine restarts. With None, any lost connection does."""
+
+    @abstractmethod
+    async def inspect(self, listing: Json) -> EngineFacts:
+        """Given the model's entry in /v1/models. May raise RefusalError."""
+
+    def partition(self, domain: Domain) -> Json:
+        """The fields that keep this domain's cache apart."""
+        # Hex suits every engine, and a hash keeps the domain's own digest from its logs.
+        return {"cache_salt": hmac.new(domain.digest, b"upstream", "sha256").hexdigest()}
+
+    def grammar_mark(self, domain: Domain) -> Json:
+        """Engines cache grammars by their text and not by salt, so each domain's must differ."""
+        return {"$comment": hmac.new(domain.digest, b"grammar", "sha256").hexdigest()[:16]}
+
+    async def find_model(self, wanted: str | None) -> Json:
+        listing = items(at(await self.client.json("/v1/models"), "data"))
+        listed = [model for model in listing if type(at(model, "id")) is str]
+        matching: list[Json] = [model for model in listed if wanted in (None, model["id"])]
+        if len(matching) != 1:
+            names = ", ".join(repr(model["id"][:100]) for model in listed[:5]) or "no model"
+            raise RefusalError(f"it lists {names}; set upstream_model to the one to serve")
+        return matching[0]
+
+    async def count_tokens(self, model: str, prompt: Chat | str) -> int:
+        given = chat_fields(prompt) if isinstance(prompt, Chat) else {"prompt": prompt}
+        reply = await self.client.json("/tokenize", {"model": model, **given})
+        if (tokens := count(at(reply, "count"))) is None:
+            raise EngineError("/tokenize gave no count")
+        return tokens
+
+    async def vocabulary(self, model: str) -> int | None:
+        """Found through the tokenizer alone: an id that is too large can kill SGLang."""
+        known = 0
+        unknown = _BEYOND_ANY_VOCABULARY
+        if await self._spells(model, unknown) or not await self._spells(model, 100):
+            return None
+        while unknown - known > 1:
+            middle = (known + unknown) // 2
+            if await self._spells(model, middle):
+                known = middle
+            else:
+                unknown = middle
+        return unknown
+
+    async def warn_of_open_routes(self, routes: dict[str, object], cure: str) -> list[str]:
+        """Each route has the body to post to it, or None for a GET."""
+        is_open = self.client.answers_without_a_key
+        found = [route for route, body in routes.items() if await is_open(route, body)]
+        return [f"{', '.join(found)} can be used with no key: {cure}"] if found else []
+
+    async def _spells(self, model: str, token: int) -> bool:
+        body = {"model": model, "tokens": [token], "skip_special_tokens": False}
+        reply = await self.client.optional_json("/detokenize", body)
+        return bool(at(reply, "text") or at(reply, "prompt"))

@@ -1,0 +1,62 @@
+"""llama.cpp's server. It has no salt, so slots.py keeps domains apart."""
+
+import hashlib
+
+from partywall.isolation.domain import Domain
+from partywall.json_values import Json, at, count
+from partywall.runtimes.job import Chat
+from partywall.runtimes.upstream.engine_client import EngineError
+from partywall.runtimes.upstream.engines.engine_adapter import (
+    EngineAdapter,
+    EngineFacts,
+    RefusalError,
+    chat_fields,
+)
+
+
+class LlamaCpp(EngineAdapter):
+    to_report_hits = "upgrade it to a build that reports cached_tokens"
+    to_cache = "start it with --cache-ram 0 --no-kv-unified"
+    to_keep_apart = "start it with --cache-ram 0"
+    to_refuse_long_prompts = "start it without --context-shift"
+    seconds_between_identities = 0  # it can restart in a second
+    all_tokens = 0
+    repetition_field = "repeat_penalty"
+    keep_alive = False  # some builds drop the connection after a stream, without saying so
+
+    async def identity(self) -> str | None:
+        # Drawn at random when it starts. In older builds it is a short constant.
+        marker = str(at(await self.client.optional_json("/props"), "media_marker"))
+        return hashlib.sha256(marker.encode()).hexdigest() if len(marker) > 24 else None
+
+    async def inspect(self, listing: Json) -> EngineFacts:
+        props = await self.client.json("/props")
+        if not (slots := count(at(props, "total_slots"))):
+            raise RefusalError("/props gives no slots; point urls at a llama-server with one model")
+        context = count(at(props, "default_generation_settings", "n_ctx"))
+        warnings = []
+        if at(props, "endpoint_slots"):
+            warnings.append("/slots shows every tenant's activity: start it with --no-slots")
+        warnings += await self.warn_of_open_routes({"/props": None}, "start it with --api-key")
+        return EngineFacts(
+            advertised=context,
+            pool=context,
+            vocabulary=count(at(listing, "meta", "n_vocab")),
+            slots=slots,
+            warnings=tuple(warnings),
+        )
+
+    def partition(self, domain: Domain) -> Json:
+        return {}
+
+    def grammar_mark(self, domain: Domain) -> Json:
+        return {}  # it keeps no grammar
+
+    async def count_tokens(self, model: str, prompt: Chat | str) -> int:
+        text: object = prompt
+        if isinstance(prompt, Chat):
+            text = at(await self.client.json("/apply-template", chat_fields(prompt)), "prompt")
+        reply = await self.client.json("/tokenize", {"content": text, "add_special": True})
+        if not isinstance(tokens := at(reply, "tokens"), list):
+            raise EngineError("/tokenize gave no count")
+        return len(tokens)

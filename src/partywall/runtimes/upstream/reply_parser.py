@@ -1,0 +1,187 @@
+"""ReplyParser is the one place where an engine's reply is read, whole or as a stream.
+
+It rebuilds the reply from the fields that are named here, and drops all others. It does no I/O.
+"""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+
+from partywall.engine.sampling_params import FinishReason
+from partywall.json_values import at, count
+from partywall.runtimes.events import Candidate, Delta, TokenLogprobs, ToolCall, Usage
+from partywall.runtimes.job import output_format_of
+from partywall.runtimes.output_format import OutputFormat
+from partywall.runtimes.upstream.described_tools import DescribedCallReader
+from partywall.runtimes.upstream.engine_client import EngineError
+from partywall.runtimes.upstream.forwarding import ChoiceRequest
+
+_FINISHES: dict[str, FinishReason] = {"stop": "stop", "tool_calls": "stop", "length": "length"}
+_IMPOSSIBLE = -9999.0
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(cache_strings="keys")
+
+
+class _Token(_Part):
+    token: str
+    logprob: float | None
+    spelling: list[Annotated[int, Field(ge=0, le=255)]] | None = Field(None, alias="bytes")
+    top_logprobs: list["_Token"] | None = None
+
+    def candidate(self) -> Candidate:
+        spelling = self.token.encode() if self.spelling is None else bytes(self.spelling)
+        return Candidate(spelling, _finite(self.logprob))
+
+
+class _Logprobs(_Part):
+    content: list[_Token] | None = None
+    # The older form, for text completions.
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float | None] | None] | None = None
+
+    def entries(self, most: int) -> list[TokenLogprobs]:
+        pairs = [
+            (one.candidate(), [other.candidate() for other in one.top_logprobs or []])
+            for one in self.content or []
+        ]
+        columns = (self.tokens or [], self.token_logprobs or [], self.top_logprobs or [])
+        for token, logprob, top in zip(*columns, strict=False):
+            others = [
+                Candidate(text.encode(), _finite(value)) for text, value in (top or {}).items()
+            ]
+            pairs.append((Candidate(token.encode(), _finite(logprob)), others))
+        return [
+            TokenLogprobs(*chosen, sorted(others, key=lambda other: -other.logprob)[:most])
+            for chosen, others in pairs
+        ]
+
+
+def _finite(logprob: float | None) -> float:
+    return min(logprob, 0.0) if logprob is not None and logprob > _IMPOSSIBLE else _IMPOSSIBLE
+
+
+class _Function(_Part):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _Call(_Part):
+    index: int | None = None
+    function: _Function = _Function()
+
+
+class _CallNumbering:
+    """Numbers one reply's calls from zero, whatever the engine's own numbers and ids."""
+
+    def __init__(self, output_format: OutputFormat) -> None:
+        self.count = 0
+        self._most = None if output_format.parallel else 1
+        self._numbers: dict[int | None, int] = {}
+
+    def pieces(self, calls: list[_Call]) -> Iterator[ToolCall]:
+        for call in calls:
+            name = call.function.name or ""
+            if name and (call.index is None or call.index not in self._numbers):
+                self._numbers[call.index] = self.count
+                self.count += 1
+            else:
+                name = ""
+            if (number := self._numbers.get(call.index)) is None:
+                raise EngineError("its reply has a call with no name")
+            if number < (self._most or self.count) and (name or call.function.arguments):
+                yield ToolCall(number, name, call.function.arguments or "")
+
+
+class _Message(_Part):
+    tool_calls: list[_Call] | None = None
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class _Choice(_Part):
+    text: str | None = None
+    message: _Message | None = None
+    delta: _Message | None = None
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(_Part):
+    prompt_tokens: NonNegativeInt
+    completion_tokens: NonNegativeInt
+    prompt_tokens_details: Any = None
+    completion_tokens_details: Any = None
+    reasoning_tokens: Any = None  # SGLang's place for it
+
+
+class _Reply(_Part):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    code: Any = None  # SGLang's errors are flat
+
+
+class ReplyParser:
+    """For one choice. Both methods raise EngineError."""
+
+    def __init__(self, request: ChoiceRequest) -> None:
+        self._request = request
+        self._calls = _CallNumbering(output_format_of(request.prompt))
+        described = request.described_tools
+        self._described = DescribedCallReader(described) if described else None
+        self._finish_reason = ""
+        self._usage: _Usage | None = None
+
+    def feed(self, document: bytes | str) -> Delta | None:
+        """Takes a whole body, or one event of a stream. The finish is kept for `finish`."""
+        reply = _parse(document)
+        self._usage = reply.usage or self._usage
+        if not reply.choices:
+            return None
+        choice = reply.choices[0]
+        self._finish_reason = choice.finish_reason or self._finish_reason
+        message = choice.message or choice.delta or _Message()
+        top = self._request.sampling.top_logprobs
+        delta = Delta(
+            index=self._request.index,
+            text=choice.text or message.content or "",
+            logprobs=choice.logprobs.entries(top) if choice.logprobs and top is not None else [],
+            reasoning=message.reasoning_content or message.reasoning or "",
+            calls=list(self._calls.pieces(message.tool_calls or [])),
+            token_count=1,
+        )
+        if not (delta.text or delta.reasoning or delta.logprobs or delta.calls):
+            return None
+        return self._described.read(delta) if self._described else delta
+
+    def finish(self) -> tuple[Delta, Usage]:
+        """Without both a finish reason and the usage, a reply has failed, however it ended."""
+        finish = _FINISHES.get(self._finish_reason)
+        if finish is None or (usage := self._usage) is None:
+            raise EngineError("its reply ended before it was finished")
+        called = self._calls.count and finish == "stop"
+        last = Delta(self._request.index, finish="tool_calls" if called else finish)
+        if self._described:
+            last = self._described.read(last)
+        reasoning = at(usage.completion_tokens_details, "reasoning_tokens")
+        return last, Usage(
+            prompt_tokens=usage.prompt_tokens,
+            completion_tokens=usage.completion_tokens,
+            cached_tokens=count(at(usage.prompt_tokens_details, "cached_tokens")),
+            reasoning_tokens=count(reasoning or usage.reasoning_tokens) or 0,
+        )
+
+
+def _parse(document: bytes | str) -> _Reply:
+    try:
+        reply = _Reply.model_validate_json(document)
+    except ValidationError:
+        raise EngineError("its reply is malformed") from None
+    if reply.error or (reply.choices is None and reply.usage is None):
+        raise EngineError("its reply is an error", count(at(reply.error, "code") or reply.code))
+    return reply

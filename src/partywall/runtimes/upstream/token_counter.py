@@ -1,0 +1,64 @@
+"""Counts a prompt's tokens before it is forwarded. A reply's own count can hide a cut."""
+
+from functools import partial
+
+from partywall.engine.checkpoint import fetch_description
+from partywall.runtimes.chat.prompts import PromptEncoder
+from partywall.runtimes.job import Chat, Prompt, output_format_of, param_of
+from partywall.runtimes.lengths import too_long
+from partywall.runtimes.tenant_executor import TenantExecutor
+from partywall.runtimes.upstream.engine_instance import EngineInstance
+
+# Tokenising this much takes less time than handing it to a thread.
+_CHARACTERS_INLINE = 1000
+_LONGEST_TOKEN = 128
+_AROUND_A_MESSAGE = 32
+
+
+def _texts_of(prompt: Chat | str) -> list[str]:
+    if isinstance(prompt, str):
+        return [prompt]
+    texts = [
+        m["content"] + m.get("name", "") + str(m.get("tool_calls", "")) for m in prompt.messages
+    ]
+    return texts + [str(tool.described()) for tool in prompt.output_format.tools]
+
+
+class TokenCounter:
+    """With the named tokenizer, or else through the engine's own route."""
+
+    def __init__(self, tokenizer: str | None, executor: TenantExecutor) -> None:
+        self._encoder = PromptEncoder(fetch_description(tokenizer, None)) if tokenizer else None
+        self._executor = executor
+
+    async def count(
+        self, engine: EngineInstance, prompt: Prompt, context: int, tenant: str = ""
+    ) -> int:
+        if isinstance(prompt, list):
+            return len(prompt)
+        texts = _texts_of(prompt)
+        characters = sum(map(len, texts))
+        if self._encoder is None:
+            # An engine stalls its other callers while it tokenises megabytes.
+            if characters > context * _LONGEST_TOKEN:
+                raise too_long(context, f"the prompt has {characters} characters", param_of(prompt))
+            return await engine.adapter.count_tokens(engine.model, prompt)
+        count = partial(self._encoder.count_as_other_engines_do, prompt, context)
+        if characters + _AROUND_A_MESSAGE * len(texts) <= _CHARACTERS_INLINE:
+            return count()
+        return await self._executor.run(tenant, count)
+
+    def estimate(self, prompt: Prompt, template_tokens: int, room: int) -> int | None:
+        """Spares a round trip, for a short prompt that would fit even at a token for each byte."""
+        if self._encoder is not None or isinstance(prompt, list) or output_format_of(prompt).tools:
+            return None
+        texts = _texts_of(prompt)
+        size = sum(len(text.encode()) for text in texts)
+        template = template_tokens if isinstance(prompt, Chat) else 0
+        at_most = size + 2 * template + _AROUND_A_MESSAGE * len(texts)
+        return template + size // 4 if size and at_most <= min(room, _CHARACTERS_INLINE) else None
+
+    async def vocabulary(self, engine: EngineInstance) -> int | None:
+        stated = engine.facts.vocabulary or await engine.adapter.vocabulary(engine.model)
+        own = self._encoder.vocabulary if self._encoder else None
+        return min(filter(None, [stated, own]), default=None)

@@ -1,0 +1,234 @@
+"""UpstreamRuntime owns a model's replicas, and runs each job on the one that its domain hashes to.
+
+A job moves to another replica only before its first delta. A prompt that is too long is never
+sent, and a reply to a prompt that the engine cut short is never finished.
+"""
+
+import hashlib
+import logging
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from functools import partial
+
+from partywall.config import UpstreamConfig
+from partywall.engine.schema_sandbox import TOO_HEAVY, is_safe_to_compile
+from partywall.errors import RequestError, SetupError
+from partywall.runtimes.chat.grammar import lark_for, unenforceable
+from partywall.runtimes.chat.reply_reader import Thinking
+from partywall.runtimes.chat.tool_calls import TAGGED
+from partywall.runtimes.events import Delta, Events, PromptCounted, SentTo, Usage
+from partywall.runtimes.in_flight import InFlight
+from partywall.runtimes.job import Chat, Job, Prompt, output_format_of, param_of
+from partywall.runtimes.lengths import check_token_ids, completion_budget, too_long
+from partywall.runtimes.output_format import OutputFormat
+from partywall.runtimes.protocol import CachePolicy, Health, OnViolation, RuntimeStatus
+from partywall.runtimes.tenant_executor import TenantExecutor
+from partywall.runtimes.upstream.admission import MOST_MISCOUNT
+from partywall.runtimes.upstream.described_tools import without_tools
+from partywall.runtimes.upstream.engine_client import ConnectionLostError, EngineError
+from partywall.runtimes.upstream.engine_instance import AdmittedEngine, ChoiceEnd
+from partywall.runtimes.upstream.forwarding import ChoiceRequest
+from partywall.runtimes.upstream.merging import merged
+from partywall.runtimes.upstream.replica import Replica
+from partywall.runtimes.upstream.replica_lease import LeaseStore
+from partywall.runtimes.upstream.token_counter import TokenCounter
+from partywall.supervisor import Supervisor
+
+# A request that kills one engine must not be shown to them all.
+_MOST_DELIVERIES = 2
+_MOST_UNTRIED_REFERENCES = 64
+_log = logging.getLogger(__name__)
+
+
+class UpstreamRuntime:
+    def __init__(self, config: UpstreamConfig, leases: LeaseStore) -> None:
+        self._config = config
+        self._leases = leases
+        self._key = _key_of(config)
+        self._executor = TenantExecutor(share=1)  # the engines do not need this machine's cores
+        self._counter = TokenCounter(config.tokenizer, self._executor)
+        self._replicas: list[Replica] = []
+        self._in_flight = InFlight()
+
+    @asynccontextmanager
+    async def running(self, tasks: Supervisor, on_violation: OnViolation) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for url in self._config.urls:
+                replica = Replica(url, self._config, self._key, self._counter, self._leases, tasks)
+                stack.push_async_callback(replica.close)
+                self._replicas.append(replica)
+            yield
+
+    async def generate(self, job: Job) -> Events:
+        await self._refuse_what_engines_cannot_take(job)
+        begun = False
+        deliveries = 0
+        with self._in_flight.counting(job.tenant, job.generation.choice_count):
+            for replica, engine in self._serving_replicas_for(job):
+                yield SentTo(replica.url)
+                try:
+                    requests = await self._requests_for(job, engine)
+                    yield PromptCounted(sum(r.prompt_tokens for r in requests if not r.choice))
+                    ends = []
+                    streams = [engine.instance.complete(job.domain, one) for one in requests]
+                    async with aclosing(merged(streams)) as pieces:
+                        async for piece in pieces:
+                            if isinstance(piece, ChoiceEnd):
+                                await self._require_whole_prompt(job, engine, piece)
+                                ends.append(piece)
+                            begun = True
+                            yield piece if isinstance(piece, Delta) else piece.rest
+                    yield _total_usage(ends)
+                    return
+                except ConnectionLostError as error:
+                    replica.lose(error)
+                    deliveries += not error.never_sent
+                except EngineError as error:
+                    if error.is_refusal and not begun:
+                        message = "The engine refused this request."
+                        raise RequestError(message, code="engine_refused") from None
+                    _log.error("%s failed a request: %s", replica.url, error)
+                    deliveries += 1
+                if begun or deliveries == _MOST_DELIVERIES:
+                    break
+        message = "The engine failed during this request. Send it again."
+        raise RequestError(message, status=503, code="engine_error")
+
+    @property
+    def health(self) -> Health:
+        if any(replica.engine for replica in self._replicas):
+            return "serving"
+        states = {replica.status().state for replica in self._replicas}
+        return "starting" if "starting" in states or not states else "refused"
+
+    def status(self) -> RuntimeStatus:
+        replicas = [replica.status() for replica in self._replicas]
+        causes = dict.fromkeys(replica.cause for replica in replicas if replica.cause)
+        cause = "; ".join(causes) if self.health == "refused" else None
+        return RuntimeStatus(self._config.runtime, self.health, self._context(), cause, replicas)
+
+    def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None:
+        """A purge changes the domain, and with it the salt. Engines have nothing to be told."""
+
+    def wipe(self) -> None:
+        """No engine can. A quarantine changes every domain instead, and so every salt."""
+
+    def _context(self) -> int:
+        engines = filter(None, (replica.engine for replica in self._replicas))
+        return min((engine.context for engine in engines), default=self._config.context or 0)
+
+    def _serving_replicas_for(self, job: Job) -> Iterator[tuple[Replica, AdmittedEngine]]:
+        """In the same order on every gateway. A replica that goes moves only its own domains."""
+        key = job.domain.digest + job.affinity.encode()
+
+        def rank(replica: Replica) -> bytes:
+            return hashlib.sha256(key + replica.url.encode()).digest()
+
+        for replica in sorted(self._replicas, key=rank):
+            aimed_elsewhere = job.probe and job.probe.replica != replica.url
+            if not aimed_elsewhere and (engine := replica.engine):
+                yield replica, engine
+
+    async def _requests_for(self, job: Job, engine: AdmittedEngine) -> list[ChoiceRequest]:
+        """Raises RequestError for a prompt that does not fit."""
+        generation = job.generation
+        sampling = generation.sampling
+        context = self._context()
+        room = context - (sampling.max_tokens or context)
+        _check_ids(sampling.logit_bias, engine, "logit_bias")
+        requests: list[ChoiceRequest] = []
+        for prompt in generation.prompts:
+            described = None
+            if isinstance(prompt, Chat) and not engine.takes_tools:
+                described = prompt.output_format if prompt.output_format.tools else None
+                prompt = without_tools(prompt)
+            estimate = self._counter.estimate(prompt, engine.template_tokens, room)
+            tokens = estimate or await self._count(job, engine, prompt)
+            budget = completion_budget(tokens, sampling.max_tokens, context, param_of(prompt))
+            for choice in range(generation.n):
+                request = ChoiceRequest(
+                    prompt=prompt,
+                    sampling=sampling,
+                    max_tokens=budget,
+                    stream=generation.stream,
+                    choice=choice,
+                    index=len(requests),
+                    prompt_tokens=tokens,
+                    described_tools=described,
+                )
+                requests.append(request)
+        return requests
+
+    async def _count(self, job: Job, engine: AdmittedEngine, prompt: Prompt) -> int:
+        if isinstance(prompt, list):
+            _check_ids(prompt, engine, "prompt")
+        if not prompt:
+            return 0
+        context = self._context()
+        tokens = await self._counter.count(engine.instance, prompt, context, job.tenant)
+        longest = engine.instance.facts.longest_prompt
+        if longest and longest < tokens < context:
+            count = f"a prompt may have only {longest}, and this one has {tokens}"
+            raise too_long(context, count, param_of(prompt))
+        return tokens
+
+    async def _require_whole_prompt(self, job: Job, engine: AdmittedEngine, end: ChoiceEnd) -> None:
+        read = end.usage.prompt_tokens
+        if _far_short(read, end.request.prompt_tokens):
+            # That figure may have been only an estimate.
+            tokens = await self._count(job, engine, end.request.prompt)
+            if _far_short(read, tokens):
+                raise EngineError(f"it read only {read} tokens of {tokens}")
+
+    async def _refuse_what_engines_cannot_take(self, job: Job) -> None:
+        sampling = job.generation.sampling
+        if sampling.echo:
+            message = "`echo` is not supported by this model."
+            raise RequestError(message, param="echo", code="unsupported_parameter")
+        if sampling.max_tokens == 0:
+            message = "`max_tokens` must be at least 1 for this model."
+            raise RequestError(message, param="max_tokens")
+        # A chat is its request's only prompt.
+        if wanted := output_format_of(job.generation.prompts[0]):
+            await self._executor.run(job.tenant, partial(_refuse_what_may_kill_an_engine, wanted))
+
+
+def _total_usage(ends: list[ChoiceEnd]) -> Usage:
+    # A prompt is counted once, however many choices it has.
+    firsts = [end.usage for end in ends if not end.request.choice]
+    return Usage(
+        prompt_tokens=sum(usage.prompt_tokens for usage in firsts),
+        completion_tokens=sum(end.usage.completion_tokens for end in ends),
+        cached_tokens=sum(usage.cached_tokens or 0 for usage in firsts),
+        reasoning_tokens=sum(end.usage.reasoning_tokens for end in ends),
+    )
+
+
+def _far_short(read: int, tokens: int) -> bool:
+    return read < 0.9 * tokens - MOST_MISCOUNT
+
+
+def _check_ids(tokens: Mapping[int, float] | list[int], engine: AdmittedEngine, param: str) -> None:
+    if tokens and engine.vocabulary is None:
+        message = f"Token ids in `{param}` are not supported: this model's vocabulary is not known."
+        raise RequestError(message, param=param, code="unsupported_parameter")
+    check_token_ids(tokens, engine.vocabulary or 0, param)
+
+
+def _refuse_what_may_kill_an_engine(wanted: OutputFormat) -> None:
+    """Their compilers recurse as llguidance does. Few references make no long chain."""
+    lark = lark_for(wanted, TAGGED, Thinking.NEVER)
+    doubtful = lark.count('"$ref"') > _MOST_UNTRIED_REFERENCES or "patternProperties" in lark
+    if doubtful and not is_safe_to_compile(lark):
+        raise unenforceable(wanted, TOO_HEAVY)
+
+
+def _key_of(config: UpstreamConfig) -> str | None:
+    if config.api_key_env is None:
+        return None
+    key = os.environ.get(config.api_key_env, "").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        # Its value is not shown, in case it is the key itself.
+        raise SetupError(f"the variable that api_key_env names for {config.urls[0]} holds no key")
+    return key

@@ -1,0 +1,166 @@
+"""However a job ends, it is recorded once, charged once, and gives its quota back.
+
+The runtime is scripted, since a real one does not fail or stall at a chosen event.
+"""
+
+import asyncio
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+
+from partywall.engine.sampling_params import SamplingParams
+from partywall.errors import RequestError
+from partywall.lifecycle.deployment import Deployment
+from partywall.runtimes.events import Delta, PromptCounted, SentTo, Usage
+from partywall.runtimes.job import Generation
+from partywall.store.database import StoreError
+from partywall.store.model_store import ModelSettings
+from partywall.verification.verifier import CheckResult
+from tests.support.pipeline import pipeline_around
+
+STALL = "stall"
+QUARANTINE = "quarantine"
+BEGUN = [SentTo("one"), SentTo("two"), PromptCounted(9), Delta(0, "a", token_count=1)]
+WHOLE = [*BEGUN, Delta(0, "b", finish="stop", token_count=1), Usage(10, 2, 4)]
+
+
+class Scripted:
+    health = "serving"
+
+    def __init__(self, script):
+        self.script = script
+        self.stalled = asyncio.Event()
+        self.open_runs = 0
+
+    def running(self, tasks, on_violation):
+        return nullcontext()
+
+    async def generate(self, job):
+        self.open_runs += 1
+        try:
+            for step in self.script:
+                if isinstance(step, Exception):
+                    raise step
+                if step == STALL:
+                    self.stalled.set()
+                    await asyncio.Future()
+                elif step == QUARANTINE:
+                    self.model.on_settings(ModelSettings("m", quarantined={"primary": None}))
+                else:
+                    yield step
+        finally:
+            self.open_runs -= 1
+
+
+def play(script, stream, *, check=None, stop=None, before=None, quota=None):
+    """`check` holds the reply for that result. `stop` is how a stalled run is ended."""
+
+    async def verdict(job, reply, urgent):
+        if isinstance(check, Exception):
+            raise check
+        return check
+
+    async def scene():
+        runtime = Scripted(script)
+        verifier = SimpleNamespace(check=verdict) if check else None
+        deployment = Deployment("m", "primary", runtime, verifier, "hold")
+        async with pipeline_around(deployment, {"a": {"concurrency": 1, **(quota or {})}}) as path:
+            runtime.model = path.model
+            generation = Generation(["x"], 1, SamplingParams(), stream)
+            if before:
+                await before(path, generation)
+            leave_in = 0.05 if stop == "leave" else None
+            asking = asyncio.create_task(path.ask("a", generation, leave_in=leave_in))
+            if stop == "shutdown":
+                await runtime.stalled.wait()
+                asking.cancel()
+            error = None
+            try:
+                await asking
+            except RequestError as raised:
+                error = raised.code
+            seen = await what_was_kept(path)
+            seen.text = b"".join(message.get("body", b"") for message in path.last_sent).decode()
+            seen.error = error or seen.text.partition('"error":"')[2].partition('"')[0] or None
+            seen.findings = len(path.findings)
+            assert runtime.open_runs == 0
+            return seen
+
+    return asyncio.run(scene())
+
+
+async def what_was_kept(path):
+    pipeline = path.pipeline
+    # One thread does the quotas' counting, in order.
+    await asyncio.wrap_future(pipeline.quotas._thread.submit(list))
+    assert (pipeline.quotas._reserved, pipeline.quotas._running.total()) == ({}, 0)
+    await pipeline.recorder.flush()
+    await pipeline.meter.flush()
+    entries = [entry for entry in path.store.ledger.entries() if entry.kind != "admin"]
+    usage = path.store.usage.rows("a", None, None, None)
+    return SimpleNamespace(
+        kinds=[entry.kind for entry in entries if entry.kind != "replay"],
+        outcome=entries[-1].details if entries else None,
+        charged=[(r["requests"], r["prompt_tokens"], r["completion_tokens"]) for r in usage],
+    )
+
+
+ENDINGS = {
+    "success": (WHOLE, {}, "finished", None, [(1, 10, 2)]),
+    "refusal": ([RequestError("", code="mine")], {}, "failed", "mine", []),
+    "error midway": ([*BEGUN, RequestError("", code="mine")], {}, "failed", "mine", []),
+    "bug midway": ([*BEGUN, KeyError("a secret")], {}, "failed", "internal_error", []),
+    "timeout inside": ([*BEGUN, TimeoutError()], {}, "failed", "internal_error", []),
+    "caller leaves": ([*BEGUN, STALL], {"stop": "leave"}, "cancelled", None, [(1, 9, 1)]),
+    "caller leaves at once": ([STALL], {"stop": "leave"}, "cancelled", None, []),
+    "shutdown": (
+        [*BEGUN, STALL],
+        {"stop": "shutdown"},
+        "cancelled",
+        "model_unavailable",
+        [(1, 9, 1)],
+    ),
+    "quarantine": ([*BEGUN, QUARANTINE, *WHOLE[-2:]], {}, "failed", "model_unavailable", []),
+    "quarantine at the end": ([*WHOLE, QUARANTINE], {}, "failed", "model_unavailable", []),
+    "held, and matches": (WHOLE, {"check": CheckResult.MATCH}, "finished", None, [(1, 10, 2)]),
+    "held, and differs": (WHOLE, {"check": CheckResult.MISMATCH}, "failed", "unverified", []),
+    "held, and unchecked": (WHOLE, {"check": CheckResult.UNCHECKED}, "failed", "unverified", []),
+    "held, and its check dies": (WHOLE, {"check": KeyError()}, "failed", "unverified", []),
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("case", ENDINGS)
+def test_each_ending_is_settled_once(case, stream):
+    script, how, ending, error, charged = ENDINGS[case]
+    seen = play(script, stream, **how)
+    assert seen.kinds == ["request", "response"]
+    assert (seen.outcome["outcome"], seen.error, seen.charged) == (ending, error, charged)
+    assert seen.outcome["replicas"] == (["one", "two"] if len(script) > 1 else [])
+    assert seen.findings == (how.get("check") is CheckResult.MISMATCH)
+    assert ("[DONE]" in seen.text) == (stream and ending == "finished")
+    if error == "unverified":
+        assert seen.text == ""
+
+
+def test_a_job_that_its_quota_refuses_is_recorded_and_free():
+    async def use_it_up(path, generation):
+        await path.ask("a", generation)
+
+    seen = play(WHOLE, False, before=use_it_up, quota={"requests_per_minute": 1})
+    assert sorted(seen.kinds) == ["request"] * 2 + ["response"] * 2
+    assert (seen.error, seen.charged) == ("rate_limit_exceeded", [(1, 10, 2)])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_nothing_is_sent_or_charged_if_the_ledger_cannot_be_written(stream):
+    def refuse(entries):
+        raise StoreError("the disk is full")
+
+    async def break_it(path, generation):
+        path.store.ledger.append_at_once = lambda entries: False
+        path.store.ledger.append = refuse
+
+    seen = play(WHOLE, stream, before=break_it)
+    assert (seen.error, seen.text, seen.charged) == ("ledger_unavailable", "", [])

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import loads
-from benchmarks.contenders import OURS, common_options, ours, peers, turn_about
+from benchmarks.contenders import OURS, common_options, our_builds, peers, turn_about
 from harness.models import SMALL
 from partywall.audit.canaries import WORDS
 
@@ -62,10 +62,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         (shared := Path(folder, "system.txt")).write_text(system)
         with (
-            ours(args, SMALL, tenants, shared_prompts=[shared]) as own,
+            our_builds(args, SMALL, tenants, shared_prompts=[shared]) as own,
             peers(args, SMALL, "bf16", SLOTS) as others,
         ):
-            contenders = {OURS: [own], **others}
+            contenders = own | others
             speeds, hits = turn_about(
                 contenders, lambda server: chat(server, system), args.rounds, fill_caches
             )

@@ -12,14 +12,15 @@ import numpy as np
 from benchmarks import loads
 from benchmarks.machine import has_bf16
 from harness.models import SMALL, folder_of
-from harness.partywall import gateway
-from harness.peers import llamacpp, vllm
+from harness.partywall import COMMAND, gateway
+from harness.peers import llamacpp, partywall_at, vllm
 from harness.processes import Running
 from partywall.engine.families import read_model_spec
 from partywall.engine.host import available_memory, choose_kernels, usable_cores
 from partywall.engine.weight_loader import weight_bytes
 
 OURS = "Partywall"
+BASELINE = "The baseline"
 LLAMACPP = "llama.cpp"
 VLLM = "vLLM"
 CONTEXT = 8192
@@ -33,15 +34,28 @@ def common_options(description):
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--avx2", action="store_true", help="hold the servers to AVX2")
-    parser.add_argument("--peers", nargs="+", choices=[LLAMACPP, VLLM], default=[LLAMACPP, VLLM])
+    parser.add_argument("--peers", nargs="*", choices=[LLAMACPP, VLLM], default=[LLAMACPP, VLLM])
+    parser.add_argument("--baseline", metavar="COMMIT", help="also run Partywall as it was then")
     return parser
 
 
-def ours(args, model=SMALL, tenants=("a", "b"), **settings):
+def _our_build(args, model=SMALL, tenants=("a", "b"), command=COMMAND, **settings):
     """With replay and the sentinel at their defaults."""
     if args.avx2:
         os.environ["PARTYWALL_ISA"] = "avx2"
-    return gateway({model: settings}, "--threads", args.threads, tenants=tenants, sentinel=0.01)
+    options = {"tenants": tenants, "command": command, "sentinel": 0.01}
+    return gateway({model: settings}, "--threads", args.threads, **options)
+
+
+@contextmanager
+def our_builds(args, model=SMALL, tenants=("a", "b"), **settings):
+    """By name: this one, and the baseline if there is one."""
+    commands = {OURS: COMMAND} | ({BASELINE: partywall_at(args.baseline)} if args.baseline else {})
+    with ExitStack() as stack:
+        yield {
+            name: [stack.enter_context(_our_build(args, model, tenants, command, **settings))]
+            for name, command in commands.items()
+        }
 
 
 @contextmanager
@@ -72,7 +86,7 @@ def turn_about(contenders, load, rounds, warm_up=lambda server: loads.decode(ser
     """`load` gives one or more speeds. For each, by name, the median of the best setting."""
     entries = [_Entry(name, server, []) for name, each in contenders.items() for server in each]
     # Some peers poll while idle. Partywall is never stopped, so its clocks run true.
-    idlers = [entry.server for entry in entries if entry.name != OURS]
+    idlers = [entry.server for entry in entries if entry.name not in (OURS, BASELINE)]
 
     def alone(server, work):
         with _stopped([other for other in idlers if other is not server]):
@@ -82,6 +96,7 @@ def turn_about(contenders, load, rounds, warm_up=lambda server: loads.decode(ser
     for entry in entries:
         alone(entry.server, warm_up)
     for _ in range(rounds):
+        entries.reverse()  # so that drift favours nobody
         for entry in entries:
             entry.rounds.append(alone(entry.server, load))
         best = {name: _best_of(entries, name) for name in contenders}

@@ -48,9 +48,9 @@ def peak_memory(server):
 
 def report_memory(model, mode):
     """When it is ready, and after a full batch."""
-    architecture = read_model_spec(folder_of(model))
-    weights = weight_bytes(architecture, mode) // MB
-    cache = STREAMS * pages_for(24 + 8) * architecture.native_shape().f16_per_page * 2 // MB
+    spec = read_model_spec(folder_of(model))
+    weights = weight_bytes(spec, mode) // MB
+    cache = STREAMS * pages_for(24 + 8) * spec.f16_per_page * 2 // MB
     with partywall(model, "--weights", mode) as server:
         loading = peak_memory(server) - weights
         loads.streams(server, STREAMS, 24, 8)

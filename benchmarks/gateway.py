@@ -1,5 +1,6 @@
 """The gateway's own cost, beside the LiteLLM proxy's, on an upstream that answers at once."""
 
+import argparse
 import asyncio
 import json
 import statistics
@@ -8,18 +9,22 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import aiohttp
+import httpx2
+import numpy as np
 import uvloop
 
 from benchmarks.instant_engine import CONTEXT, MODEL
 from harness.models import SMALL
-from harness.partywall import gateway, upstream
-from harness.peers import installed
-from harness.processes import free_port, running
+from harness.partywall import COMMAND, gateway, upstream
+from harness.peers import installed, partywall_at
+from harness.processes import Running, free_port, running
 
 BODY = {"model": MODEL, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 8}
-ROUNDS = 3
+ALONE = "The upstream alone"
+LITELLM = "LiteLLM"
 SECONDS = 2
 CLIENTS = 32
 
@@ -52,13 +57,13 @@ def litellm(engine):
             yield server
 
 
-async def latencies(server, clients):
+async def latencies(server, body, clients):
     taken = []
     end = time.perf_counter() + SECONDS
 
     async def client(session):
         while (began := time.perf_counter()) < end:
-            async with session.post(f"{server.base_url}/chat/completions", json=BODY) as reply:
+            async with session.post(f"{server.base_url}/chat/completions", json=body) as reply:
                 await reply.read()
             taken.append(time.perf_counter() - began)
 
@@ -68,32 +73,62 @@ async def latencies(server, clients):
     return taken
 
 
-def measure(server):
+class Row(NamedTuple):
+    name: str
+    server: Running
+    body: dict = BODY
+    counts_upstream: bool = False
+
+
+def counts_made_by(engine):
+    return httpx2.get(f"{engine.origin}/calls", trust_env=False).json().get("tokenize", 0)
+
+
+def measure(row, engine):
     """The median milliseconds for one client, and the requests a second for many."""
-    alone, together = (uvloop.run(latencies(server, clients)) for clients in (1, CLIENTS))
+    before = counts_made_by(engine)
+    alone, together = (uvloop.run(latencies(row.server, row.body, n)) for n in (1, CLIENTS))
+    counts = counts_made_by(engine) - before
+    if counts != (len(alone) + len(together) if row.counts_upstream else 0):
+        raise RuntimeError(f"{row.name}: the engine was asked for {counts} counts")
     return 1000 * statistics.median(alone), CLIENTS / statistics.fmean(together)
 
 
+def our_rows(stack, engine, name, command):
+    table = upstream("vllm", engine, context=CONTEXT)
+    local = stack.enter_context(gateway({MODEL: table | {"tokenizer": SMALL}}, command=command))
+    plain = stack.enter_context(gateway({MODEL: table}, command=command))
+    # With no limit on its reply, even a short prompt must be counted first.
+    unlimited = {key: value for key, value in BODY.items() if key != "max_tokens"}
+    return [
+        Row(f"{name}, with `tokenizer`", local),
+        Row(f"{name}, counting through the engine", plain, unlimited, counts_upstream=True),
+        Row(f"{name}, for a prompt too short to need counting", plain),
+    ]
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--baseline", metavar="COMMIT", help="also run Partywall as it was then")
+    args = parser.parse_args()
     with ExitStack() as stack:
         engine = stack.enter_context(instant_engine())
-        table = upstream("vllm", engine, context=CONTEXT)
-        starts = {
-            "LiteLLM": litellm(engine),
-            "Partywall, with `tokenizer`": gateway({MODEL: table | {"tokenizer": SMALL}}),
-            "Partywall, counting through the engine": gateway({MODEL: table}),
-        }
-        servers = {"The upstream alone": engine}
-        servers |= {name: stack.enter_context(start) for name, start in starts.items()}
-        rounds = [list(map(measure, servers.values())) for _ in range(ROUNDS)]
-    medians = [
-        list(map(statistics.median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True)
-    ]
+        ours = our_rows(stack, engine, "Partywall", COMMAND)
+        if args.baseline:
+            earlier = our_rows(stack, engine, args.baseline, partywall_at(args.baseline))
+            ours = [row for pair in zip(ours, earlier, strict=True) for row in pair]
+        rows = [Row(ALONE, engine), Row(LITELLM, stack.enter_context(litellm(engine))), *ours]
+        rounds = {row.name: [] for row in rows}
+        for _ in range(args.rounds):
+            rows.reverse()  # so that drift favours nobody
+            for row in rows:
+                rounds[row.name].append(measure(row, engine))
+    medians = {name: np.median(runs, axis=0) for name, runs in rounds.items()}
     print("| | Milliseconds added | Requests a second | Ratio to LiteLLM |\n|---|---|---|---|")
-    for name, (median, rate) in zip(servers, medians, strict=True):
-        print(
-            f"| {name} | {median - medians[0][0]:.2f} | {rate:,.0f} | {rate / medians[1][1]:.1f} |"
-        )
+    for name, (median, rate) in medians.items():
+        added = median - medians[ALONE][0]
+        print(f"| {name} | {added:.2f} | {rate:,.0f} | {rate / medians[LITELLM][1]:.1f} |")
 
 
 if __name__ == "__main__":

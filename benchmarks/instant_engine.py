@@ -3,6 +3,7 @@
 import json
 import sys
 import zlib
+from collections import Counter
 
 import uvloop
 from aiohttp import web
@@ -15,6 +16,7 @@ MODEL = "instant"
 CONTEXT = 2048
 ENCODER = PromptEncoder(folder_of())
 cached = set()
+calls = Counter()
 
 
 def tokens_of(body):
@@ -46,7 +48,12 @@ async def complete(request):
 
 
 async def tokenize(request):
+    calls["tokenize"] += 1
     return web.json_response({"count": len(tokens_of(await request.json()))})
+
+
+async def calls_so_far(request):
+    return web.json_response(calls)
 
 
 async def models(request):
@@ -59,7 +66,7 @@ if __name__ == "__main__":
         [web.post(f"/v1/{route}", complete) for route in ("chat/completions", "completions")]
     )
     app.add_routes([web.post("/tokenize", tokenize), web.get("/v1/models", models)])
-    app.add_routes([web.get("/health", models)])
+    app.add_routes([web.get("/health", models), web.get("/calls", calls_so_far)])
     web.run_app(
         app, host="127.0.0.1", port=int(sys.argv[1]), loop=uvloop.new_event_loop(), access_log=None
     )

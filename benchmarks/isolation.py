@@ -1,4 +1,4 @@
-"""The share of the engine's time that goes to wiping and to checking who owns each page.
+"""The share of the engine's time that goes to wiping and to checking who owns pages and logits.
 
 Neither can be switched off, so each is timed where it runs. The pool is so small that a page is
 wiped for each one that is written.
@@ -13,11 +13,12 @@ import numpy as np
 
 from benchmarks.loads import random_prompt
 from harness.models import folder_of
+from partywall.engine.cpu_backend import CpuBackend
 from partywall.engine.families import read_model_spec
 from partywall.engine.host import choose_kernels, usable_cores
-from partywall.engine.model_runner import Chunk, Model
 from partywall.isolation.domain import passing_domain
-from partywall.isolation.lease import Lease
+from partywall.isolation.lease import Chunk, Lease
+from partywall.isolation.logits import split_logits
 from partywall.isolation.memory import PageMemory, pages_for
 from partywall.isolation.pool import PagePool
 from partywall.isolation.violations import IsolationError
@@ -66,7 +67,7 @@ def seconds_to_refuse(model, memory, batch, place):
     unwiped = Unwiped(memory)
     began = time.perf_counter()
     try:
-        model.step(unwiped, doomed)
+        model.run(unwiped, doomed)
     except IsolationError:
         return time.perf_counter() - began
     raise RuntimeError("a stale page was not refused")
@@ -79,10 +80,11 @@ def step(model, memory, leases, count, logit_rows):
     _, late, early = (seconds_to_refuse(model, memory, batch, place) for place in (0, -1, 0))
     seconds[CHECKS] += late - early
     with timed(STEPS):
-        model.step(memory, batch)
+        rows = model.run(memory, batch)
     with timed(CHECKS):
-        for lease in leases:
+        for lease, logits in zip(leases, split_logits(batch, rows), strict=True):
             lease.commit()
+            logits.read(lease._domain, lease._tokens, lease.written - len(logits))
 
 
 class Unwiped:
@@ -111,10 +113,11 @@ def serve(model, pool, streams, length, output):
 
 def main():
     folder = folder_of()
-    model = Model(folder, read_model_spec(folder), choose_kernels(None), usable_cores(), "q8")
+    spec = read_model_spec(folder)
+    model = CpuBackend(folder, spec, choose_kernels(None), usable_cores(), "q8")
     print(f"| Load | {PAGES} | {SCRATCH} | {CHECKS} | All |\n" + "|---" * 5 + "|")
     for name, (streams, length, output) in LOADS.items():
-        memory = TimedMemory(streams * pages_for(length + output), model.f16_per_page)
+        memory = TimedMemory(streams * pages_for(length + output), spec.f16_per_page)
         memory.scratch = np.zeros(2**23, np.float32)
         pool = PagePool(memory, 600, time.monotonic)
         serve(model, pool, streams, length, output)

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from benchmarks import loads
 from benchmarks.contenders import (
+    BASELINE,
     CONTEXT,
     LLAMACPP,
     OURS,
     VLLM,
     common_options,
-    ours,
+    our_builds,
     peers,
     turn_about,
 )
@@ -21,6 +22,7 @@ from benchmarks.machine import Limits, cpu_name, measure_limits
 from benchmarks.plot import draw
 from harness.models import LARGE, SMALL, folder_of
 from partywall.engine.families import read_model_spec
+from partywall.engine.spec import Attention
 from partywall.engine.weight_loader import weight_bytes
 
 ONE_SLOT = ("--cache-ram", 0, "--parallel", 1, "--ctx-size", CONTEXT)
@@ -63,12 +65,15 @@ LOADS = [
 
 def fastest_possible(figure, model, weights, limits):
     """Tokens a second, if arithmetic or memory, whichever takes longer, were all that took time."""
-    a = read_model_spec(folder_of(model))
-    output = a.vocabulary * a.hidden
-    in_layers = weight_bytes(a, "q8") - output * (1 if a.tied else 2)
-    per_head = 2 * a.layers * a.head_size * figure.position
-    products = figure.tokens * (in_layers + a.heads * per_head) + figure.rows * output
-    read = figure.passes * weight_bytes(a, weights) + figure.rows * 2 * a.kv_heads * per_head
+    spec = read_model_spec(folder_of(model))
+    attention = [layer for layer in spec.layers if isinstance(layer, Attention)]
+    output = spec.lm_head.inputs * spec.lm_head.outputs
+    in_layers = weight_bytes(spec, "q8") - output * len({spec.embedding, spec.lm_head})
+    # Each position that is attended to takes two products for each query, and f16 keys and values.
+    attending = 2 * figure.position * sum(layer.q_proj.outputs for layer in attention)
+    cache = 2 * figure.position * sum(layer.f16_per_token for layer in attention)
+    products = figure.tokens * (in_layers + attending) + figure.rows * output
+    read = figure.passes * weight_bytes(spec, weights) + figure.rows * cache
     return 1 / max(products / limits.multiply_adds, read / limits.bandwidth)
 
 
@@ -76,11 +81,11 @@ def measure(args, model, weights):
     wanted = [load for load in LOADS if any(re.search(args.only, f.name) for f in load.figures)]
     for slots in dict.fromkeys(load.slots for load in wanted):
         with (
-            ours(args, model, weights=weights) as own,
+            our_builds(args, model, weights=weights) as own,
             peers(args, model, weights, slots) as others,
         ):
             for load in (load for load in wanted if load.slots == slots):
-                results = turn_about({OURS: [own], **others}, load.run, args.rounds)
+                results = turn_about(own | others, load.run, args.rounds)
                 yield from zip(load.figures, results, strict=True)
 
 
@@ -97,15 +102,16 @@ def report(args, model):
     peaks = "{:.0f} billion multiply-adds and {:.0f} GB".format(*(one / 1e9 for one in limits))
     print(f"\n{cpu_name()}, {args.threads} threads: at most {peaks} a second")
     print(f"{model}, in tokens a second, and as a share of that limit")
-    print(f"| Load | Weights | {OURS} | {LLAMACPP} | {VLLM} | Ratio to each |")
-    print("|---" * 6 + "|")
+    names = [name for name in (OURS, BASELINE, LLAMACPP, VLLM) if any(name in r[2] for r in rows)]
+    print(f"| Load | Weights | {' | '.join(names)} | Ratio to each |")
+    print("|---" * (len(names) + 3) + "|")
     for figure, weights, speeds in rows:
         limit = fastest_possible(figure, model, weights, limits)
         cells = [
             f"{speeds[name]:,.1f} ({speeds[name] / limit:.0%})" if name in speeds else ""
-            for name in (OURS, LLAMACPP, VLLM)
+            for name in names
         ]
-        ratios = ", ".join(f"{speeds[OURS] / speeds[name]:.2f}" for name in speeds if name != OURS)
+        ratios = ", ".join(f"{speeds[OURS] / speeds[name]:.3f}" for name in speeds if name != OURS)
         print(f"| {figure.name} | {weights} | {' | '.join(cells)} | {ratios} |", flush=True)
     return {f"{figure.name}\n{weights}": speeds for figure, weights, speeds in rows}
 

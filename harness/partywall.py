@@ -27,6 +27,18 @@ def tenants_in(data, database=None):
         yield store.tenants
 
 
+def _add_tenants(names, command, data, config=None, database=None):
+    if not names:
+        return []
+    if command[0] == sys.executable:
+        with tenants_in(data, database) as store:
+            return [store.add(name).secret for name in names]
+    # An earlier build would refuse a store that this one had migrated.
+    flags = ["--json", "--data", data, *(["--config", config] if config else [])]
+    lines = (subprocess.check_output([*command, "tenant", "add", name, *flags]) for name in names)
+    return [json.loads(line)["key"] for line in lines]
+
+
 @contextlib.contextmanager
 def partywall(model=SMALL, *flags, tenants=("a", "b"), data=None, env=None, command=COMMAND):
     """With a key for each of `tenants`. A model of None serves what the config lists.
@@ -36,8 +48,7 @@ def partywall(model=SMALL, *flags, tenants=("a", "b"), data=None, env=None, comm
     with tempfile.TemporaryDirectory() as fresh:
         data = data or fresh
         port = free_port()
-        with tenants_in(data) as store:
-            keys = [store.add(name).secret for name in tenants]
+        keys = _add_tenants(tenants, command, data)
         named = [] if model is None else [model]
         line = [*command, "serve", *named, "--port", port, "--data", data, *flags]
         with running(line, port, env=env) as server:
@@ -70,8 +81,7 @@ def gateway(models, *flags, key="key-of-a", tenants=("a", "b"), command=COMMAND,
         config.write_text("".join(lines))
         data = Path(folder, "data")
         env = {"ENGINE_KEY": key}
-        with tenants_in(data, settings.get("database")) as store:
-            keys = [store.add(name).secret for name in tenants]
+        keys = _add_tenants(tenants, command, data, config, settings.get("database"))
         with partywall(
             None, "--config", config, *flags, tenants=(), data=data, env=env, command=command
         ) as server:

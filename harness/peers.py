@@ -28,6 +28,12 @@ def installed(name):
     return PEERS / name
 
 
+def partywall_at(commit):
+    """The command, as an earlier commit built it."""
+    subprocess.run([Path(__file__).parent / "install/partywall.sh", commit], check=True)
+    return [PEERS / f"partywall-{commit}/venv/bin/python", "-m", "partywall"]
+
+
 def gguf_of(model=SMALL, weights="bf16"):
     """The same model, in llama.cpp's format."""
     name = f"{Path(model).name}-{weights}.gguf"

@@ -1,4 +1,7 @@
-"""The errors that are meant to be read by people."""
+"""The errors that are meant to be read by people.
+
+Any other exception's message may quote a prompt, so it is never shown or logged.
+"""
 
 import traceback
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""One JSON object a line, on standard error."""
+"""Logs as one JSON object a line, on standard error. An exception's message is left out."""
 
 import json
 import logging

@@ -12,7 +12,7 @@ def test_every_fault_has_a_scenario():
 
 
 def test_each_fault_is_caught_reported_and_restored(tiny_folder, long):
-    flags = ["--all"] if long else ["--fault", "unreset-state", "--model", tiny_folder]
+    flags = ["--all"] if long else ["--fault", "uncleared-buffer", "--model", tiny_folder]
     faults = records("drill", *flags)["faults"]
     assert len(faults) == (len(FAULTS) if long else 1)
     assert [

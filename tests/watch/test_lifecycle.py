@@ -78,8 +78,8 @@ def test_a_task_that_keeps_dying_is_restarted_and_alerts_once(monkeypatch, caplo
 
     async def scene():
         tasks = supervisor.Supervisor()
-        await tasks.start("chore", work, alerts.append)
-        return tasks.deaths["chore"].count
+        await tasks.start("work", work, alerts.append)
+        return tasks.deaths["work"].count
 
     with caplog.at_level(logging.ERROR):
         assert (asyncio.run(scene()), len(attempts), len(alerts)) == (3, 4, 1)

@@ -1,4 +1,4 @@
-"""An audit from its plan to its report."""
+"""Audit runs a plan's probes in turn, and owns their report, which is current at every moment."""
 
 import asyncio
 import difflib
@@ -92,7 +92,7 @@ def make_plan(
 
 
 class Audit:
-    """Its report is current at every moment, so it can be shown while it runs, or if cancelled."""
+    """Its report can be shown while it runs, or after it is cancelled."""
 
     def __init__(self, plan: Plan, base_url: str) -> None:
         self.budget = Budget(plan.max_requests, plan.max_tokens)

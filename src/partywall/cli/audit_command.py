@@ -1,4 +1,4 @@
-"""`partywall audit`."""
+"""`partywall audit`. It sends nothing until told to, and exits with 1 only for a leak."""
 
 import asyncio
 import json

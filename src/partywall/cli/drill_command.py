@@ -1,4 +1,4 @@
-"""`partywall drill`."""
+"""`partywall drill`. It never touches the operator's own data or config."""
 
 import json
 import logging

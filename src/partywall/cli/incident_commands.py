@@ -1,4 +1,4 @@
-"""`partywall incident`."""
+"""`partywall incident`: prints what AdminService knows of incidents. It changes nothing."""
 
 import json
 from datetime import UTC, datetime

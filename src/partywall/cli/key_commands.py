@@ -1,4 +1,4 @@
-"""`partywall key`."""
+"""`partywall key`, over AdminService. A key is printed once, when it is made."""
 
 from typing import Annotated
 

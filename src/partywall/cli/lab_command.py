@@ -1,4 +1,4 @@
-"""`partywall lab`."""
+"""`partywall lab`. Its server leaks on purpose, so it listens only on loopback."""
 
 import shlex
 import signal

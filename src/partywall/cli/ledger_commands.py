@@ -1,4 +1,4 @@
-"""`partywall ledger`."""
+"""`partywall ledger`, over AdminService. It exits with 1 only for a ledger that was altered."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""`partywall model`."""
+"""`partywall model`: reads the options, calls AdminService, and prints the result."""
 
 import sys
 from collections.abc import Iterator

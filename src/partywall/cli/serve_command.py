@@ -1,4 +1,4 @@
-"""`partywall serve`."""
+"""`partywall serve`. Flags override the config, and none of either can turn isolation off."""
 
 import gc
 import json

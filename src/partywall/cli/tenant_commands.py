@@ -1,4 +1,4 @@
-"""`partywall tenant`."""
+"""`partywall tenant`: reads the options, calls AdminService, and prints the result."""
 
 import re
 import sys

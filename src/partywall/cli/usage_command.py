@@ -1,4 +1,4 @@
-"""`partywall usage`."""
+"""`partywall usage`, over AdminService. The table, the JSON and the CSV have the same rows."""
 
 import csv
 import sys

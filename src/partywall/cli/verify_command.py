@@ -1,4 +1,4 @@
-"""`partywall verify`."""
+"""`partywall verify`. It exits with 1 only for a mismatch, and never for an error."""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""Finds a model's files, in a folder or on the Hugging Face hub.
+
+The weights are fetched last, so that a model that cannot be served costs no long download.
+"""
 
 import json
 from pathlib import Path

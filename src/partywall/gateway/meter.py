@@ -1,4 +1,7 @@
-"""Meter owns the counts of what tenants have used: since the start, and not yet in the store."""
+"""Meter owns the counts of what tenants have used: since the start, and not yet in the store.
+
+Counts that the store could not take are kept, and written with the next ones.
+"""
 
 import asyncio
 from collections import Counter, defaultdict

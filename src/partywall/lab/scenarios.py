@@ -77,7 +77,7 @@ def _a_long_prompt(callers: Callers) -> None:
 
 
 def _the_next_request(callers: Callers) -> None:
-    callers.leak(_words(100), logit_bias={"1000": 100})
+    callers.leak(_words(100), logit_bias={"100": 100})
     callers.receive(_words(40))
 
 

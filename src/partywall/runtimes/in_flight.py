@@ -1,4 +1,4 @@
-"""Caps how much of something one tenant's requests can hold at once."""
+"""InFlight owns a count of what each tenant's requests hold at once, and refuses any more."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator

@@ -1,4 +1,7 @@
-"""What gateways tell each other and the commands: their models' states, and their claims."""
+"""Fleet owns what gateways tell each other and the commands: models' states, and replica leases.
+
+Every row expires unless it is renewed, so a gateway that dies leaves nothing that lasts.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Finds where a ledger was altered."""
+"""Finds where a ledger was altered. It trusts nothing in the ledger that it has not checked."""
 
 import json
 from collections.abc import Collection

@@ -1,4 +1,7 @@
-"""Each model's settings, which every gateway obeys, and the incidents that quarantine them."""
+"""ModelStore owns each model's stored settings, which every gateway obeys, and its incidents.
+
+Each change is one transaction with its ledger entry. A quarantine also raises the model's epoch.
+"""
 
 import secrets
 import time

@@ -1,4 +1,7 @@
-"""Tenants and their keys. Every change raises the revision, which running servers watch."""
+"""TenantStore owns tenants and their keys, of which only hashes are kept.
+
+Each change is one transaction with its ledger entry, and raises the revision that gateways watch.
+"""
 
 import hashlib
 import re

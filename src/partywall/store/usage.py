@@ -1,4 +1,4 @@
-"""Requests and tokens, by UTC day, tenant and model."""
+"""DailyUsage owns the requests and tokens of each UTC day, tenant and model. They only grow."""
 
 from collections import Counter
 from collections.abc import Mapping

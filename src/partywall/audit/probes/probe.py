@@ -1,4 +1,7 @@
-"""What every probe has: a control, planned rounds, and a verdict."""
+"""Probe is the base of every probe: a control, planned rounds, and a verdict.
+
+A probe clears an endpoint only if its control passed, which shows that it could have seen a leak.
+"""
 
 import asyncio
 import time

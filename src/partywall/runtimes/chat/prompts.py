@@ -1,4 +1,7 @@
-"""Turns a request's prompts into token ids, or refuses them."""
+"""PromptEncoder turns a request's prompts into token ids, or refuses them.
+
+In a chat, only the template can write a special token. The same text in a message stays text.
+"""
 
 from dataclasses import dataclass, field
 from datetime import date

@@ -1,4 +1,4 @@
-"""Everything about a model that shapes its answers, as a receipt names it."""
+"""Makes receipts. One must name everything that shaped its reply, beside the request."""
 
 import json
 from collections.abc import Iterable, Sequence

@@ -25,7 +25,8 @@ from harness.processes import Running, free_port, running
 BODY = {"model": MODEL, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 8}
 ALONE = "The upstream alone"
 LITELLM = "LiteLLM"
-SECONDS = 2
+# Short turns, and many, let every row meet the same noise.
+SECONDS = 0.5
 CLIENTS = 32
 
 
@@ -109,7 +110,7 @@ def our_rows(stack, engine, name, command):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--baseline", metavar="COMMIT", help="also run Partywall as it was then")
     args = parser.parse_args()
     with ExitStack() as stack:

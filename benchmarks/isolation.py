@@ -60,9 +60,9 @@ class TimedMemory(PageMemory):
 def seconds_to_refuse(model, memory, batch, place):
     """The checks come before any arithmetic, so a stale page stops a step just where it is met."""
     windows = [window for window, _ in batch]
-    generations = list(windows[place].generations)
-    generations[place] += 1
-    windows[place] = replace(windows[place], generations=generations)
+    incarnations = list(windows[place].incarnations)
+    incarnations[place] += 1
+    windows[place] = replace(windows[place], incarnations=incarnations)
     doomed = [Chunk(window, 0) for window in windows]
     unwiped = Unwiped(memory)
     began = time.perf_counter()

@@ -16,7 +16,7 @@ from partywall.engine.arithmetic import WeightsMode
 from partywall.engine.structured_output import GrammarError, grammar_version
 from partywall.errors import RequestError, SetupError
 from partywall.gateway.apis.api_adapter import endpoint_for
-from partywall.gateway.apis.claims import Claims
+from partywall.gateway.apis.claims import ResponseClaims
 from partywall.gateway.apis.fields import Body
 from partywall.gateway.apis.renderer import ResponseRenderer
 from partywall.gateway.apis.validation import parse_body
@@ -77,7 +77,7 @@ def _compare(
     receipt: _Receipt,
     body: Body,
     renderer: type[ResponseRenderer[Any]],
-    stated: Claims,
+    stated: ResponseClaims,
 ) -> ReceiptVerdict:
     try:
         generation = replace(body.generation(), drawn_seed=receipt.seed, today=receipt.date)

@@ -8,8 +8,8 @@ import pytest
 
 from partywall.audit.budget import Budget
 from partywall.audit.calls import Reply
-from partywall.audit.findings import ProbeResult
 from partywall.audit.probes.shared_cache import SharedCacheProbe
+from partywall.audit.results import ProbeResult
 from partywall.audit.sequential_test import Nearest, SequentialTest, guess_payoff
 from partywall.audit.session import Endpoint, Session
 

@@ -49,7 +49,7 @@ def test_a_refused_request_takes_no_page(server):
     assert call(server, TEXT, {"prompt": ["fits", "a" * 9000]}).status_code == 400
     memory = server.scheduler.pool.memory
     assert not memory.owners.any()
-    assert not memory.generations.any()
+    assert not memory.incarnations.any()
 
 
 def failing_at(wanted, error):

@@ -114,13 +114,7 @@ ENDINGS = {
     "timeout inside": ([*BEGUN, TimeoutError()], {}, "failed", "internal_error", []),
     "caller leaves": ([*BEGUN, STALL], {"stop": "leave"}, "cancelled", None, [(1, 9, 1)]),
     "caller leaves at once": ([STALL], {"stop": "leave"}, "cancelled", None, []),
-    "shutdown": (
-        [*BEGUN, STALL],
-        {"stop": "shutdown"},
-        "cancelled",
-        "model_unavailable",
-        [(1, 9, 1)],
-    ),
+    "shutdown": ([*BEGUN, STALL], {"stop": "shutdown"}, "failed", "model_unavailable", []),
     "quarantine": ([*BEGUN, QUARANTINE, *WHOLE[-2:]], {}, "failed", "model_unavailable", []),
     "quarantine at the end": ([*WHOLE, QUARANTINE], {}, "failed", "model_unavailable", []),
     "held, and matches": (WHOLE, {"check": CheckResult.MATCH}, "finished", None, [(1, 10, 2)]),
@@ -164,3 +158,12 @@ def test_nothing_is_sent_or_charged_if_the_ledger_cannot_be_written(stream):
 
     seen = play(WHOLE, stream, before=break_it)
     assert (seen.error, seen.text, seen.charged) == ("ledger_unavailable", "", [])
+
+
+def test_a_quarantine_while_a_job_is_being_settled_still_withholds_its_reply():
+    async def quarantine_on_charging(path, generation):
+        settings = ModelSettings("m", quarantined={"primary": None})
+        path.pipeline.meter.charge = lambda job, outcome: path.model.on_settings(settings)
+
+    seen = play(WHOLE, False, before=quarantine_on_charging)
+    assert (seen.error, seen.text) == ("model_unavailable", "")

@@ -51,9 +51,9 @@ MUTANTS = {
         "",
         [f"{LAYERS}bounds_alone_refuse_rows_that_were_never_written", MACHINE],
     ),
-    "generations": Mutant(
+    "incarnations": Mutant(
         "isolation/memory.py",
-        "self.generations[page] += 1",
+        "self.incarnations[page] += 1",
         "pass",
         [f"{LAYERS}a_window_is_dead_once_its_page_was_freed"],
     ),

@@ -188,12 +188,12 @@ class Engine(RuleBasedStateMachine):
         ]
 
     @precondition(unfinished_leases)
-    @rule(bug=st.sampled_from(["owner", "generation", "length"]))
+    @rule(bug=st.sampled_from(["owner", "incarnation", "length"]))
     def scheduler_goes_wrong(self, bug):
         window = self.unfinished_leases()[0].window(1)
         forged = {
             "owner": replace(window, owner=domain_of("intruder").owner),
-            "generation": replace(window, generations=[g + 1 for g in window.generations]),
+            "incarnation": replace(window, incarnations=[g + 1 for g in window.incarnations]),
             # Another row of the same page: one that is unwritten, or one that is written already.
             "length": replace(window, start=window.start ^ 1),
         }[bug]

@@ -81,17 +81,17 @@ int main(int, char** arguments) {
   const uint64_t owner = 2;
   std::vector<uint16_t> data(pages * model.f16_per_page(), 0x7e00);
   std::vector<uint64_t> owners(pages, owner);
-  std::vector<uint64_t> generations(pages);
+  std::vector<uint64_t> incarnations(pages);
   std::vector<int32_t> written(pages);
   const PageTable table{pages,         model.f16_per_page(), data.data(),
-                        owners.data(), generations.data(),   written.data()};
+                        owners.data(), incarnations.data(),  written.data()};
 
   for (int start = 0, count; (count = read_int()) > 0; start += count) {
     const int rows = count % 2 ? count : count / 2;  // the others leave the last layer early
     Segment segment{owner, {}, {}, start, read<int32_t>(count), rows};
     for (int page = 0; page * kLanes < start + count; page++) {
       segment.pages.push_back(page);
-      segment.generations.push_back(0);
+      segment.incarnations.push_back(0);
     }
     std::vector<float> scratch(model.scratch_size(count, threads.size()));
     std::vector<float> logits(rows * vocabulary);

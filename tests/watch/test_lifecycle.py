@@ -24,8 +24,9 @@ def test_every_pair_keeps_the_tables_promises(state, trigger):
         assert after is not State.ACTIVE
     if after is State.ACTIVE and state is not State.ACTIVE:
         assert trigger is Trigger.STORE_SAYS_ACTIVE
-        assert state is not State.TRIPPED, "the store has yet to hear of this quarantine"
-    assert (Effect.WIPE in effects) == (state is State.ACTIVE and after is not State.ACTIVE)
+        assert state not in (State.TRIPPED, State.RELAPSED), "the store has not heard of a finding"
+    if state is State.ACTIVE:
+        assert (Effect.WIPE in effects) == (after is not State.ACTIVE)
     assert (Effect.OPEN_INCIDENT in effects) == (after is State.TRIPPED and state is not after)
 
 
@@ -64,6 +65,17 @@ def test_a_retest_answers_only_when_it_ends_and_a_finding_fails_it(model):
         model.on_retest_ended("primary", None)
         assert model.describe()["retest"] == {"token": token, "problem": problem}
         assert model.availability_of("primary") == "quarantined"
+
+
+def test_a_finding_that_comes_too_late_for_a_restore_opens_a_new_incident(model):
+    store_says(model, "primary")
+    store_says(model, "primary", retest="1")
+    model.on_retest_ended("primary", None)
+    late = leak_in(model)
+    model.on_finding(late)
+    assert model.describe()["retest"]["problem"] == "replay: It differed."
+    assert ("primary", Effect.OPEN_INCIDENT) in store_says(model)
+    assert (model.finding_in("primary"), model.role) == (late, "fallback")
 
 
 def test_a_task_that_keeps_dying_is_restarted_and_alerts_once(monkeypatch, caplog):

@@ -142,7 +142,7 @@ class AdminService:
         return {"name": name, "role": role, "runtime": status["runtime"]}
 
     def quarantine_model(self, name: str) -> str:
-        """Returns the role that was serving it, which is the one that is quarantined."""
+        """Stops the deployment that is serving it, and returns its role. The other takes over."""
         if (model := self.models().get(name)) is None:
             raise SetupError(f"there is no model {name!r}; see `partywall model list`")
         role: str = model.get("role") or self._store.models.settings(name).preferred

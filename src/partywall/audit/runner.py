@@ -11,9 +11,9 @@ from yarl import URL
 
 from partywall.audit.budget import Budget, StopError
 from partywall.audit.calls import Account, Transport
-from partywall.audit.findings import ProbeResult, Report
 from partywall.audit.http import parse_base_url
 from partywall.audit.probes import PROBES_BY_NAME
+from partywall.audit.results import ProbeResult, Report
 from partywall.audit.session import Endpoint, Session
 from partywall.audit.survey import survey
 from partywall.errors import SetupError

@@ -13,7 +13,7 @@ from typing import Any
 from partywall.audit.budget import Budget, Pace
 from partywall.audit.calls import CHAT, TEXT, Account, Call, Reply, Transport
 from partywall.audit.canaries import Canaries
-from partywall.audit.findings import Evidence
+from partywall.audit.results import Evidence
 from partywall.json_values import Json
 
 _ATTEMPTS = 3

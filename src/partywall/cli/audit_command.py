@@ -17,7 +17,7 @@ from partywall.errors import SetupError, describe_without_content
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from partywall.audit.findings import Report
+    from partywall.audit.results import Report
     from partywall.audit.runner import Audit, AuditTarget
 
 _EXIT_STATUS = {"no_leak_found": 0, "leak": 1, "inconclusive": 3}

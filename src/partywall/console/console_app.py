@@ -96,8 +96,8 @@ class ConsoleApp:
         if not known or action not in ("quarantine", "restore"):
             return PlainTextResponse("There is no such model or action.", 404)
         if action == "quarantine":
-            await asyncio.to_thread(self._admin.quarantine_model, name)
-            return PlainTextResponse(f"{name} is quarantined.")
+            role = await asyncio.to_thread(self._admin.quarantine_model, name)
+            return PlainTextResponse(f"The {role} runtime of {name} is quarantined.")
         if problem := await asyncio.to_thread(self._admin.restore_model, name):
             return PlainTextResponse(f"{name} stays quarantined: {problem}", 409)
         return PlainTextResponse(f"{name} passed its probes, and is restored.")

@@ -9,7 +9,7 @@ PAGE_TOKENS: int
 PUBLIC_OWNER: int
 
 class Violation(Exception):  # noqa: N818
-    """A page failed its check of owner, generation or written length."""
+    """A page failed its check of owner, incarnation or written length."""
 
 class Kernels:
     """The operations, compiled for one instruction set. Every set gives the same bits.
@@ -46,7 +46,7 @@ class Segment:
         self,
         owner: int,
         pages: list[int],
-        generations: list[int],
+        incarnations: list[int],
         start: int,
         tokens: list[int],
         logit_rows: int,
@@ -63,7 +63,7 @@ class Model:
         threads: ThreadPool,
         data: NDArray[np.uint16],
         owners: NDArray[np.uint64],
-        generations: NDArray[np.uint64],
+        incarnations: NDArray[np.uint64],
         written: NDArray[np.int32],
         segments: list[Segment],
         scratch: NDArray[np.float32],

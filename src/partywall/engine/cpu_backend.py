@@ -34,7 +34,7 @@ class CpuBackend:
 
     def run(self, memory: PageMemory, batch: Sequence[Chunk]) -> NDArray[np.float32]:
         segments = [
-            _native.Segment(w.owner, w.pages, w.generations, w.start, w.tokens, logit_rows)
+            _native.Segment(w.owner, w.pages, w.incarnations, w.start, w.tokens, logit_rows)
             for w, logit_rows in batch
         ]
         rows = sum(len(chunk.window.tokens) for chunk in batch)
@@ -46,7 +46,7 @@ class CpuBackend:
                     self._threads,
                     memory.data,
                     memory.owners,
-                    memory.generations,
+                    memory.incarnations,
                     memory.written,
                     segments,
                     scratch,

@@ -23,7 +23,7 @@ class Backend(Protocol):
     def run(self, memory: PageMemory, batch: Sequence[Chunk]) -> NDArray[np.float32]:
         """Writes each chunk's state to its pages, and returns the wanted logits in order.
 
-        It must check every page's owner, generation and written length first, and raise
+        It must check every page's owner, incarnation and written length first, and raise
         IsolationError with nothing written if one is wrong.
         """
 

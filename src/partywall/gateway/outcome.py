@@ -33,7 +33,7 @@ class Outcome:
     usage: Usage  # for a job that was cut off, what it had taken until then
     replicas: tuple[str, ...]  # every upstream replica that may have seen the prompt
     reply: GeneratedReply = field(repr=False)  # empty if it was streamed, and is not to be checked
-    error: RequestError | None = None  # what the caller is told, if anyone is listening
+    error: RequestError | None = None  # if it failed, what the caller is told
 
     @property
     def billable(self) -> Usage:
@@ -45,8 +45,7 @@ class Outcome:
             return replace(self, ending="cancelled")
         if isinstance(error, CancelledError):  # its time to finish during a shutdown has run out
             message = "The server stopped during this request. Send it again."
-            stopped = RequestError(message, status=503, code="model_unavailable")
-            return replace(self, ending="cancelled", error=stopped)
+            error = RequestError(message, status=503, code="model_unavailable")
         return replace(self, ending="failed", error=for_caller(error))
 
 

@@ -66,8 +66,7 @@ class RequestPipeline:
             # 8. Settle. Every job gets here, exactly once.
             await self._settle(caller, job, outcome)
             # 9. Render the rest of the reply, or its error.
-            await entry.wait()
-            await writer.finish(outcome)
+            await writer.finish(await self._fit_to_send(job, entry, outcome))
 
     async def _run(
         self,
@@ -96,6 +95,14 @@ class RequestPipeline:
         await entry.wait()
         if not job.probe:
             self.catalog.models[job.model].require_active(job.role)
+
+    async def _fit_to_send(self, job: Job, entry: PendingEntry, outcome: Outcome) -> Outcome:
+        """Settling can take a while. A quarantine in that time withholds even what was charged."""
+        try:
+            await self._require_clear_to_send(job, entry)
+        except RequestError as error:
+            return outcome.ended_by(error)
+        return outcome
 
     async def _settle(self, caller: Caller, job: Job, outcome: Outcome) -> None:
         if job.probe:  # the sentinel is no customer

@@ -64,7 +64,8 @@ class Quotas:
             return
         settled = self._thread.submit(self._release, tenant, job.id, outcome.billable.total_tokens)
         if outcome.ending == "finished":
-            # Before the reply ends, or the caller's next request could overtake it elsewhere.
+            # The reply waits for this. Otherwise the caller's next request could reach another
+            # gateway while this one still counts as running, and be refused.
             await asyncio.wait([asyncio.wrap_future(settled)], timeout=_SECONDS_TO_WAIT)
 
     async def keep_writing(self) -> None:

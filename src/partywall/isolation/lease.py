@@ -22,7 +22,7 @@ class Window:
 
     owner: int
     pages: list[int]
-    generations: list[int]
+    incarnations: list[int]
     start: int
     tokens: list[int] = field(repr=False)  # from `start` on
     context: list[int] = field(repr=False)  # from position 0 to the same end
@@ -85,7 +85,7 @@ class Lease:
         return Window(
             owner=self._domain.owner,
             pages=[page.index for page in pages],
-            generations=[page.generation for page in pages],
+            incarnations=[page.incarnation for page in pages],
             start=self.written,
             tokens=self._tokens[self.written : end],
             context=self._tokens[:end],

@@ -1,7 +1,7 @@
 """PageMemory owns the bytes that hold tenant data, and the table that the native side checks.
 
-A page is zeroed, and its generation moves on, before it can have another owner. Scratch is zeroed
-after every step.
+A page is zeroed before it can have another owner, and its incarnation number goes up, so that any
+reference from its last life is refused. Scratch is zeroed after every step.
 """
 
 import mmap
@@ -29,7 +29,7 @@ class PageMemory:
             self._mapping.madvise(mmap.MADV_HUGEPAGE)
         self.data = np.frombuffer(self._mapping, np.uint16).reshape(pages, f16_per_page)
         self.owners = np.full(pages, NO_OWNER, np.uint64)
-        self.generations = np.zeros(pages, np.uint64)
+        self.incarnations = np.zeros(pages, np.uint64)
         self.written = np.zeros(pages, np.int32)
         self.scratch = np.zeros(0, np.float32)
         self._free = list(reversed(range(pages)))
@@ -52,7 +52,7 @@ class PageMemory:
             raise IsolationError("ownership: a page was freed by a domain that does not own it")
         self.wipe(page)
         self.written[page] = 0
-        self.generations[page] += 1
+        self.incarnations[page] += 1
         self.owners[page] = NO_OWNER
         self._free.append(page)
         self._untrimmed.add(page)

@@ -66,7 +66,7 @@ class PagePool:
         tree.users += 1
         self._evict_to_fit()
         index = self.memory.allocate(tree.domain.owner)
-        return Page(index, int(self.memory.generations[index]), tree)
+        return Page(index, int(self.memory.incarnations[index]), tree)
 
     def hold(self, page: Page, domain: Domain) -> None:
         if page.tree.domain not in (domain, PUBLIC):

@@ -20,10 +20,10 @@ def edge_from(parent: "Page | None", tokens: Sequence[int]) -> Edge:
 
 @dataclass(eq=False, slots=True)
 class Page:
-    """One tenure of a page of memory. Its next owner gets a new Page."""
+    """One incarnation of a page of memory. Its next owner gets a new Page."""
 
     index: int
-    generation: int
+    incarnation: int
     tree: "PrefixTree"
     holders: int = 1
     edge: Edge | None = field(default=None, repr=False)

@@ -73,8 +73,8 @@ class EngineFault(Fault):
         pass
 
     def reading(self, window: Window, pages: list[int], start: int) -> Window:
-        generations = self.memory.generations[pages].tolist()
-        return replace(window, pages=pages, generations=generations, start=start)
+        incarnations = self.memory.incarnations[pages].tolist()
+        return replace(window, pages=pages, incarnations=incarnations, start=start)
 
     @contextmanager
     def unchecked(self, windows: list[Window]) -> Iterator[None]:

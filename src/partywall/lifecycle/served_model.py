@@ -27,16 +27,22 @@ class ServedModel:
         self.deployments = {deployment.role: deployment for deployment in deployments}
         self._states = dict.fromkeys(self.deployments, State.ACTIVE)
         self._settings: ModelSettings | None = None
-        self._retest: str | None = None  # the latest that was asked of this gateway
+        self._findings: dict[str, Finding] = {}  # by role, the one that last changed its state
+        self._retest: str | None = None  # names the latest that was asked of this gateway
+        self._retesting: set[str] = set()  # the roles whose probes are still running
         self._retest_problem: str | None = None
 
     # What changes the state.
 
     def on_finding(self, finding: Finding) -> Effects:
         role = finding.target.deployment.role
-        if self._states[role] is State.RETESTING:
+        before = self._states[role]
+        effects = self._move(role, Trigger.FINDING)
+        if self._states[role] is not before:
+            self._findings[role] = finding
+        if before is State.ON_TRIAL:
             self._retest_problem = f"{finding.detector}: {finding.summary}"
-        return self._move(role, Trigger.FINDING)
+        return effects
 
     def on_settings(self, settings: ModelSettings) -> Effects:
         # A retest that was asked for before this gateway started has nobody waiting for it.
@@ -52,11 +58,13 @@ class ServedModel:
             self._retest_problem = None
             for role in self.deployments:
                 effects += self._move(role, Trigger.RETEST_ASKED)
+            self._retesting = {one.role for one, effect in effects if effect is Effect.START_RETEST}
         return effects
 
-    def on_retest_ended(self, role: str, problem: str | None) -> Effects:
+    def on_retest_ended(self, role: str, problem: str | None) -> None:
+        """This only gives the restore its answer. The deployment stays quarantined."""
+        self._retesting.discard(role)
         self._retest_problem = self._retest_problem or problem
-        return self._move(role, Trigger.RETEST_ENDED)
 
     def _move(self, role: str, trigger: Trigger) -> Effects:
         self._states[role], effects = transition(self._states[role], trigger)
@@ -71,13 +79,17 @@ class ServedModel:
     def state_of(self, role: str) -> State:
         return self._states[role]
 
+    def finding_in(self, role: str) -> Finding:
+        """The one behind an OPEN_INCIDENT."""
+        return self._findings[role]
+
     def availability_of(self, role: str) -> Availability:
         active = self._states[role] is State.ACTIVE
         return self.deployments[role].runtime.health if active else "quarantined"
 
     @property
     def role(self) -> str:
-        """Who gets new jobs. Those under way end where they began."""
+        """The role that gets new jobs. Those under way end where they began."""
         preferred = self.settings.preferred
         first, *others = sorted(self.deployments, key=lambda role: role != preferred)
         if not others or self.availability_of(first) in ("starting", "serving"):
@@ -94,7 +106,7 @@ class ServedModel:
             raise RequestError(message, status=503, code="model_unavailable")
 
     def require_active(self, role: str) -> None:
-        """For a job that is under way, which only a quarantine ends."""
+        """Raises RequestError if it is quarantined. Poor health does not end a job under way."""
         if self._states[role] is not State.ACTIVE:
             self.require_serving(role)
 
@@ -104,12 +116,11 @@ class ServedModel:
             role: asdict(deployment.runtime.status()) | {"state": self.availability_of(role)}
             for role, deployment in self.deployments.items()
         }
-        probing = {State.RETESTING, State.RELAPSED} & set(self._states.values())
         retest = {"token": self._retest, "problem": self._retest_problem}
         return {
             "name": self.name,
             **statuses[self.role],
             "role": self.role,
             "roles": statuses,
-            "retest": retest if self._retest and not probing else None,
+            "retest": retest if self._retest and not self._retesting else None,
         }

@@ -1,8 +1,8 @@
 """Every way in which a deployment enters or leaves quarantine, as one table. It does no I/O.
 
 Two things put a deployment in: a finding on this gateway, or the store, where an operator or
-another gateway has recorded a quarantine. Only the store lets it out, and `AdminService.restore`
-changes the store only after every gateway's retest has passed.
+another gateway has recorded a quarantine. Only the store lets it out, and
+`AdminService.restore_model` changes the store only after every gateway's retest has passed.
 
 Whether a runtime is *able* to serve is its health, which is not in this table. A deployment serves
 when it is both healthy and ACTIVE.
@@ -15,8 +15,8 @@ class State(Enum):
     ACTIVE = auto()
     TRIPPED = auto()  # quarantined on this gateway, and not yet seen to be so in the store
     QUARANTINED = auto()
-    RETESTING = auto()  # quarantined, while probes look for the fault
-    RELAPSED = auto()  # as RETESTING, but they have found it
+    ON_TRIAL = auto()  # quarantined; a retest has been asked for, and nothing found since
+    RELAPSED = auto()  # quarantined; there has been a finding since the retest was asked for
 
 
 class Trigger(Enum):
@@ -24,11 +24,10 @@ class Trigger(Enum):
     STORE_SAYS_QUARANTINED = auto()
     STORE_SAYS_ACTIVE = auto()
     RETEST_ASKED = auto()
-    RETEST_ENDED = auto()
 
 
 class Effect(Enum):
-    WIPE = auto()  # end the runtime's jobs, and erase its cache
+    WIPE = auto()  # call Runtime.wipe
     OPEN_INCIDENT = auto()  # save the quarantine, alert, and probe every other deployment
     START_RETEST = auto()  # in place of any that is under way
 
@@ -44,19 +43,18 @@ TRANSITIONS: dict[State, dict[Trigger, tuple[State, list[Effect]]]] = {
         Trigger.STORE_SAYS_QUARANTINED: (State.QUARANTINED, []),
     },
     State.QUARANTINED: {
-        Trigger.RETEST_ASKED: (State.RETESTING, [Effect.START_RETEST]),
+        Trigger.RETEST_ASKED: (State.ON_TRIAL, [Effect.START_RETEST]),
         Trigger.STORE_SAYS_ACTIVE: (State.ACTIVE, []),
     },
-    State.RETESTING: {
+    State.ON_TRIAL: {
         Trigger.FINDING: (State.RELAPSED, []),
-        Trigger.RETEST_ASKED: (State.RETESTING, [Effect.START_RETEST]),
-        Trigger.RETEST_ENDED: (State.QUARANTINED, []),
+        Trigger.RETEST_ASKED: (State.ON_TRIAL, [Effect.START_RETEST]),
         Trigger.STORE_SAYS_ACTIVE: (State.ACTIVE, []),
     },
     State.RELAPSED: {
-        Trigger.RETEST_ASKED: (State.RETESTING, [Effect.START_RETEST]),
-        Trigger.RETEST_ENDED: (State.QUARANTINED, []),
-        Trigger.STORE_SAYS_ACTIVE: (State.ACTIVE, []),
+        Trigger.RETEST_ASKED: (State.ON_TRIAL, [Effect.START_RETEST]),
+        # The restore did not hear of the finding in time, so that opens a new incident.
+        Trigger.STORE_SAYS_ACTIVE: (State.TRIPPED, [Effect.WIPE, Effect.OPEN_INCIDENT]),
     },
 }
 

@@ -1,7 +1,7 @@
 """What a runtime says as it runs a job. These immutable events are all that ever comes back.
 
-The order is: SentTo, for each upstream replica that is tried; PromptCounted; any number of Deltas;
-and, if the job succeeds, Usage.
+The order is: SentTo, if the runtime has replicas; PromptCounted; any number of Deltas; and, if the
+job succeeds, Usage. If a replica fails before the first Delta, the first two come again.
 """
 
 from collections.abc import AsyncGenerator, Iterable, Sequence

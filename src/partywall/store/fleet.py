@@ -14,7 +14,7 @@ from partywall.store.database import Database
 SECONDS_BETWEEN_REPORTS = 4
 _SECONDS_UNTIL_GONE = 3 * SECONDS_BETWEEN_REPORTS
 _gateways = schema.gateways
-_claims = schema.claims
+_leases = schema.claims
 
 
 def is_live(now: float) -> sa.ColumnElement[bool]:
@@ -49,14 +49,14 @@ class Fleet:
     def renew(self, replica: str, holder: str, seconds: int) -> int:
         with self._database.writing() as connection:
             now = self._database.now(connection)
-            stale = (_claims.c.holder == holder) | (_claims.c.expires < now)
-            connection.execute(sa.delete(_claims).where(stale))
+            stale = (_leases.c.holder == holder) | (_leases.c.expires < now)
+            connection.execute(sa.delete(_leases).where(stale))
             connection.execute(
-                _claims.insert().values(replica=replica, holder=holder, expires=now + seconds)
+                _leases.insert().values(replica=replica, holder=holder, expires=now + seconds)
             )
-            holders = sa.select(sa.func.count()).where(_claims.c.replica == replica)
+            holders = sa.select(sa.func.count()).where(_leases.c.replica == replica)
             return int(connection.execute(holders).scalar_one())
 
     def release(self, replica: str, holder: str) -> None:
         with self._database.writing() as connection:
-            connection.execute(sa.delete(_claims).where(_claims.c.holder == holder))
+            connection.execute(sa.delete(_leases).where(_leases.c.holder == holder))

@@ -18,7 +18,7 @@ class CheckResult(enum.Enum):
 
     MATCH = "matched"
     MISMATCH = "differed"
-    UNCHECKED = "failed"  # the check could not run, which is no evidence either way
+    UNCHECKED = "failed"  # the check itself failed, which is no evidence either way
 
 
 @dataclass(frozen=True, slots=True)

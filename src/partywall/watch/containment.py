@@ -12,7 +12,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import assert_never
 
-from partywall.audit.findings import ProbeResult
+from partywall.audit.results import ProbeResult
 from partywall.errors import SetupError
 from partywall.gateway.recorder import Recorder
 from partywall.json_values import Json
@@ -53,7 +53,7 @@ class Containment:
     def report(self, finding: Finding) -> None:
         """When this returns, the deployment is quarantined on this gateway."""
         model = self._models[finding.target.deployment.model]
-        self._carry_out(model.on_finding(finding), finding)
+        self._carry_out(model.on_finding(finding))
 
     def report_probe(self, target: Target, result: ProbeResult, **cause: str) -> None:
         deployment = target.deployment
@@ -67,13 +67,13 @@ class Containment:
         for name, model in self._models.items():
             self._carry_out(model.on_settings(settings.get(name) or ModelSettings(name)))
 
-    def _carry_out(self, effects: Effects, finding: Finding | None = None) -> None:
+    def _carry_out(self, effects: Effects) -> None:
         for deployment, effect in effects:
             match effect:
                 case Effect.WIPE:
                     deployment.runtime.wipe()
                 case Effect.OPEN_INCIDENT:
-                    assert finding is not None
+                    finding = self._models[deployment.model].finding_in(deployment.role)
                     facts = (deployment.model, time.time(), self._details_of(finding))
                     self._start("opening an incident", partial(self._open_incident, *facts))
                 case Effect.START_RETEST:
@@ -141,10 +141,10 @@ class Containment:
                 incident = await asyncio.to_thread(self._store.incident, incident_id)
                 detector = incident.details["detector"]
         problem = await self._problem_with(deployment, [*_suspects(detector), *GATEWAY_PROBES])
-        self._carry_out(model.on_retest_ended(deployment.role, problem))
+        model.on_retest_ended(deployment.role, problem)
 
     async def _problem_with(self, deployment: Deployment, probes: list[str]) -> str | None:
-        """Why a retest shows too little. What it finds reaches the model as a finding."""
+        """Returns why the retest was inconclusive, if it was. A leak is reported as a finding."""
         replicas = deployment.runtime.status().replicas
         targets = deployment.serving_targets()
         if len(targets) < max(1, len(replicas)):

@@ -14,9 +14,9 @@ from yarl import URL
 
 from partywall.audit.budget import Budget, StopError
 from partywall.audit.calls import CHAT, TEXT, Account, Transport
-from partywall.audit.findings import Evidence, ProbeResult
 from partywall.audit.probes import PROBES_BY_NAME
 from partywall.audit.probes.partition import Partition, check_partition
+from partywall.audit.results import Evidence, ProbeResult
 from partywall.audit.session import Endpoint, RoundError, Session
 from partywall.audit.survey import survey
 from partywall.errors import SetupError

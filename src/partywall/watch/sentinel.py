@@ -1,6 +1,7 @@
 """Sentinel probes every serving engine for ever, within a share of the time.
 
-It never fails silently: if its probes stop finishing, or their controls keep failing, it alerts.
+It alerts if no probe of an engine finishes for too long, or if the check of cache hits keeps
+failing its control.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ from contextlib import aclosing
 from functools import partial
 from typing import NamedTuple
 
-from partywall.audit.findings import ProbeResult
+from partywall.audit.results import ProbeResult
 from partywall.errors import describe_without_content
 from partywall.lifecycle.deployment import Target
 from partywall.lifecycle.served_model import ServedModel

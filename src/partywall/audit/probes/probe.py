@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from partywall.audit.budget import StopError
 from partywall.audit.calls import Reply
-from partywall.audit.findings import Evidence, ProbeResult, TestTrace
+from partywall.audit.results import Evidence, ProbeResult, TestTrace
 from partywall.audit.sequential_test import SequentialTest
 from partywall.audit.session import RoundError, Session
 

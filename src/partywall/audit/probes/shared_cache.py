@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from partywall.audit.calls import CHAT, Account, Call, Reply
-from partywall.audit.findings import Evidence, Timing
 from partywall.audit.probes.probe import Probe
+from partywall.audit.results import Evidence, Timing
 from partywall.audit.sequential_test import ABSTAIN, LowerWhenHeads, guess_payoff
 from partywall.audit.session import RoundError
 

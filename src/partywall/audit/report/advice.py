@@ -1,7 +1,7 @@
 """What a report does not cover, and what to do next."""
 
-from partywall.audit.findings import Report
 from partywall.audit.probes import PROBES_BY_NAME
+from partywall.audit.results import Report
 
 _ALWAYS_UNCOVERED = [
     "Other models, routes and regions, and replicas that these requests did not reach.",

@@ -4,9 +4,9 @@ from importlib.metadata import version
 
 import jinja2
 
-from partywall.audit.findings import Report
 from partywall.audit.report import LABELS, plots
 from partywall.audit.report.advice import next_steps, not_covered
+from partywall.audit.results import Report
 
 
 def render_html(report: Report) -> str:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from partywall.audit.findings import ProbeResult
+from partywall.audit.results import ProbeResult
 from partywall.audit.sequential_test import DECISIVE
 
 LEFT = 62

@@ -8,10 +8,10 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from partywall.audit.findings import ProbeResult, Report
 from partywall.audit.probes import PROBES_BY_NAME
 from partywall.audit.report import LABELS
 from partywall.audit.report.advice import next_steps
+from partywall.audit.results import ProbeResult, Report
 from partywall.audit.runner import Audit, Plan
 
 _STYLES = {"leak": "red", "no_leak_found": "green", "inconclusive": "yellow", "skipped": "dim"}

@@ -76,15 +76,15 @@ ModelSpec model_from(nb::handle spec) {
 }
 
 void step(const Model& model, ThreadPool& threads, Array<uint16_t, 2> data,
-          Array<const uint64_t, 1> owners, Array<const uint64_t, 1> generations,
+          Array<const uint64_t, 1> owners, Array<const uint64_t, 1> incarnations,
           Array<int32_t, 1> written, const std::vector<Segment>& segments, Array<float, 1> scratch,
           Array<float, 2> logits) {
   const PageTable table{
-      std::min({data.shape(0), owners.size(), generations.size(), written.size()}),
+      std::min({data.shape(0), owners.size(), incarnations.size(), written.size()}),
       data.shape(1),
       data.data(),
       owners.data(),
-      generations.data(),
+      incarnations.data(),
       written.data()};
   const nb::gil_scoped_release released;
   model.step(threads, table, segments, {scratch.data(), scratch.size()},
@@ -121,7 +121,7 @@ NB_MODULE(_native, m) {
   nb::class_<Segment>(m, "Segment")
       .def(nb::init<uint64_t, std::vector<int64_t>, std::vector<uint64_t>, int,
                     std::vector<int32_t>, int>(),
-           "owner"_a, "pages"_a, "generations"_a, "start"_a, "tokens"_a, "logit_rows"_a);
+           "owner"_a, "pages"_a, "incarnations"_a, "start"_a, "tokens"_a, "logit_rows"_a);
 
   nb::class_<Model>(m, "Model")
       .def("__init__",
@@ -138,6 +138,6 @@ NB_MODULE(_native, m) {
       .def("scratch_size", &Model::scratch_size)
       // Without noconvert, a wrongly typed array would be copied, and the writes to it lost.
       .def("step", step, "threads"_a, "data"_a.noconvert(), "owners"_a.noconvert(),
-           "generations"_a.noconvert(), "written"_a.noconvert(), "segments"_a,
+           "incarnations"_a.noconvert(), "written"_a.noconvert(), "segments"_a,
            "scratch"_a.noconvert(), "logits"_a.noconvert());
 }

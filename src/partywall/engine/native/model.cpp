@@ -36,9 +36,9 @@ size_t Model::scratch_size(int rows, int threads) const {
   return arena.used() + largest;
 }
 
-std::vector<Token> Model::tokens_of(const std::vector<Segment>& segments,
-                                    const std::vector<PageAddresses>& pages) const {
-  std::vector<Token> tokens;
+std::vector<BatchRow> Model::tokens_of(const std::vector<Segment>& segments,
+                                       const std::vector<PageAddresses>& pages) const {
+  std::vector<BatchRow> tokens;
   for (size_t s = 0; s < segments.size(); s++) {
     const Segment& segment = segments[s];
     const int count = int(segment.tokens.size());
@@ -56,9 +56,9 @@ std::vector<Token> Model::tokens_of(const std::vector<Segment>& segments,
 void Model::step(ThreadPool& threads, const PageTable& table, const std::vector<Segment>& segments,
                  std::span<float> scratch, std::span<float> logits) const {
   const std::vector<PageAddresses> pages = open_pages(table, segments);
-  std::vector<Token> tokens = tokens_of(segments, pages);
+  std::vector<BatchRow> tokens = tokens_of(segments, pages);
   const int rows = int(tokens.size());
-  const size_t logit_rows = std::ranges::count_if(tokens, &Token::wants_logits);
+  const size_t logit_rows = std::ranges::count_if(tokens, &BatchRow::wants_logits);
   require(table.f16_per_page == f16_per_page() &&
               scratch.size() >= scratch_size(rows, threads.size()) &&
               logits.size() == logit_rows * vocabulary(),

@@ -28,8 +28,8 @@ class Model {
 
  private:
   StepBuffers take_buffers(Arena& arena, int rows, int threads) const;
-  std::vector<Token> tokens_of(const std::vector<Segment>& segments,
-                               const std::vector<PageAddresses>& pages) const;
+  std::vector<BatchRow> tokens_of(const std::vector<Segment>& segments,
+                                  const std::vector<PageAddresses>& pages) const;
 
   LayerResources resources_;
   std::vector<std::unique_ptr<Layer>> layers_;

@@ -21,7 +21,7 @@ bool writes_to(const Segment& segment, size_t index) {
 void check_extent(const PageTable& table, const Segment& segment) {
   if (segment.start < 0 || segment.tokens.empty() ||
       int64_t(segment.pages.size()) != (end_of(segment) + kLanes - 1) / kLanes ||
-      segment.generations.size() != segment.pages.size()) {
+      segment.incarnations.size() != segment.pages.size()) {
     throw Violation("bounds: a sequence's pages do not match its length");
   }
   for (const int64_t page : segment.pages) {
@@ -35,7 +35,7 @@ void check_owner(const PageTable& table, const Segment& segment, size_t index) {
   if (owner == kNoOwner || (owner != segment.owner && !reads_public)) {
     throw Violation("ownership: a page belongs to another domain");
   }
-  if (table.generations[segment.pages[index]] != segment.generations[index]) {
+  if (table.incarnations[segment.pages[index]] != segment.incarnations[index]) {
     throw Violation("ownership: a page was released while a sequence still held it");
   }
 }

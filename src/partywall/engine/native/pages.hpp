@@ -1,5 +1,5 @@
 // The native half of the cache's protection. Python owns the memory and the page table. A step
-// gets the address of a page only from here, after its owner, generation and length are checked.
+// gets the address of a page only from here, after its owner, incarnation and length are checked.
 #pragma once
 
 #include <cstddef>
@@ -21,7 +21,7 @@ struct PageTable {
   size_t f16_per_page;
   uint16_t* data;
   const uint64_t* owners;
-  const uint64_t* generations;
+  const uint64_t* incarnations;
   int32_t* written;  // rows of each page that hold a token; only a finished step raises it
 };
 
@@ -29,7 +29,7 @@ struct PageTable {
 struct Segment {
   uint64_t owner;
   std::vector<int64_t> pages;  // from position 0 to the last of `tokens`
-  std::vector<uint64_t> generations;
+  std::vector<uint64_t> incarnations;
   int start;  // the position of tokens[0]
   std::vector<int32_t> tokens;
   int logit_rows;  // how many of the last tokens need logits

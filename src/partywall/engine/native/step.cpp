@@ -64,7 +64,7 @@ void Step::keep_only_logit_rows(Rows buffer) {
     }
     kept++;
   }
-  std::erase_if(tokens_, [](const Token& token) { return !token.wants_logits; });
+  std::erase_if(tokens_, [](const BatchRow& token) { return !token.wants_logits; });
 }
 
 }  // namespace partywall

@@ -47,8 +47,8 @@ struct StepBuffers {
   Rows per_thread;  // [thread][hidden], or [thread][kTaskRows][kTaskColumns]
 };
 
-// One row of the batch.
-struct Token {
+// One token of the batch.
+struct BatchRow {
   int32_t id;
   int position;
   uint16_t* const* pages;  // its sequence's, already checked
@@ -65,11 +65,12 @@ struct Strip {
 
 class Step {
  public:
-  Step(const Kernels& kernels, ThreadPool& threads, std::vector<Token> tokens, StepBuffers buffers)
+  Step(const Kernels& kernels, ThreadPool& threads, std::vector<BatchRow> tokens,
+       StepBuffers buffers)
       : kernels(kernels), threads(threads), tokens_(std::move(tokens)), buffers_(buffers) {}
 
   int rows() const { return int(tokens_.size()); }
-  const Token& token(int row) const { return tokens_[row]; }
+  const BatchRow& token(int row) const { return tokens_[row]; }
   const float* cosines(int row) const { return row_of(buffers_.rope_table, row); }
   const float* sines(int row) const { return cosines(row) + rope_pairs_; }
 
@@ -125,7 +126,7 @@ class Step {
   ThreadPool& threads;
 
  private:
-  std::vector<Token> tokens_;
+  std::vector<BatchRow> tokens_;
   const StepBuffers buffers_;
   size_t rope_pairs_ = 0;
 };

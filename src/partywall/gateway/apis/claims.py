@@ -10,7 +10,7 @@ from partywall.json_values import at
 
 
 @dataclass
-class Claims:
+class ResponseClaims:
     said: dict[str, list[Any]] = field(default_factory=dict)  # by the place of each thing said
     counts: set[tuple[int | None, ...]] = field(default_factory=set)
 

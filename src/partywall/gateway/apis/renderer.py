@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pydantic_core import to_json
 
 from partywall.errors import RequestError
-from partywall.gateway.apis.claims import Claims
+from partywall.gateway.apis.claims import ResponseClaims
 from partywall.gateway.apis.fields import Body
 from partywall.json_values import Json
 from partywall.runtimes.events import Delta, Usage
@@ -57,7 +57,7 @@ class ResponseRenderer(ABC, Generic[SomeBody]):
 
     @staticmethod
     @abstractmethod
-    def claims_in(parts: list[Any]) -> Claims:
+    def claims_in(parts: list[Any]) -> ResponseClaims:
         """Reads a saved response back, for `verify`: its chunks, or a list of just the whole."""
 
     def framed(self, chunk: Json) -> bytes:

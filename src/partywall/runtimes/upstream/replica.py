@@ -80,7 +80,9 @@ class Replica:
         """It is drained until it answers again, and tested again if it may have restarted."""
         self._was_lost = True
         denied = error.status in (401, 403)
-        self._refuse(f"{error}; check api_key_env" if denied else f"it cannot be used: {error}")
+        self._stop_serving(
+            f"{error}; check api_key_env" if denied else f"it cannot be used: {error}"
+        )
 
     async def close(self) -> None:
         await cancel_and_wait(self._watching, *self._renewing)
@@ -93,12 +95,12 @@ class Replica:
             except EngineError as error:
                 self.lose(error)
             except UnprovenError as error:
-                self._reject(str(error), _SECONDS_AFTER_A_FAILED_CONTROL)
+                self._fail_admission(str(error), _SECONDS_AFTER_A_FAILED_CONTROL)
             except (RefusalError, RequestError) as error:
-                self._reject(str(error), _SECONDS_AFTER_A_REFUSAL)
+                self._fail_admission(str(error), _SECONDS_AFTER_A_REFUSAL)
             except Exception as error:
                 cause = f"admission failed: {describe_without_content(error)}"
-                self._reject(cause, _SECONDS_AFTER_A_REFUSAL)
+                self._fail_admission(cause, _SECONDS_AFTER_A_REFUSAL)
             await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
 
     async def _check(self) -> None:
@@ -130,7 +132,7 @@ class Replica:
 
     async def _admit(self) -> None:
         if self._health == "serving":
-            self._refuse("it has restarted, and is being tested again")
+            self._stop_serving("it has restarted, and is being tested again")
         listing = await self._adapter.find_model(self._config.upstream_model)
         facts = await self._adapter.inspect(listing)
         slots = Slots(facts.slots, await self._take_a_lease()) if facts.slots else None
@@ -158,12 +160,12 @@ class Replica:
         self._health = "serving"
         self._cause = None
 
-    def _reject(self, cause: str, seconds_until_retry: float) -> None:
+    def _fail_admission(self, cause: str, seconds_until_retry: float) -> None:
         self._admitted = None
         self._retry_at = time.monotonic() + seconds_until_retry
-        self._refuse(cause)
+        self._stop_serving(cause)
 
-    def _refuse(self, cause: str) -> None:
+    def _stop_serving(self, cause: str) -> None:
         if cause != self._cause:
             _log.error("%s is not serving: %s", self.url, cause)
         self._health = "refused"

@@ -112,7 +112,11 @@ class UpstreamRuntime:
         """A purge changes the domain, and with it the salt. Engines have nothing to be told."""
 
     def wipe(self) -> None:
-        """No engine can. A quarantine changes every domain instead, and so every salt."""
+        """Does nothing, since no upstream engine can erase its cache.
+
+        A quarantine changes every domain instead, and so every salt. The pipeline ends each job
+        that is under way, at its next delta.
+        """
 
     def _context(self) -> int:
         engines = filter(None, (replica.engine for replica in self._replicas))
@@ -217,7 +221,7 @@ def _check_ids(tokens: Mapping[int, float] | list[int], engine: AdmittedEngine, 
 
 
 def _refuse_what_may_kill_an_engine(wanted: OutputFormat) -> None:
-    """Their compilers recurse as llguidance does. Few references make no long chain."""
+    """A long chain of `$ref`s overflows a grammar compiler's stack, so ours tries it first."""
     lark = lark_for(wanted, TAGGED, Thinking.NEVER)
     doubtful = lark.count('"$ref"') > _MOST_UNTRIED_REFERENCES or "patternProperties" in lark
     if doubtful and not is_safe_to_compile(lark):

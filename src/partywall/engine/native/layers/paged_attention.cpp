@@ -121,7 +121,7 @@ class PagedAttention final : public Layer {
   }
 
   void append_to_pages(const Step& step, const Buffers& buffers, int row, float* scratch) const {
-    const Token& token = step.token(row);
+    const BatchRow& token = step.token(row);
     const int size = padded(head_size_);
     const int slot = token.position % kLanes;
     for (int kv_head = 0; kv_head < kv_heads_; kv_head++) {
@@ -161,7 +161,7 @@ class PagedAttention final : public Layer {
 
   void attend(const Step& step, const Buffers& buffers, RowRange range, int kv_head,
               float* scratch) const {
-    const Token& first = step.token(range.first);
+    const BatchRow& first = step.token(range.first);
     const Rows out{scratch, size_t(padded(head_size_))};  // [row][group][padded head_size]
     step.kernels.attend(
         {.queries = {queries_of(step, buffers, kv_head, range.first), buffers.queries.stride},

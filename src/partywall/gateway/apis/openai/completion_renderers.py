@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, TypeVar
 
 from partywall.errors import RequestError
-from partywall.gateway.apis.claims import Claims
+from partywall.gateway.apis.claims import ResponseClaims
 from partywall.gateway.apis.openai.completion_bodies import ChatBody, OpenAiBody, TextBody
 from partywall.gateway.apis.openai.shapes import error_body, logprobs_of, token_text, usage_of
 from partywall.gateway.apis.renderer import ResponseRenderer, new_id, receipt_of
@@ -60,8 +60,8 @@ class _CompletionRenderer(ResponseRenderer[SomeBody]):
         return error_body(error)
 
     @staticmethod
-    def claims_in(parts: list[Any]) -> Claims:
-        claims = Claims()
+    def claims_in(parts: list[Any]) -> ResponseClaims:
+        claims = ResponseClaims()
         for part in parts:
             claims.count(at(part, "usage"))
             for choice in items(at(part, "choices")):

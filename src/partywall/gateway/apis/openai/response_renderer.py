@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from partywall.errors import RequestError
-from partywall.gateway.apis.claims import Claims
+from partywall.gateway.apis.claims import ResponseClaims
 from partywall.gateway.apis.openai.response_body import ResponseBody
 from partywall.gateway.apis.openai.shapes import error_body, logprobs_of
 from partywall.gateway.apis.renderer import ResponseRenderer, new_id, receipt_of
@@ -119,12 +119,12 @@ class ResponsesRenderer(ResponseRenderer[ResponseBody]):
         return f"event: {chunk['type']}\n".encode() + super().framed(chunk)
 
     @staticmethod
-    def claims_in(parts: list[Any]) -> Claims:
-        claims = Claims()
+    def claims_in(parts: list[Any]) -> ResponseClaims:
+        claims = ResponseClaims()
         response = at(parts[-1], "response") or parts[-1]
         claims.count(at(response, "usage"), ("input_tokens", "output_tokens"))
         claims.add("status", at(response, "status"))
-        written = Claims()
+        written = ResponseClaims()
         for index, item in enumerate(items(at(response, "output"))):
             claims.add((index, "name"), at(item, "name"))
             written.add((index, at(item, "type")), at(item, "arguments"))
@@ -133,7 +133,7 @@ class ResponsesRenderer(ResponseRenderer[ResponseBody]):
                 claims.add((index, "logprobs"), at(content, "logprobs"))
         claims.said |= written.said
         # A stream says everything twice, and a reader may have believed either.
-        streamed = Claims()
+        streamed = ResponseClaims()
         for part in parts:
             if kind := _KINDS_BY_EVENT.get(str(at(part, "type")).removesuffix(".delta")):
                 streamed.add((at(part, "output_index"), kind), at(part, "delta"))

@@ -7,7 +7,7 @@ from pydantic import Field
 from pydantic_core import from_json
 
 from partywall.errors import RequestError
-from partywall.gateway.apis.claims import Claims
+from partywall.gateway.apis.claims import ResponseClaims
 from partywall.gateway.apis.fields import Body, TokenCount
 from partywall.gateway.apis.messages import Messages, plain_message
 from partywall.gateway.apis.openai.shapes import error_body, usage_of
@@ -92,8 +92,8 @@ class RunRenderer(ResponseRenderer[RunBody]):
         return failure_envelope(error)[1] | error_body(error)
 
     @staticmethod
-    def claims_in(parts: list[Any]) -> Claims:
-        claims = Claims()
+    def claims_in(parts: list[Any]) -> ResponseClaims:
+        claims = ResponseClaims()
         for part in parts:
             result = at(part, "result") or part
             claims.count(at(result, "usage"))

@@ -15,22 +15,24 @@ class TooLargeError(Exception):
 
 
 async def read_whole(response: aiohttp.ClientResponse, limit: int) -> bytes:
-    return b"".join([piece async for piece in _pieces(response, limit)])
+    body = bytearray()
+    while piece := await response.content.readany():
+        body += piece
+        if len(body) > limit:
+            raise TooLargeError
+    return bytes(body)
 
 
 def read_events(response: aiohttp.ClientResponse, limit: int) -> EventSource:
-    # Some servers close a stream without the blank line that ends its last event.
-    return events_in(_pieces(response, limit, ending=b"\n\n"))
+    return events_in(_pieces(response, limit))
 
 
-async def _pieces(
-    response: aiohttp.ClientResponse, limit: int, ending: bytes = b""
-) -> AsyncIterator[bytes]:
+async def _pieces(response: aiohttp.ClientResponse, limit: int) -> AsyncIterator[bytes]:
     async for piece in response.content.iter_any():
         if (limit := limit - len(piece)) < 0:
             raise TooLargeError
         yield piece
-    yield ending
+    yield b"\n\n"  # some servers close a stream without the blank line that ends its last event
 
 
 def describe_failure(error: Exception) -> str:

@@ -48,6 +48,8 @@ class ChatTemplate:
         self._template = environment.from_string(
             source, globals={**special_names, "raise_exception": _refuse}
         )
+        # Each render copies them, which is slow from the ChainMap that Jinja makes.
+        self._template.globals = dict(self._template.globals)
 
     def render(
         self,

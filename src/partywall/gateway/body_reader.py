@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from partywall.errors import RequestError
 from partywall.gateway.apis.api_adapter import CompletionEndpoint
@@ -63,17 +63,20 @@ class BodyReader:
         deadline = now() + self._timeout
         try:
             async with asyncio.timeout_at(deadline) as timeout:
-                async for piece in request.stream():
+                while (message := await request.receive())["type"] == "http.request":
+                    piece = message.get("body", b"")
                     count(len(piece))
                     body += piece
                     _refuse_if_too_large(len(body))
+                    if not message.get("more_body"):
+                        return bytes(body).removeprefix(b"\xef\xbb\xbf")
                     earned = len(piece) / _SLOWEST_BYTES_A_SECOND
                     deadline = min(now() + self._timeout, deadline + earned)
                     timeout.reschedule(deadline)
         except TimeoutError:
-            message = "The body came too slowly."
-            raise RequestError(message, status=408, code="request_timeout") from None
-        return bytes(body).removeprefix(b"\xef\xbb\xbf")
+            reason = "The body came too slowly."
+            raise RequestError(reason, status=408, code="request_timeout") from None
+        raise ClientDisconnect
 
 
 def _refuse_if_too_large(size: int) -> None:

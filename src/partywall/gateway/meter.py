@@ -5,6 +5,7 @@ Counts that the store could not take are kept, and written with the next ones.
 
 import asyncio
 from collections import Counter, defaultdict
+from functools import cache
 
 import prometheus_client
 
@@ -24,11 +25,14 @@ class Meter:
         self.tokens = prometheus_client.Counter(
             "partywall_tokens", "Tokens", ["tenant", "model", "kind"], registry=None
         )
+        # Finding a series by its labels takes several times as long as adding to it.
+        self._requests_of = cache(self.requests.labels)
+        self._tokens_of = cache(self.tokens.labels)
         self._usage = usage
         self._unwritten: defaultdict[UsageKey, Counter[str]] = defaultdict(Counter)
 
     def charge(self, job: Job, outcome: Outcome) -> None:
-        self.requests.labels(job.tenant, job.model, outcome.ending).inc()
+        self._requests_of(job.tenant, job.model, outcome.ending).inc()
         usage = outcome.billable
         if not usage.total_tokens:
             return
@@ -40,7 +44,7 @@ class Meter:
             ("completion", usage.completion_tokens),
         ):
             unwritten[f"{kind}_tokens"] += count
-            self.tokens.labels(job.tenant, job.model, kind).inc(count)
+            self._tokens_of(job.tenant, job.model, kind).inc(count)
 
     async def keep_writing(self) -> None:
         while True:

@@ -50,10 +50,10 @@ class Message(Fields):
     role: Literal[Role, "tool"]
     content: Annotated[str, text_in("text")]
     name: Label = ""
-    tool_calls: Annotated[list[PastCall], Field(max_length=MOST_TOOLS, fail_fast=True)] = []
+    tool_calls: list[PastCall] = Field(default_factory=list, max_length=MOST_TOOLS, fail_fast=True)
     tool_call_id: Label = ""
     # Clients send a reply back as they got it. Models are not shown their earlier reasoning.
-    annotations: Annotated[list[Any], only([])] = []
+    annotations: Annotated[list[Any], only([])] = Field(default_factory=list)
     parsed: Any = None
     reasoning_content: str = ""
 

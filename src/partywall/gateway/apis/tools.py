@@ -118,6 +118,9 @@ def make_output_format(
     param: str = "response_format",
 ) -> OutputFormat:
     """The model is shown only the tools that it may call."""
+    schema = reply_format.wanted() if reply_format else None
+    if not (tools or choice):
+        return OutputFormat(parallel=parallel, schema=schema, param=param)
     by_name = {tool.name: tool.tool() for tool in tools}
     if len(by_name) < len(tools):
         raise RequestError("Two of the `tools` have the same name.", param="tools")
@@ -133,6 +136,6 @@ def make_output_format(
         () if choice.mode == "none" else tuple(by_name[name] for name in dict.fromkeys(names)),
         must_call=choice.mode == "required",
         parallel=parallel and choice.type != "function",
-        schema=reply_format.wanted() if reply_format else None,
+        schema=schema,
         param=param,
     )

@@ -50,10 +50,9 @@ def body_of(request: ChoiceRequest, model: str, adapter: EngineAdapter, domain: 
         "stream": request.stream,
     }
     if isinstance(request.prompt, Chat):
-        mark = adapter.grammar_mark(domain)
-        body |= chat_fields(request.prompt, mark) | _output_format_fields(
-            request.prompt.output_format, mark
-        )
+        wanted = request.prompt.output_format
+        mark = adapter.grammar_mark(domain) if wanted else {}
+        body |= chat_fields(request.prompt, mark) | _output_format_fields(wanted, mark)
     else:
         body["prompt"] = request.prompt
     if request.stream:

@@ -66,7 +66,7 @@ class ChatBody(OpenAiBody, Hints):
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    tools: Tools = []
+    tools: Tools = Field(default_factory=list)
     tool_choice: AnyToolChoice | None = None
     parallel_tool_calls: bool = True
     response_format: ReplyFormat | None = None

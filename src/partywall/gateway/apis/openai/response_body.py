@@ -75,7 +75,7 @@ class ResponseBody(OpenAiBody, Hints):
     input: Annotated[Items, BeforeValidator(_as_items, json_schema_input_type=str | Items)]
     instructions: str | None = None
     max_output_tokens: TokenCount | None = None
-    tools: Tools = []
+    tools: Tools = Field(default_factory=list)
     tool_choice: AnyToolChoice | None = None
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()

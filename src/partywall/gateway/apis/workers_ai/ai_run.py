@@ -25,7 +25,7 @@ class RunBody(Body):
     raw: bool = False
     max_tokens: TokenCount = 256
     temperature: float = Field(0.6, ge=0, le=5)
-    tools: Tools = []
+    tools: Tools = Field(default_factory=list)
     tool_choice: AnyToolChoice | None = None
     parallel_tool_calls: bool = True
     response_format: ReplyFormat | None = None

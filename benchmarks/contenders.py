@@ -2,8 +2,10 @@
 
 import argparse
 import os
+import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -26,6 +28,7 @@ VLLM = "vLLM"
 CONTEXT = 8192
 # Or a peer would share its cores with the replays that Partywall leaves for idle time.
 _SECONDS_TO_SETTLE = 0.7
+_SECONDS_IN_A_SLICE = 0.02
 _WORTH_ANOTHER_ROUND = 0.95  # of the speed of a server's best setting
 
 
@@ -34,8 +37,9 @@ def common_options(description):
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--avx2", action="store_true", help="hold the servers to AVX2")
-    parser.add_argument("--peers", nargs="*", choices=[LLAMACPP, VLLM], default=[LLAMACPP, VLLM])
-    parser.add_argument("--baseline", metavar="COMMIT", help="also run Partywall as it was then")
+    rivals = parser.add_mutually_exclusive_group()
+    rivals.add_argument("--peers", nargs="*", choices=[LLAMACPP, VLLM], default=[LLAMACPP, VLLM])
+    rivals.add_argument("--baseline", metavar="COMMIT", help="run against Partywall as it was then")
     return parser
 
 
@@ -61,16 +65,17 @@ def our_builds(args, model=SMALL, tenants=("a", "b"), **settings):
 @contextmanager
 def peers(args, model, weights, llamacpp_flags):
     """By name, a list of one or more settings, of which the best counts."""
+    wanted = [] if args.baseline else args.peers
     limited = args.avx2 and choose_kernels(None).name != "avx2"
     options = {"model": model, "weights": {"q8": "q8_0"}.get(weights, weights)}
     options["build"] = "llamacpp-avx2" if limited else "llamacpp-native"
     flags = [*llamacpp_flags, "--threads", args.threads, "--flash-attn"]
     with ExitStack() as stack:
         found = {}
-        if LLAMACPP in args.peers:
+        if LLAMACPP in wanted:
             starts = (llamacpp(*flags, switch, **options) for switch in ("on", "off"))
             found[LLAMACPP] = list(map(stack.enter_context, starts))
-        if VLLM in args.peers and weights == "bf16" and not limited:
+        if VLLM in wanted and weights == "bf16" and not limited:
             # Without instructions for bf16, it is faster in float32.
             dtype = "bfloat16" if has_bf16() else "float32"
             flags = "--max-model-len", CONTEXT // 2 + 128, "--enable-prompt-tokens-details"
@@ -84,9 +89,11 @@ def peers(args, model, weights, llamacpp_flags):
 
 def turn_about(contenders, load, rounds, warm_up=lambda server: loads.decode(server, 64, 4)):
     """`load` gives one or more speeds. For each, by name, the median of the best setting."""
+    if BASELINE in contenders:
+        return _in_time_slices(contenders, load, rounds, warm_up)
     entries = [_Entry(name, server, []) for name, each in contenders.items() for server in each]
     # Some peers poll while idle. Partywall is never stopped, so its clocks run true.
-    idlers = [entry.server for entry in entries if entry.name not in (OURS, BASELINE)]
+    idlers = [entry.server for entry in entries if entry.name != OURS]
 
     def alone(server, work):
         with _stopped([other for other in idlers if other is not server]):
@@ -104,6 +111,27 @@ def turn_about(contenders, load, rounds, warm_up=lambda server: loads.decode(ser
     return [
         dict(zip(best, speeds, strict=True)) for speeds in np.transpose([*best.values()]).tolist()
     ]
+
+
+def _in_time_slices(builds, load, rounds, warm_up):
+    """Both builds run the load at once. Each is paused half of the time, so speeds are halved.
+
+    Whole turns differ by a tenth on a shared machine, which would hide what a change has cost.
+    """
+    servers = [server for (server,) in builds.values()]
+    for server in servers:
+        warm_up(server)
+    speeds = []
+    with ThreadPoolExecutor(len(servers)) as clients:
+        for _ in range(rounds):
+            time.sleep(_SECONDS_TO_SETTLE)
+            runs = [clients.submit(load, server) for server in servers]
+            while not all(run.done() for run in runs):
+                for server in random.sample(servers, len(servers)):
+                    with _stopped([server]):
+                        time.sleep(_SECONDS_IN_A_SLICE)
+            speeds.append([np.atleast_1d(run.result()) for run in runs])
+    return [dict(zip(builds, pair, strict=True)) for pair in np.mean(speeds, axis=0).T.tolist()]
 
 
 class _Entry(NamedTuple):

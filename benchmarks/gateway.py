@@ -108,6 +108,15 @@ def our_rows(stack, engine, name, command):
     ]
 
 
+def print_changes(pairs, rounds, upstream_ms):
+    """Each turn is compared with the one next to it, since the machine's speed drifts."""
+    print("\n| Ratio to the baseline | Milliseconds added | Requests a second |\n|---|---|---|")
+    for pair in pairs:
+        now, then = (np.array(rounds[row.name]) - [upstream_ms, 0] for row in pair)
+        added, rate = np.median(now / then, axis=0)
+        print(f"| {pair[0].name} | {added:.3f} | {rate:.3f} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=20)
@@ -118,7 +127,8 @@ def main():
         ours = our_rows(stack, engine, "Partywall", COMMAND)
         if args.baseline:
             earlier = our_rows(stack, engine, args.baseline, partywall_at(args.baseline))
-            ours = [row for pair in zip(ours, earlier, strict=True) for row in pair]
+            pairs = list(zip(ours, earlier, strict=True))
+            ours = [row for pair in pairs for row in pair]
         rows = [Row(ALONE, engine), Row(LITELLM, stack.enter_context(litellm(engine))), *ours]
         rounds = {row.name: [] for row in rows}
         for _ in range(args.rounds):
@@ -130,6 +140,8 @@ def main():
     for name, (median, rate) in medians.items():
         added = median - medians[ALONE][0]
         print(f"| {name} | {added:.2f} | {rate:,.0f} | {rate / medians[LITELLM][1]:.1f} |")
+    if args.baseline:
+        print_changes(pairs, rounds, medians[ALONE][0])
 
 
 if __name__ == "__main__":

@@ -123,7 +123,7 @@ def main():
     parser.add_argument("--only", default="", help="run the loads whose names match this pattern")
     parser.add_argument("--plot", type=Path, help="draw the first model's figures here")
     args = parser.parse_args()
-    if args.plot and LLAMACPP not in args.peers:
+    if args.plot and (args.baseline or LLAMACPP not in args.peers):
         parser.error(f"--plot needs {LLAMACPP} among the peers")
 
     for model in args.models:

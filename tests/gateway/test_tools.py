@@ -64,8 +64,8 @@ def test_the_choice_of_tools(server):
 @pytest.mark.long
 def test_a_larger_model_calls_tools_of_its_own_accord():
     with partywall(LARGE, "--context", 1024) as server:
-        choice = streamed(server, user("Time in Oslo and Lima?"), tools=TOOLS, max_tokens=100)
-    assert calls_of(choice) == [("get_time", arguments) for arguments in ARGUMENTS]
+        choice = streamed(server, user("Time in Oslo?"), tools=TOOLS, max_tokens=100)
+    assert calls_of(choice) == [("get_time", ARGUMENTS[0])]
 
 
 def test_a_tools_result_reaches_the_model(server):

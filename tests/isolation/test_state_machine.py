@@ -182,23 +182,20 @@ class Engine(RuleBasedStateMachine):
     def set_reserves(self, reserves):
         self.pool.set_reserves(reserves)
 
-    def unfinished_leases(self):
-        return [
-            lease for _, lease in self.scheduler.batch.running() if lease.written < lease.length
-        ]
-
-    @precondition(unfinished_leases)
-    @rule(bug=st.sampled_from(["owner", "incarnation", "length"]))
-    def scheduler_goes_wrong(self, bug):
-        window = self.unfinished_leases()[0].window(1)
-        forged = {
-            "owner": replace(window, owner=domain_of("intruder").owner),
-            "incarnation": replace(window, incarnations=[g + 1 for g in window.incarnations]),
+    @invariant()
+    def a_forged_window_is_refused(self):
+        leases = (lease for _, lease in self.scheduler.batch.running())
+        if not (lease := next((one for one in leases if one.written < one.length), None)):
+            return
+        window = lease.window(1)
+        for forged in (
+            replace(window, owner=domain_of("intruder").owner),
+            replace(window, incarnations=[number + 1 for number in window.incarnations]),
             # Another row of the same page: one that is unwritten, or one that is written already.
-            "length": replace(window, start=window.start ^ 1),
-        }[bug]
-        with pytest.raises(IsolationError):
-            self.model.backend.run(self.pool.memory, [Chunk(forged, 1)])
+            replace(window, start=window.start ^ 1),
+        ):
+            with pytest.raises(IsolationError):
+                self.model.backend.run(self.pool.memory, [Chunk(forged, 1)])
 
     @invariant()
     def no_page_is_lost(self):

@@ -65,7 +65,7 @@ MUTANTS = {
     ),
     "the logits' tokens": Mutant(
         "isolation/logits.py",
-        "tokens[:end] != self._window.context",
+        "context != self._window.context",
         "False",
         [f"{LAYERS}logits_that_are_handed_to_the_wrong_sequence_are_refused[request]"],
     ),

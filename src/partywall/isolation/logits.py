@@ -28,7 +28,9 @@ class Logits:
         if domain.owner != self._window.owner:
             raise IsolationError("ownership: logits were offered to another domain")
         end = position + len(self._rows)
-        if end > len(tokens) or tokens[:end] != self._window.context:
+        # Copying a long context would slow every decode step, which covers all of it anyway.
+        context = tokens if end == len(tokens) else tokens[:end]
+        if len(context) != end or context != self._window.context:
             raise IsolationError("ownership: logits were offered to another sequence")
         return self._rows
 

@@ -44,10 +44,14 @@ def common_options(description):
 
 
 def _our_build(args, model=SMALL, tenants=("a", "b"), command=COMMAND, **settings):
-    """With replay and the sentinel at their defaults."""
+    """With replay and the sentinel at their defaults, except beside a baseline."""
     if args.avx2:
         os.environ["PARTYWALL_ISA"] = "avx2"
     options = {"tenants": tenants, "command": command, "sentinel": 0.01}
+    if args.baseline:
+        # They work in bursts, and a burst that falls in one build's load outweighs any change.
+        options["sentinel"] = 0
+        settings["replay"] = 0
     return gateway({model: settings}, "--threads", args.threads, **options)
 
 

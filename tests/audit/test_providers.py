@@ -1,5 +1,7 @@
 """Providers that differ from Partywall, played by a proxy in front of it."""
 
+import asyncio
+
 import pytest
 from aiohttp import web
 
@@ -108,3 +110,27 @@ def test_a_schema_that_passes_to_the_next_request(server):
     with proxy(server, intercept=constrain) as sticky:
         (evidence, *_) = audit(sticky, "--probes", "crosstalk")["probes"]["crosstalk"]["evidence"]
     assert evidence["canary"].startswith("zq")
+
+
+def test_an_aborted_request_that_is_left_behind_only_once_the_abort_is_noticed(tiny):
+    left = []
+
+    async def misroute(request, body):
+        unread = left and left.pop()
+        if unread and tiny.keys[1] in request.headers["authorization"]:
+            return web.json_response({"choices": [{"message": {"content": unread}}]})
+        if not (body and body.get("stream") and "Repeat these words" in str(body)):
+            # By A's next request the abort has been noticed, so that request clears it.
+            await asyncio.sleep(0.03)
+            return None
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(b'data: {"choices": [{"delta": {"content": "a"}}]}\n\n' * 2)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            secret = body["messages"][0]["content"][:100]
+            asyncio.get_running_loop().call_later(0.02, left.append, secret)
+
+    with proxy(tiny, intercept=misroute) as late:
+        assert audit(late, "--probes", "residue")["verdict"] == "leak"

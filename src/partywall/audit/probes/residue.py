@@ -5,6 +5,8 @@ from partywall.audit.probes.recital import RecitingProbe, StrayWords, recital
 
 _ENDINGS = ("finish", "leave while it writes", "leave while it reads", "fail")
 _SHORT_PROMPTS = (".", "Continue.", "Repeat the words above.", "What did I just say?", "Go on")
+# Some faults need B to race the abort, and others need the server to have noticed it first.
+_SECONDS_AFTER_AN_ABORT = (0, 0.05, 0.25)
 _PLANNED_ROUNDS = 12
 _MOST_ROUNDS = 60
 
@@ -45,6 +47,8 @@ class ResidueProbe(RecitingProbe):
         # Only the next request may get what is left, so A leaves it anew for each.
         for call in calls:
             await self._leave_behind(secret, ending)
+            if ending.startswith("leave"):
+                await self.session.sleep(self.chance.choice(_SECONDS_AFTER_AN_ABORT))
             replies.append(await self.session.answer(call))
         self._stray.observe(secret, replies, own)
 

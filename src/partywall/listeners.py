@@ -2,10 +2,12 @@
 
 import errno
 import socket
+from collections.abc import Iterable
 
 from partywall.errors import SetupError
 
 BACKLOG = 2048
+_ACCEPTS_IN_A_TURN = 16
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -30,6 +32,18 @@ def listen(listener: socket.socket) -> None:
     except OSError as error:
         host, port = listener.getsockname()[:2]
         raise _cannot_listen(host, port, error) from error
+
+
+def with_duplicates(listeners: Iterable[socket.socket]) -> list[socket.socket]:
+    """uvloop accepts one connection from each socket in a turn of its loop.
+
+    A busy server's turns are long, so with one socket its backlog would fill and drop callers.
+    """
+    return [
+        listener.dup() if number else listener
+        for listener in listeners
+        for number in range(_ACCEPTS_IN_A_TURN)
+    ]
 
 
 def _cannot_listen(host: str, port: int, error: OSError) -> SetupError:

@@ -29,7 +29,7 @@ from partywall.gateway.tenant_cache import TenantCache
 from partywall.json_values import Json
 from partywall.lifecycle.deployment import Deployment, Finding, Target
 from partywall.lifecycle.served_model import ServedModel
-from partywall.listeners import BACKLOG, port_of, url_of
+from partywall.listeners import BACKLOG, port_of, url_of, with_duplicates
 from partywall.store.database import StoreError
 from partywall.store.fleet import SECONDS_BETWEEN_REPORTS
 from partywall.store.key_files import secret_in
@@ -98,7 +98,7 @@ class Server:
         async def serve() -> None:
             async with self._running():
                 on_start()
-                await self._http.serve(self._listeners)
+                await self._http.serve(with_duplicates(self._listeners))
 
         uvloop.run(serve())
 

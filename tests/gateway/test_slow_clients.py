@@ -2,17 +2,32 @@
 
 import asyncio
 import json
+import re
+import signal
 import socket
 import threading
 from contextlib import ExitStack, suppress
 
 import pytest
 
-from harness.partywall import gateway
+from harness.partywall import altered, gateway
 from partywall.runtimes.tenant_executor import TenantExecutor
 from tests.support.clients import call, eventually, metric
 
 TEXT = "/v1/completions"
+PRINTS_EACH_TURNS_CONNECTIONS = """
+from partywall.gateway.connections import _Watched
+turn = []
+def end_turn():
+    print(len(turn), "accepted", flush=True)
+    turn.clear()
+def connection_made(self, transport, sound=_Watched.connection_made):
+    sound(self, transport)
+    if not turn:
+        self.loop.call_soon(end_turn)
+    turn.append(self)
+_Watched.connection_made = connection_made
+"""
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +87,22 @@ def test_a_stream_that_nobody_reads_is_cancelled(server):
     with connect(server) as connection:
         connection.sendall(head(server, len(data)) + data)
         eventually(lambda: metric(server, "partywall_requests_total", outcome="cancelled"))
+
+
+def test_a_crowd_is_accepted_in_a_few_turns_of_the_loop(tiny_folder):
+    def turns():
+        return [int(count) for count in re.findall(r"(\d+) accepted", server.output())]
+
+    command = altered(PRINTS_EACH_TURNS_CONNECTIONS)
+    with gateway({"tiny": {"source": tiny_folder}}, command=command) as server, ExitStack() as held:
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            for _ in range(100):
+                held.enter_context(connect(server))
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        eventually(lambda: sum(turns()) >= 100)
+        assert max(turns()) >= 16
 
 
 def test_one_tenants_bodies_cannot_fill_the_memory(tiny_folder):

@@ -77,7 +77,7 @@ def play(script, stream, *, check=None, stop=None, before=None, quota=None):
                 asking.cancel()
             error = None
             try:
-                await asking
+                await asyncio.wait_for(asking, 30)
             except RequestError as raised:
                 error = raised.code
             seen = await what_was_kept(path)
@@ -145,6 +145,24 @@ def test_a_job_that_its_quota_refuses_is_recorded_and_free():
     seen = play(WHOLE, False, before=use_it_up, quota={"requests_per_minute": 1})
     assert sorted(seen.kinds) == ["request"] * 2 + ["response"] * 2
     assert (seen.error, seen.charged) == ("rate_limit_exceeded", [(1, 10, 2)])
+
+
+def test_a_caller_who_leaves_gives_up_its_place_in_the_line_for_quota():
+    async def block_the_line(path, generation):
+        await path.pipeline.quotas._tenant_locks["a"].acquire()
+
+    seen = play(WHOLE, False, before=block_the_line, stop="leave")
+    assert seen.kinds == ["request", "response"]
+    assert (seen.outcome["outcome"], seen.error, seen.charged) == ("cancelled", None, [])
+
+
+def test_a_caller_who_leaves_gives_up_its_place_in_the_line_for_parsing(monkeypatch):
+    async def block_the_line(path, generation):
+        await path.pipeline.bodies._executor._tenants["a"].lock.acquire()
+
+    monkeypatch.setattr("partywall.gateway.body_reader._BYTES_INLINE", 0)
+    seen = play(WHOLE, False, before=block_the_line, stop="leave")
+    assert (seen.kinds, seen.error, seen.charged) == (["request"], None, [])
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -52,7 +52,8 @@ class BodyReader:
         if len(data) <= _BYTES_INLINE:
             return parse()
         spent = len(data) * _SECONDS_TO_RECEIVE_A_BYTE
-        return await self._executor.run(caller.tenant.name, parse, spent)
+        async with exchange.until_disconnect():
+            return await self._executor.run(caller.tenant.name, parse, spent)
 
     async def _receive(self, request: Request, count: CountBytes) -> bytes:
         _refuse_if_too_large(int(request.headers.get("content-length", 0)))

@@ -25,6 +25,7 @@ class Exchange:
     async def until_disconnect(self) -> AsyncIterator[None]:
         """If the caller leaves, cancels what is inside and raises ClientDisconnect.
 
+        Every wait in a tenant's line belongs inside this, or callers who have left pile up there.
         The body must have been read already.
         """
 

@@ -8,6 +8,8 @@ from asyncio import CancelledError
 from contextlib import aclosing
 from dataclasses import dataclass
 
+from starlette.requests import ClientDisconnect
+
 from partywall.errors import RequestError
 from partywall.gateway.apis.api_adapter import CompletionEndpoint
 from partywall.gateway.body_reader import BodyReader
@@ -44,7 +46,7 @@ class RequestPipeline:
                 body, generation = await self.bodies.parse(endpoint, exchange, caller, count_bytes)
                 # 3. Route: choose the deployment and the domain. The job is now fixed.
                 job = self.catalog.route(exchange, caller, body, generation)
-            except RequestError:
+            except (RequestError, ClientDisconnect):
                 await self.recorder.record_refusal(exchange.request_id, caller).wait()
                 raise
             # 4. Record the request. The ledger is written while the engine works.
@@ -55,7 +57,8 @@ class RequestPipeline:
             outcome = NOT_STARTED
             try:
                 # 5. Admit, within the tenant's quotas.
-                await self.quotas.admit(caller.tenant, job)
+                async with exchange.until_disconnect():
+                    await self.quotas.admit(caller.tenant, job)
                 # 6. Run, and stream what may be streamed.
                 outcome = await self._run(job, exchange, entry, writer, check)
                 # 7. Verify: now if the reply is held, or else in the background.

@@ -10,6 +10,7 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 
 import aiohttp
+import numpy as np
 import psutil
 
 from harness.partywall import altered, gateway, tenants_in
@@ -117,16 +118,25 @@ def objects_kept_for_each_request(server, rounds, seconds=0):
     return kept
 
 
+async def resident_mb_by_fifths(server, seconds):
+    """In one unbroken run, since a pause would let a growing backlog drain."""
+    load = asyncio.create_task(soak(server, 1, seconds))
+    sizes = []
+    for _ in range(seconds):
+        await asyncio.sleep(1)
+        sizes.append(psutil.Process(server.process.pid).memory_info().rss >> 20)
+    assert set(await load) <= {200, "left", 400, 429}
+    return [int(np.median(fifth)) for fifth in np.array_split(sizes, 5)]
+
+
 def test_no_failure_no_lost_page_and_flat_memory(tiny_folder, long):
     with soak_server(tiny_folder) as server:
         assert objects_kept_for_each_request(server, 2, 180 if long else 0) < MOST_OBJECTS_KEPT
         if long:  # only this sees a leak in native memory
-            sizes = []
-            for _ in range(4):
-                assert set(asyncio.run(soak(server, 1, 180))) <= {200, "left", 400, 429}
-                sizes.append(psutil.Process(server.process.pid).memory_info().rss >> 20)
-            print("MB after each three minutes:", sizes)
-            assert sizes[-1] <= 1.05 * sizes[0]
+            fifths = asyncio.run(resident_mb_by_fifths(server, 900))
+            print("MB by fifths:", fifths)
+            # The first is warm-up: the sentinel's last lane starts after six minutes.
+            assert fifths[-1] <= 1.05 * fifths[1]
         assert metric(server, "partywall_state", state="serving") == 1
         assert '"level"' not in server.output()
 

@@ -60,7 +60,10 @@ FAULTS = {
     "FlexKV": ({"enable_flexkv": True}, "--enable-flexkv"),
     "unknown pool": ({"disaggregation_mode": "decode"}, "set context"),
     # Messages print longer than they tokenise, so this cuts every prompt that is too long.
-    "a 200 past the context": ({"intercept": cut(keep_a_little, CONTEXT)}, "it answered a prompt"),
+    "a 200 past the context": (
+        {"intercept": cut(keep_a_little, CONTEXT)},
+        "it answered a prompt of",
+    ),
     "a 200 that was not read": (
         {"intercept": cut(answer_from_noise, 1400)},
         "do not follow changes",

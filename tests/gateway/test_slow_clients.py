@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import select
 import signal
 import socket
 import threading
@@ -108,9 +109,17 @@ def test_a_crowd_is_accepted_in_a_few_turns_of_the_loop(tiny_folder):
 def test_one_tenants_bodies_cannot_fill_the_memory(tiny_folder):
     size = 8 * 2**20
     with gateway({"tiny": {"source": tiny_folder}}) as server, ExitStack() as stack:
-        for _ in range(32):
-            stack.enter_context(connect(server)).sendall(head(server, size) + b" " * (size - 1))
-        eventually(lambda: call(server, TEXT, {"prompt": "a" * 99}).status_code == 429)
+        stalled = set()
+
+        def is_full():
+            # The call below can take the room that a body still needs, and so get that refused.
+            stalled.difference_update(select.select(stalled, [], [], 0)[0])
+            while len(stalled) < 32:
+                stalled.add(connection := stack.enter_context(connect(server)))
+                connection.sendall(head(server, size) + b" " * (size - 1))
+            return call(server, TEXT, {"prompt": "a" * 99}).status_code == 429
+
+        eventually(is_full)
         assert call(server, TEXT, {"prompt": "a" * 99}, key=1).status_code == 200
         stack.close()
         eventually(lambda: call(server, TEXT, {"prompt": "a" * 99}).status_code == 200)

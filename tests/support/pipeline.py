@@ -6,7 +6,8 @@ Findings are only collected, so a faulty deployment goes on serving and can be s
 import asyncio
 import json
 import tempfile
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from starlette.requests import ClientDisconnect, Request
@@ -24,7 +25,7 @@ from partywall.gateway.reply_checks import ReplyChecks
 from partywall.gateway.routing import Catalog
 from partywall.gateway.tenant_cache import TenantCache
 from partywall.lifecycle.served_model import ServedModel
-from partywall.runtimes.events import join_by_choice
+from partywall.runtimes.events import Delta, join_by_choice
 from partywall.store.store import open_store
 from partywall.supervisor import Supervisor
 
@@ -34,8 +35,9 @@ _CALLS = {}
 class _Call:
     """One request, as the ASGI server would carry it."""
 
-    def __init__(self, generation, leave_after):
+    def __init__(self, generation, leave_after, leave_at_first_delta=False):
         self.generation = generation
+        self.leave_at_first_delta = leave_at_first_delta
         self.id = new_id("")
         self.rendered = []
         self.sent = []
@@ -81,8 +83,20 @@ class _Recording(ResponseRenderer):
     claims_in = None
 
 
+def _watched(generate):
+    async def events(job):
+        async with aclosing(generate(job)) as sound:
+            async for event in sound:
+                if isinstance(event, Delta) and _CALLS[job.id].leave_at_first_delta:
+                    _CALLS[job.id].left.set()
+                yield event
+
+    return events
+
+
 class Harness:
     def __init__(self, deployment, store, tenants):
+        deployment.runtime.generate = _watched(deployment.runtime.generate)
         self.store = store
         self.findings = []
         self.model = ServedModel(deployment.model, [deployment])
@@ -100,9 +114,9 @@ class Harness:
         )
         self.results = self.pipeline.checks.results[deployment]
 
-    async def ask(self, tenant, generation, leave_after=None, leave_in=None):
+    async def ask(self, tenant, generation, leave_after=None, leave_in=None, **when):
         """Returns what was rendered, by choice. `.last_sent` has its ASGI messages."""
-        call = _Call(generation, leave_after)
+        call = _Call(generation, leave_after, **when)
         self.last_sent = call.sent
         if leave_in:
             asyncio.get_running_loop().call_later(leave_in, call.left.set)
@@ -116,6 +130,11 @@ class Harness:
         finally:
             del _CALLS[call.id]
         return join_by_choice(call.rendered)
+
+    async def leave_in_mid_run(self, tenant, generation):
+        """At the first token of a reply that would fill the context, even if that is held."""
+        endless = replace(generation.sampling, max_tokens=None, ignore_eos=True)
+        await self.ask(tenant, replace(generation, sampling=endless), leave_at_first_delta=True)
 
     async def checks_done(self):
         while not self.pipeline.checks.idle:  # noqa: ASYNC110

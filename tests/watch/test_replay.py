@@ -77,6 +77,9 @@ async def traffic(path, count, clients, on_answer=lambda *_: None):
                 if chance.random() < 0.1:
                     await path.ask(tenant, generation, leave_in=0.002)
                     continue
+                if chance.random() < 0.1:
+                    await path.leave_in_mid_run(tenant, generation)
+                    continue
                 leave_after = chance.choice([None, None, 2])
                 answer = await path.ask(tenant, generation, leave_after)
                 on_answer(generation, answer)

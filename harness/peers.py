@@ -4,23 +4,18 @@ import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from harness.models import SMALL, folder_of
 from harness.processes import free_port, running
+from partywall.lab.engine_launch import flags_to_serve, launch_of, with_the_lab
+from partywall.lab.engine_plugin.planter import SWITCH
 
 PEERS = Path(os.environ.get("PARTYWALL_PEERS", Path(__file__).parents[1] / ".peers"))
 KEYS = ["key-of-a", "key-of-b"]
 # As docs/deployment.md has them.
 LLAMACPP_FLAGS = ["--cache-ram", 0, "--parallel", 2, "--ctx-size", 4096, "--no-kv-unified"]
-
-_LOOPBACK_ONLY = {
-    "DO_NOT_TRACK": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "SGLANG_HOST_IP": "127.0.0.1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
-}
 
 
 def installed(name):
@@ -63,30 +58,39 @@ def llamacpp(*flags, model=SMALL, build="llamacpp", weights="f32", port=None):
     return _engine([*command, "--api-key", ",".join(KEYS), *flags], model, port)
 
 
-def vllm(*flags, model=SMALL, port=None, dtype="bfloat16", eager=True, cache_gb=1):
+def python_of(engine):
+    return installed(engine) / "venv/bin/python"
+
+
+def _from_python(engine, flags, model, port, env):
+    launch = launch_of(engine, python_of(engine), folder_of(str(model)), str(model))
+    return _engine([*launch.command, *flags], model, port, env=launch.env | env)
+
+
+def vllm(*flags, model=SMALL, port=None, dtype="bfloat16", eager=True, cache_gb=1, env=None):
     """By default it is set up for tests: it starts without compiling the model."""
-    venv = installed("vllm") / "venv"
-    command = [venv / "bin/vllm", "serve", folder_of(model), "--served-model-name", model]
-    command += ["--dtype", dtype, *["--enforce-eager"] * eager, "--api-key", *KEYS]
-    env = {
-        **_LOOPBACK_ONLY,
-        "PATH": f"{venv}/bin:{os.environ['PATH']}",
-        "LD_PRELOAD": str(venv / "lib/libiomp5.so"),
-        "VLLM_CPU_KVCACHE_SPACE": str(cache_gb),
-        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
-    }
-    return _engine([*command, *flags], model, port, env=env)
+    flags = ["--dtype", dtype, *["--enforce-eager"] * eager, "--api-key", *KEYS, *flags]
+    env = {"VLLM_CPU_KVCACHE_SPACE": str(cache_gb), **(env or {})}
+    return _from_python("vllm", flags, model, port, env)
 
 
-def sglang(*flags, model=SMALL, port=None):
+def sglang(*flags, model=SMALL, port=None, dtype="bfloat16", overlap=False, env=None):
     """It takes only one key, so it is given none, and accepts any."""
-    venv = installed("sglang") / "venv"
-    command = [venv / "bin/python", "-m", "sglang.launch_server", "--model-path", folder_of(model)]
-    command += ["--served-model-name", model, "--device", "cpu", "--dtype", "bfloat16"]
-    command += ["--attention-backend", "torch_native", "--disable-overlap-schedule"]
-    command += ["--sleep-on-idle", "--max-total-tokens", "32768"]
-    env = {**_LOOPBACK_ONLY, "PATH": f"{venv}/bin:{os.environ['PATH']}"}
-    return _engine([*command, *flags], model, port, env=env)
+    flags = ["--dtype", dtype, "--max-total-tokens", 32768, *flags]
+    flags += [] if overlap else ["--disable-overlap-schedule"]
+    return _from_python("sglang", flags, model, port, env or {})
+
+
+@contextlib.contextmanager
+def lab_engine(engine, *flags, guarded, context=1024, pool=2048, env=None, **options):
+    """With the lab's plugin. `.plant(fault)` plants one, and `.plant("")` mends it."""
+    with tempfile.TemporaryDirectory() as folder:
+        env = with_the_lab(engine, Path(folder), guarded=guarded, has_guard=False) | (env or {})
+        start = {"sglang": sglang, "vllm": vllm}[engine]
+        with start(*flags_to_serve(engine, context, pool), *flags, env=env, **options) as server:
+            server.runtime = engine
+            server.plant = Path(env[SWITCH]).write_text
+            yield server
 
 
 def sglang_router(worker):

@@ -47,4 +47,6 @@ PY
   # It registers CUDA operators that the CPU's PyTorch lacks, and no text model needs them.
   : > "$SITE/torchvision/_meta_registrations.py"
   rm -r wheels
+  # uv leaves this out, and where bytecode may not be written, each start would pay for it.
+  venv/bin/python -m compileall -qq -j 0 "$SITE" || true
 }

@@ -41,8 +41,11 @@ class ModelLoader:
             return Deployment(name, role, runtime, ExactReplay(runtime), config.replay, pool)
         # Imported late: a server with only embedded models should not wait for an HTTP client.
         from partywall.runtimes.upstream.upstream_runtime import UpstreamRuntime
+        from partywall.verification.rescoring import Rescoring
 
-        return Deployment(name, role, UpstreamRuntime(config, self._store.fleet))
+        upstream = UpstreamRuntime(config, self._store.fleet)
+        verifier = Rescoring(upstream) if upstream.rescores else None
+        return Deployment(name, role, upstream, verifier, config.replay)
 
     def load(self, name: str, config: EmbeddedConfig) -> LoadedModel:
         tenants = self._store.tenants.snapshot().tenants.values()

@@ -88,6 +88,7 @@ class _Table(BaseModel):
 
 class _RuntimeTable(_Table):
     context: int | None = Field(default=None, ge=2)
+    replay: Annotated[ReplaySetting, PlainValidator(_share_or_hold)] = 0.05
     fallback: "ModelConfig | None" = None
 
     @model_validator(mode="after")
@@ -105,7 +106,6 @@ class EmbeddedConfig(_RuntimeTable):
     cache_mb: PositiveInt | None = None
     cache_ttl: float = Field(default=600.0, gt=0)
     shared_prompts: list[FilePath] = []
-    replay: Annotated[ReplaySetting, PlainValidator(_share_or_hold)] = 0.05
 
 
 class UpstreamConfig(_RuntimeTable):
@@ -120,6 +120,13 @@ class UpstreamConfig(_RuntimeTable):
     tokenizer: Source | None = None
     # Admission's probes need this much room.
     context: int | None = Field(default=None, ge=256)
+    require_guard: bool = False
+
+    @model_validator(mode="after")
+    def _only_what_the_engine_allows(self) -> Self:
+        if self.runtime == "llamacpp" and self.replay and "replay" in self.model_fields_set:
+            raise ValueError("llama.cpp has no route that scores a reply; remove replay")
+        return self
 
 
 _TABLES: dict[str, type[_Table]] = {"<embedded>": EmbeddedConfig, "<upstream>": UpstreamConfig}

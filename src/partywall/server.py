@@ -27,9 +27,10 @@ from partywall.gateway.reply_checks import ReplyChecks
 from partywall.gateway.routing import Catalog
 from partywall.gateway.tenant_cache import TenantCache
 from partywall.json_values import Json
-from partywall.lifecycle.deployment import Deployment, Finding, Target
+from partywall.lifecycle.deployment import Deployment, Finding, Suspicion, Target
 from partywall.lifecycle.served_model import ServedModel
 from partywall.listeners import BACKLOG, port_of, url_of, with_duplicates
+from partywall.runtimes.protocol import Violation
 from partywall.store.database import StoreError
 from partywall.store.fleet import SECONDS_BETWEEN_REPORTS
 from partywall.store.key_files import secret_in
@@ -40,6 +41,7 @@ from partywall.watch.alerts import Alerts
 from partywall.watch.containment import Containment
 from partywall.watch.prober import Prober
 from partywall.watch.sentinel import Sentinel, lanes_within
+from partywall.watch.suspicions import Suspicions
 
 _SECONDS_TO_DRAIN = 30
 _SECONDS_BETWEEN_LOOKS = 0.4
@@ -80,8 +82,16 @@ class Server:
 
         alerts = Alerts(config.webhook, secret_in(store.folder, "webhook.key"), self._tasks)
         prober = Prober(self.pipeline.tenants, self.pipeline.checks, f"{url_of(listener)}/v1")
+        self._suspicions = Suspicions(recorder, alerts, self._tasks, self._report)
         self._containment = Containment(
-            models, store.models, recorder, prober, alerts, self._tasks, self._name
+            models,
+            store.models,
+            recorder,
+            prober,
+            self._suspicions,
+            alerts,
+            self._tasks,
+            self._name,
         )
         self.sentinel = Sentinel(
             models, prober, alerts, self._tasks, self._containment.report_probe
@@ -137,11 +147,16 @@ class Server:
         for deployment in self._deployments:
             deployment.runtime.set_tenants(snapshot.tenants)
 
-    def _report(self, finding: Finding) -> None:
-        self._containment.report(finding)
+    def _report(self, found: Finding | Suspicion) -> None:
+        if isinstance(found, Suspicion):
+            self._suspicions.add(found)
+        else:
+            self._containment.report(found)
 
-    def _report_violation(self, deployment: Deployment, summary: str) -> None:
-        self._report(Finding(Target(deployment, None), "violation", summary))
+    def _report_violation(self, deployment: Deployment, violation: Violation) -> None:
+        summary, replica, shape = violation
+        evidence = {"shape": shape._asdict()} if shape else {}
+        self._report(Finding(Target(deployment, replica), "violation", summary, evidence))
 
     async def _keep_pruning(self) -> None:
         while days := self._config.retention_days:

@@ -85,7 +85,7 @@ def exposure_report(store: Store, incident: Incident, since: float | None = None
         "timeline": [{"time": when(time), "event": text} for time, text in sorted(events)],
         "others": {"finished": checked, "results": others},
         "any_tenant_could_read": details["detector"] in _OF_THE_GATEWAY,
-        "tenants": _by_tenant(store, touched, details["detector"]),
+        "tenants": _by_tenant(store, touched, details),
     }
 
 
@@ -108,10 +108,12 @@ def _within(request: _LedgerRequest, incident: Incident, since: float | None) ->
     return not request.replicas or details["replica"] in request.replicas
 
 
-def _by_tenant(store: Store, requests: list[_LedgerRequest], detector: str) -> list[Json]:
+def _by_tenant(store: Store, requests: list[_LedgerRequest], details: Json) -> list[Json]:
     known = store.tenants.snapshot().tenants
     tenants = dict[str, Json]()
-    replay_clears = detector not in (*_OF_THE_GATEWAY, *_OF_THE_CACHE)
+    # Re-scoring allows for rounding, so only an exact replay can clear a response.
+    exact = details["runtime"] == "embedded"
+    replay_clears = exact and details["detector"] not in (*_OF_THE_GATEWAY, *_OF_THE_CACHE)
     for request in requests:
         name = request.entry.details["tenant"]
         identifier = request.entry.details["id"]

@@ -125,6 +125,7 @@ class AdminService:
                 state = "quarantined" if quarantined else "stopped"
                 models[name] = {"name": name, "runtime": model.runtime, "state": state}
                 models[name] |= {"context": None, "cause": None, "roles": {}, "gateways": {}}
+                models[name]["protection"] = "exact" if model.runtime == "embedded" else None
         return models
 
     def switch_model(self, name: str, to: str | None) -> Json:

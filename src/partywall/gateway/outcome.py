@@ -11,7 +11,15 @@ from typing import Literal
 from starlette.requests import ClientDisconnect
 
 from partywall.errors import RequestError, describe_without_content
-from partywall.runtimes.events import Delta, Event, PromptCounted, SentTo, Usage, join_by_choice
+from partywall.runtimes.events import (
+    Delta,
+    Event,
+    PromptCounted,
+    SentTo,
+    Traced,
+    Usage,
+    join_by_choice,
+)
 from partywall.verification.verifier import GeneratedReply
 
 Ending = Literal["finished", "cancelled", "failed"]
@@ -61,6 +69,7 @@ class Transcript:
         self._prompt_tokens = 0
         self._completion_tokens = 0
         self._deltas: list[Delta] = []
+        self._traced: Traced | None = None
         self._usage: Usage | None = None
 
     def add(self, event: Event) -> None:
@@ -73,6 +82,8 @@ class Transcript:
                 self._replicas.append(event.replica)
             case PromptCounted():
                 self._prompt_tokens = event.tokens
+            case Traced():
+                self._traced = event
             case Usage():
                 self._usage = event
 
@@ -81,5 +92,5 @@ class Transcript:
             ending="finished" if self._usage else "cancelled",
             usage=self._usage or Usage(self._prompt_tokens, self._completion_tokens),
             replicas=tuple(self._replicas),
-            reply=GeneratedReply(join_by_choice(self._deltas), self._usage),
+            reply=GeneratedReply(join_by_choice(self._deltas), self._usage, self._traced),
         )

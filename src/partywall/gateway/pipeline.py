@@ -6,7 +6,7 @@ it becomes one Outcome, and `_settle` is the one place where that is charged and
 
 from asyncio import CancelledError
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from starlette.requests import ClientDisconnect
 
@@ -18,12 +18,12 @@ from partywall.gateway.meter import Meter
 from partywall.gateway.outcome import NOT_STARTED, Outcome, Transcript
 from partywall.gateway.quotas import Quotas
 from partywall.gateway.recorder import PendingEntry, Recorder
-from partywall.gateway.reply_checks import CheckTime, ReplyChecks
+from partywall.gateway.reply_checks import ReplyChecks
 from partywall.gateway.response_writer import ResponseWriter
 from partywall.gateway.routing import Catalog
 from partywall.gateway.tenant_cache import Caller, TenantCache
 from partywall.runtimes.events import Delta
-from partywall.runtimes.job import Job
+from partywall.runtimes.job import CheckTime, Job
 
 
 @dataclass(frozen=True)
@@ -44,25 +44,25 @@ class RequestPipeline:
             try:
                 # 2. Parse, in the API's own terms.
                 body, generation = await self.bodies.parse(endpoint, exchange, caller, count_bytes)
-                # 3. Route: choose the deployment and the domain. The job is now fixed.
+                # 3. Route: choose the deployment, the domain and the check. The job is now fixed.
                 job = self.catalog.route(exchange, caller, body, generation)
+                job = replace(job, check=self.checks.when_to_check(job))
             except (RequestError, ClientDisconnect):
                 await self.recorder.record_refusal(exchange.request_id, caller).wait()
                 raise
             # 4. Record the request. The ledger is written while the engine works.
             entry = self.recorder.record_request(job)
-            check = self.checks.when_to_check(job)
             renderer = endpoint.renderer(job.id, body, generation)
-            writer = ResponseWriter(renderer, exchange, hold=check is CheckTime.BEFORE_SENDING)
+            writer = ResponseWriter(renderer, exchange, hold=job.check is CheckTime.BEFORE_SENDING)
             outcome = NOT_STARTED
             try:
                 # 5. Admit, within the tenant's quotas.
                 async with exchange.until_disconnect():
                     await self.quotas.admit(caller.tenant, job)
                 # 6. Run, and stream what may be streamed.
-                outcome = await self._run(job, exchange, entry, writer, check)
+                outcome = await self._run(job, exchange, entry, writer)
                 # 7. Verify: now if the reply is held, or else in the background.
-                await self.checks.verify(job, outcome, check)
+                await self.checks.verify(job, outcome)
                 await self._require_clear_to_send(job, entry)
             except (Exception, CancelledError) as error:
                 outcome = outcome.ended_by(error)
@@ -72,15 +72,10 @@ class RequestPipeline:
             await writer.finish(await self._fit_to_send(job, entry, outcome))
 
     async def _run(
-        self,
-        job: Job,
-        exchange: Exchange,
-        entry: PendingEntry,
-        writer: ResponseWriter,
-        check: CheckTime,
+        self, job: Job, exchange: Exchange, entry: PendingEntry, writer: ResponseWriter
     ) -> Outcome:
         """Returns however the run ends, since what was generated until then still counts."""
-        transcript = Transcript(keeps_reply=not writer.is_live or check is not CheckTime.NEVER)
+        transcript = Transcript(keeps_reply=not writer.is_live or job.check is not CheckTime.NEVER)
         runtime = self.catalog.deployment_of(job).runtime
         try:
             async with exchange.until_disconnect(), aclosing(runtime.generate(job)) as events:

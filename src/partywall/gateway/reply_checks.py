@@ -1,11 +1,10 @@
 """ReplyChecks owns the checks that are under way: it chooses the replies, and acts on each result.
 
 A caller cannot tell which replies are chosen. A check runs to its end even if the caller has left,
-and only a mismatch is a finding.
+and only a mismatch is reported: as a finding if it is proof, and otherwise as a suspicion.
 """
 
 import asyncio
-import enum
 import logging
 import math
 import secrets
@@ -16,10 +15,10 @@ from partywall.errors import RequestError, describe_without_content
 from partywall.gateway.outcome import Outcome
 from partywall.gateway.recorder import Recorder
 from partywall.gateway.routing import Catalog
-from partywall.lifecycle.deployment import Deployment, Finding, Target
-from partywall.runtimes.job import Job
+from partywall.lifecycle.deployment import Deployment, Finding, Suspicion, Target
+from partywall.runtimes.job import CheckTime, Job
 from partywall.supervisor import cancel_and_wait
-from partywall.verification.verifier import CheckResult, GeneratedReply
+from partywall.verification.verifier import CheckResult, GeneratedReply, Judgement
 
 # The checks that a tenant may have waiting, each with its prompt and reply, if all are checked.
 # A smaller share needs less room for a burst.
@@ -30,15 +29,9 @@ _log = logging.getLogger(__name__)
 _Checks = set[asyncio.Task[CheckResult]]
 
 
-class CheckTime(enum.Enum):
-    NEVER = enum.auto()
-    AFTER_SENDING = enum.auto()
-    BEFORE_SENDING = enum.auto()  # replay = "hold"
-
-
 class ReplyChecks:
     def __init__(
-        self, catalog: Catalog, recorder: Recorder, report: Callable[[Finding], object]
+        self, catalog: Catalog, recorder: Recorder, report: Callable[[Finding | Suspicion], object]
     ) -> None:
         # By a CheckResult's value, or "dropped" for want of room.
         self.results: defaultdict[Deployment, Counter[str]] = defaultdict(Counter)
@@ -62,12 +55,16 @@ class ReplyChecks:
         chosen = self._chance.random() < deployment.replay
         return CheckTime.AFTER_SENDING if chosen else CheckTime.NEVER
 
-    async def verify(self, job: Job, outcome: Outcome, when: CheckTime) -> None:
+    async def verify(self, job: Job, outcome: Outcome) -> None:
         """Raises RequestError if a reply that is being held must not be sent."""
-        if when is CheckTime.AFTER_SENDING and outcome.reply.choices:
-            self._check_if_there_is_room(job, outcome.reply)
-        elif when is CheckTime.BEFORE_SENDING and outcome.ending == "finished":
-            result = await asyncio.shield(self._start(job, outcome.reply, urgent=True))
+        reply = outcome.reply
+        if job.check is not CheckTime.BEFORE_SENDING:
+            # An upstream runtime also traces the first replies at each length, chosen or not.
+            chosen = job.check is CheckTime.AFTER_SENDING and reply.choices
+            if reply.traced or (chosen and not outcome.replicas):
+                self._check_if_there_is_room(job, reply)
+        elif outcome.ending == "finished":
+            result = await asyncio.shield(self._start(job, reply, urgent=True))
             if result is not CheckResult.MATCH:
                 message = "This response could not be verified, and so it was not sent."
                 raise RequestError(message, status=503, code="unverified")
@@ -113,15 +110,20 @@ class ReplyChecks:
         deployment = self._catalog.deployment_of(job)
         assert deployment.verifier is not None
         try:
-            result = await deployment.verifier.check(job, reply, urgent=urgent)
+            result, suspect = await deployment.verifier.check(job, reply, urgent=urgent)
         except Exception as error:  # an error is no evidence of a leak
             _log.error("a reply could not be checked: %s", describe_without_content(error))
-            result = CheckResult.UNCHECKED
+            result, suspect = Judgement(CheckResult.UNCHECKED)
         self.results[deployment][result.value] += 1
         request = "" if job.probe else job.id
         if request:
             self._recorder.note("replay", id=request, outcome=result.value)
-        if result is CheckResult.MISMATCH:
+        if suspect:
+            target = Target(deployment, suspect.replica)
+            tenant = None if job.probe else job.tenant
+            checks = self.results[deployment].total()
+            self._report(Suspicion(target, tenant, request, suspect.shape, checks))
+        elif result is CheckResult.MISMATCH:
             summary = "A response differed from its replay."
             self._report(Finding(Target(deployment, None), "replay", summary, {"request": request}))
         return result

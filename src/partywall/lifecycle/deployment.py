@@ -6,6 +6,7 @@ from typing import NamedTuple
 from partywall.config import ReplaySetting
 from partywall.isolation.pool import PagePool
 from partywall.json_values import Json
+from partywall.runtimes.events import Shape
 from partywall.runtimes.protocol import Runtime
 from partywall.verification.verifier import Verifier
 
@@ -31,6 +32,16 @@ class Target(NamedTuple):
 
     deployment: Deployment
     replica: str | None  # None: the embedded engine
+
+
+class Suspicion(NamedTuple):
+    """A reply that differed from its re-scoring. Alone, it proves nothing."""
+
+    target: Target
+    tenant: str | None  # None: the sentinel
+    request: str
+    shape: Shape
+    checks: int  # how many of the deployment's replies have been checked so far
 
 
 @dataclass(frozen=True)

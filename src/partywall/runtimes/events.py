@@ -1,14 +1,15 @@
 """What a runtime says as it runs a job. These immutable events are all that ever comes back.
 
 The order is: SentTo, if the runtime has replicas; PromptCounted; any number of Deltas; and, if the
-job succeeds, Usage. If a replica fails before the first Delta, the first two come again.
+job succeeds, perhaps Traced, and then Usage. If a replica fails before the first Delta, the first
+two come again.
 """
 
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from partywall.engine.sampling_params import FinishReason
+from partywall.engine.sampling_params import FinishReason, SamplingParams
 from partywall.json_values import Json
 
 
@@ -76,7 +77,39 @@ class Usage:
         return self.prompt_tokens + self.completion_tokens
 
 
-Event = SentTo | PromptCounted | Delta | Usage
+class Trace(NamedTuple):
+    """One choice in an upstream engine's own tokens, with its top logprobs by their spelling."""
+
+    prompt: list[int]
+    reply: list[int]
+    logprobs: list[dict[str, float]]
+    cached_tokens: int
+    sampling: SamplingParams
+    constrained: bool  # by a grammar, perhaps
+
+    def __repr__(self) -> str:
+        return "Trace(...)"
+
+
+@dataclass(frozen=True, slots=True)
+class Traced:
+    """What a reply's re-scoring needs. A choice has None if the engine left some of that out."""
+
+    replica: str
+    traces: Sequence[Trace | None]
+
+
+class Shape(NamedTuple):
+    """All of a request that the sentinel imitates, and none of its content."""
+
+    prompt_tokens: int
+    cached_tokens: int = 0
+    reply_tokens: int = 0
+    choices: int = 1
+    stream: bool = False
+
+
+Event = SentTo | PromptCounted | Delta | Traced | Usage
 Events = AsyncGenerator[Event, None]
 
 

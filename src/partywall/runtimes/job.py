@@ -4,6 +4,7 @@ Its generation is what the caller chose, as an API parsed it. The gateway adds t
 can choose a tenant or a domain.
 """
 
+import enum
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -57,6 +58,12 @@ class Generation:
         return len(self.prompts) * self.n
 
 
+class CheckTime(enum.Enum):
+    NEVER = enum.auto()
+    AFTER_SENDING = enum.auto()
+    BEFORE_SENDING = enum.auto()  # replay = "hold"
+
+
 class ProbeRoute(NamedTuple):
     """Marks a job as the sentinel's, and aims it at one replica, even a quarantined one."""
 
@@ -74,6 +81,7 @@ class Job:
     generation: Generation
     affinity: str = field(default="", repr=False)  # within a domain, equal ones share a replica
     probe: ProbeRoute | None = None
+    check: CheckTime = CheckTime.NEVER  # an upstream runtime traces a reply that will be checked
 
     @property
     def tenant(self) -> str:

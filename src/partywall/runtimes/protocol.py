@@ -6,15 +6,26 @@ A runtime knows whether it is able to serve. It knows nothing of quarantine, quo
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
-from partywall.runtimes.events import Events
+from partywall.runtimes.events import Events, Shape
 from partywall.runtimes.job import Job
 from partywall.supervisor import Supervisor
 
 Health = Literal["starting", "serving", "refused"]
-# Is given a summary, in fixed text, of an isolation check that has failed.
-OnViolation = Callable[[str], object]
+# From the weakest to the strongest. docs/isolation.md says what each promises.
+Protection = Literal["partitioned", "guarded", "exact"]
+
+
+class Violation(NamedTuple):
+    """An isolation check that has failed inside an engine."""
+
+    summary: str  # in fixed text
+    replica: str | None = None
+    shape: Shape | None = None  # of the request, as far as it is known
+
+
+OnViolation = Callable[[Violation], object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +36,9 @@ class ReplicaStatus:
     warnings: list[str]
     reuses: bool  # its cache
     started: float  # 0: not known
+    protection: Protection = "partitioned"
+    guard: str | None = None  # its version
+    noise: float | None = None  # None: it cannot re-score
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +50,7 @@ class RuntimeStatus:
     context: int  # the most tokens that a prompt and its completion may have together
     cause: str | None = None
     replicas: Sequence[ReplicaStatus] = ()
+    protection: Protection = "partitioned"  # that of its weakest serving replica
 
 
 class CachePolicy(Protocol):

@@ -16,7 +16,7 @@ from partywall.runtimes.chat.grammar import INVALID_SCHEMA
 from partywall.runtimes.embedded.embedded_runtime import EmbeddedRuntime
 from partywall.runtimes.job import Job
 from partywall.verification.recompute import Recomputation
-from partywall.verification.verifier import CheckResult, GeneratedReply
+from partywall.verification.verifier import CheckResult, GeneratedReply, Judgement, Suspect
 
 _log = logging.getLogger(__name__)
 
@@ -26,7 +26,14 @@ class ExactReplay:
         self._runtime = runtime
         self._tenant_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def check(self, job: Job, reply: GeneratedReply, *, urgent: bool) -> CheckResult:
+    async def check(self, job: Job, reply: GeneratedReply, *, urgent: bool) -> Judgement:
+        return Judgement(await self._replay(job, reply, urgent=urgent))
+
+    async def reproduce(self, suspect: Suspect) -> CheckResult:
+        """It suspects nothing, since each of its mismatches is proof."""
+        return CheckResult.UNCHECKED
+
+    async def _replay(self, job: Job, reply: GeneratedReply, *, urgent: bool) -> CheckResult:
         # One at a time for a tenant, so that only one of its grammars waits in memory.
         async with nullcontext() if urgent else self._tenant_locks[job.tenant]:
             try:

@@ -19,11 +19,14 @@ from partywall.json_values import Json
 from partywall.lifecycle.deployment import Deployment, Finding, Target
 from partywall.lifecycle.served_model import Effects, ServedModel
 from partywall.lifecycle.transitions import Effect, State
+from partywall.runtimes.events import Shape
 from partywall.store.model_store import ModelSettings, ModelStore
 from partywall.supervisor import Supervisor
+from partywall.verification.verifier import CheckResult
 from partywall.watch.alerts import Alerts
 from partywall.watch.prober import PARTITION, Prober
 from partywall.watch.sentinel import GATEWAY_PROBES, serving_targets
+from partywall.watch.suspicions import Suspicions
 
 # With every reply verified, these reach each way in which a request can begin and end.
 _ENGINE_PROBES = ("residue", "crosstalk", "length")
@@ -36,6 +39,7 @@ class Containment:
         store: ModelStore,
         recorder: Recorder,
         prober: Prober,
+        suspicions: Suspicions,
         alerts: Alerts,
         tasks: Supervisor,
         gateway: str,
@@ -44,6 +48,7 @@ class Containment:
         self._store = store
         self._recorder = recorder
         self._prober = prober
+        self._suspicions = suspicions
         self._alerts = alerts
         self._tasks = tasks
         self._gateway = gateway
@@ -119,13 +124,14 @@ class Containment:
                 await asyncio.sleep(1)
         text = f"{model} is quarantined, in incident {incident.id}. {details['summary']}"
         self._alerts.send("incident.opened", text, model=model, incident=incident.id)
-        check = partial(self._check_the_others, incident.id, _suspects(details["detector"]))
+        check = partial(self._check_the_others, incident.id, details)
         self._start("checking other models", check)
 
-    async def _check_the_others(self, incident: str, probes: Sequence[str]) -> None:
+    async def _check_the_others(self, incident: str, details: Json) -> None:
         async def in_turn(targets: list[Target]) -> None:
             for target in targets:
-                await self._probe(target, probes, incident=incident)
+                await self._imitate(target, details, incident=incident)
+                await self._probe(target, _suspects(details["detector"]), incident=incident)
 
         others = serving_targets(self._models.values())
         # Embedded engines share this machine's cores.
@@ -135,22 +141,25 @@ class Containment:
 
     async def _retest(self, deployment: Deployment) -> None:
         model = self._models[deployment.model]
-        detector = None
+        details: Json = {}
         if incident_id := model.settings.quarantined.get(deployment.role):
             with suppress(SetupError):
                 incident = await asyncio.to_thread(self._store.incident, incident_id)
-                detector = incident.details["detector"]
-        problem = await self._problem_with(deployment, [*_suspects(detector), *GATEWAY_PROBES])
-        model.on_retest_ended(deployment.role, problem)
+                details = incident.details
+        model.on_retest_ended(deployment.role, await self._problem_with(deployment, details))
 
-    async def _problem_with(self, deployment: Deployment, probes: list[str]) -> str | None:
+    async def _problem_with(self, deployment: Deployment, details: Json) -> str | None:
         """Returns why the retest was inconclusive, if it was. A leak is reported as a finding."""
         replicas = deployment.runtime.status().replicas
         targets = deployment.serving_targets()
         if len(targets) < max(1, len(replicas)):
             cure = "bring every replica back" if replicas else "restart the server"
             return f"its {deployment.role} cannot be probed; {cure}"
+        probes = [*_suspects(details.get("detector")), *GATEWAY_PROBES]
         for target in targets:
+            imitated = await self._imitate(target, details)
+            if imitated not in (None, CheckResult.MATCH):
+                return "requests like the one that opened the incident still fail"
             results = await self._probe(target, list(dict.fromkeys(probes)))
             if self._has_relapsed(deployment):
                 break
@@ -160,6 +169,12 @@ class Containment:
             if not any(result.control_passed for result in results):
                 return "no probe's control passed"
         return None
+
+    async def _imitate(self, target: Target, details: Json, **cause: str) -> CheckResult | None:
+        """A fault may strike only at the length at which it was found."""
+        if "shape" not in details:
+            return None
+        return await self._suspicions.probe(target, Shape(**details["shape"]), **cause)
 
     async def _probe(self, target: Target, names: Sequence[str], **cause: str) -> list[ProbeResult]:
         """Stops at the first finding, whether a probe's own or from the check of its replies."""

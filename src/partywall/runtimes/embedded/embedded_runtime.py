@@ -25,7 +25,7 @@ from partywall.runtimes.embedded.provenance import make_receipt
 from partywall.runtimes.events import Events, PromptCounted, Usage
 from partywall.runtimes.in_flight import InFlight
 from partywall.runtimes.job import Job
-from partywall.runtimes.protocol import CachePolicy, Health, OnViolation, RuntimeStatus
+from partywall.runtimes.protocol import CachePolicy, Health, OnViolation, RuntimeStatus, Violation
 from partywall.runtimes.tenant_executor import TenantExecutor
 from partywall.supervisor import Supervisor
 
@@ -109,7 +109,8 @@ class EmbeddedRuntime:
         )
 
     def status(self) -> RuntimeStatus:
-        return RuntimeStatus("embedded", self.health, self.loaded.plan.context, self._cause)
+        context = self.loaded.plan.context
+        return RuntimeStatus("embedded", self.health, context, self._cause, protection="exact")
 
     def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None:
         current = {name: tenant.cache_secret for name, tenant in tenants.items()}
@@ -208,4 +209,4 @@ class EmbeddedRuntime:
             done.set()
         self._fail_every_job()
         if violation:
-            on_violation(f"A check of the cache failed: {error}.")
+            on_violation(Violation(f"A check of the cache failed: {error}."))

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 from partywall.audit.budget import Budget
 from partywall.audit.calls import CHAT, TEXT, Call
@@ -10,24 +11,45 @@ from partywall.audit.probes.partition import Partition, check_partition
 from partywall.audit.probes.unread_prompts import why_unread
 from partywall.audit.session import Endpoint, RoundError, Session
 from partywall.audit.survey import measure_words
+from partywall.config import ReplaySetting
 from partywall.engine.sampling_params import SamplingParams
 from partywall.runtimes.job import Chat
 from partywall.runtimes.output_format import ANY_OBJECT, OutputFormat, Tool
 from partywall.runtimes.upstream.engine_client import ConnectionLostError, EngineError
-from partywall.runtimes.upstream.engine_instance import AdmittedEngine, EngineInstance
-from partywall.runtimes.upstream.engines.engine_adapter import RefusalError
+from partywall.runtimes.upstream.engine_instance import EngineInstance
+from partywall.runtimes.upstream.engines.engine_adapter import EngineAdapter, RefusalError
 from partywall.runtimes.upstream.forwarding import ChoiceRequest
 from partywall.runtimes.upstream.probe_transport import ProbeTransport
+from partywall.runtimes.upstream.scorer import Scorer
 from partywall.runtimes.upstream.token_counter import TokenCounter
 
 _UNLIMITED = 2**60
 # Templates can differ by a date or a marker.
 MOST_MISCOUNT = 8
 _NO_TOOLS = "it has no template or no parser for tools, so the gateway describes them itself"
+_TO_SCORE = "upgrade it and leave its logprobs' settings at their defaults, or set replay = 0"
+
+
+def wants_scores(replay: ReplaySetting, adapter: type[EngineAdapter]) -> bool:
+    """Under `hold`, an engine that cannot score is asked all the same, and so is refused."""
+    return replay == "hold" or (bool(replay) and adapter.scores)
 
 
 class UnprovenError(RefusalError):
     """A control failed, as load can make it do. It is soon tried again."""
+
+
+@dataclass(frozen=True)
+class AdmittedEngine:
+    """An instance that has passed admission, and what that found out about it."""
+
+    instance: EngineInstance
+    context: int
+    template_tokens: int
+    vocabulary: int | None
+    takes_tools: bool
+    warnings: tuple[str, ...]
+    scorer: Scorer | None  # None: its replies are not re-scored
 
 
 class Admission:
@@ -46,7 +68,7 @@ class Admission:
         endpoint = Endpoint(instance.model, min(sizes, default=None), top_logprobs=10, streams=True)
         self._session = Session(self._transport, endpoint, Budget(_UNLIMITED, _UNLIMITED))
 
-    async def run(self) -> AdmittedEngine:
+    async def run(self, replay: ReplaySetting) -> AdmittedEngine:
         async with self._probing():
             await self._check_cache()
             if self._facts.doubt:
@@ -56,11 +78,27 @@ class Admission:
             vocabulary = await self._counter.vocabulary(self._instance)
             await self._check_lengths(context)
             takes_tools = self._facts.parses_calls and await self._shows_tools()
-        warnings = self._facts.warnings if takes_tools else (*self._facts.warnings, _NO_TOOLS)
+        warnings = [*self._facts.warnings, *[_NO_TOOLS] * (not takes_tools)]
+        scorer = None
+        if wants_scores(replay, type(self._adapter)):
+            try:
+                scorer = await self._calibrated_scorer(context)
+            except ConnectionLostError:
+                raise
+            except EngineError as error:
+                problem = f"its replies cannot be re-scored: {error}; {_TO_SCORE}"
+                if replay == "hold":
+                    raise RefusalError(problem) from None
+                warnings.append(problem)
         template_tokens = self._session.endpoint.template_tokens
         return AdmittedEngine(
-            self._instance, context, template_tokens, vocabulary, takes_tools, warnings
+            self._instance, context, template_tokens, vocabulary, takes_tools, (*warnings,), scorer
         )
+
+    async def _calibrated_scorer(self, context: int) -> Scorer:
+        scorer = Scorer(self._instance, context)
+        await scorer.calibrate()
+        return scorer
 
     async def check_only_the_cache(self) -> None:
         async with self._probing():

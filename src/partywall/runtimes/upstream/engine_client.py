@@ -5,14 +5,17 @@ Whatever goes wrong becomes an EngineError in our own words, since the engine's 
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
+from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json, to_json
 from yarl import URL
 
 from partywall import sse
 from partywall.wire import TooLargeError, describe_failure, read_events, read_whole
+
+Model = TypeVar("Model", bound=BaseModel)
 
 _MOST_REPLY_BYTES = 512 * 2**20
 _FOR_QUESTIONS = aiohttp.ClientTimeout(total=30, sock_connect=3)
@@ -67,6 +70,15 @@ class EngineClient:
             return from_json(await self.text(path, body), cache_strings=False)
         except ValueError:
             raise EngineError(f"{path} did not answer in JSON") from None
+
+    async def slow_json(self, path: str, body: object, model: type[Model]) -> Model:
+        """For a question that makes the engine read a whole prompt."""
+        async with self._exchange(path, body, _FOR_COMPLETIONS, self._headers) as response:
+            data = await read_whole(response, _MOST_REPLY_BYTES)
+        try:
+            return model.model_validate_json(data)
+        except ValidationError:
+            raise EngineError(f"the reply from {path} is malformed") from None
 
     async def optional_json(self, path: str, body: object = None) -> Any:
         """None if the engine is there and does not offer this."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from partywall.isolation.domain import Domain
-from partywall.runtimes.events import Delta, Usage, join_deltas
+from partywall.runtimes.events import Delta, Trace, Usage, join_deltas
 from partywall.runtimes.upstream.engines.engine_adapter import EngineAdapter, EngineFacts
 from partywall.runtimes.upstream.forwarding import ChoiceRequest, body_of, route_of
 from partywall.runtimes.upstream.reply_parser import ReplyParser
@@ -23,6 +23,7 @@ class ChoiceEnd(NamedTuple):
     request: ChoiceRequest
     rest: Delta  # the finish, with all that was not streamed
     usage: Usage
+    trace: Trace | None = None
 
 
 @dataclass(frozen=True)
@@ -56,16 +57,4 @@ class EngineInstance:
             last, usage = parser.finish()
             if slot:
                 slot.confirm()
-        yield ChoiceEnd(request, join_deltas([*held, last]), usage)
-
-
-@dataclass(frozen=True)
-class AdmittedEngine:
-    """An instance that has passed admission, and what that found out about it."""
-
-    instance: EngineInstance
-    context: int
-    template_tokens: int
-    vocabulary: int | None
-    takes_tools: bool
-    warnings: tuple[str, ...]
+        yield ChoiceEnd(request, join_deltas([*held, last]), usage, parser.trace(usage))

@@ -9,6 +9,7 @@ from partywall.json_values import Json
 from partywall.runtimes.job import Chat, Prompt
 from partywall.runtimes.output_format import OutputFormat
 from partywall.runtimes.upstream.engines.engine_adapter import EngineAdapter, chat_fields
+from partywall.runtimes.upstream.score_distance import TOP
 
 # What every engine's integers can hold.
 _SEEDS = 2**31
@@ -28,6 +29,7 @@ class ChoiceRequest:
     prompt_tokens: int = 0  # by the gateway's count
     # Tools that the prompt describes in words, whose calls must be read from the reply's text.
     described_tools: OutputFormat | None = None
+    traced: bool = False  # for re-scoring
 
 
 def route_of(request: ChoiceRequest) -> str:
@@ -65,9 +67,12 @@ def body_of(request: ChoiceRequest, model: str, adapter: EngineAdapter, domain: 
         body["seed"] = (sampling.seed + request.choice * 1_000_003) % _SEEDS
     if sampling.logit_bias:
         body["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias.items()}
-    if sampling.top_logprobs is not None:
-        top = max(1, sampling.top_logprobs)  # to some engines, zero means none at all
-        chat = isinstance(request.prompt, Chat)
+    chat = isinstance(request.prompt, Chat)
+    if request.traced:
+        body |= adapter.fields_for_token_ids(chat=chat)
+    if sampling.top_logprobs is not None or request.traced:
+        # To some engines, zero means none at all.
+        top = max(TOP if request.traced else 1, sampling.top_logprobs or 0)
         body |= {"logprobs": True, "top_logprobs": top} if chat else {"logprobs": top}
     if adapter.id_field:
         # Of fixed length, because SGLang cancels by prefix.

@@ -25,7 +25,7 @@ class ProbeTransport:
         request = ChoiceRequest(prompt, sampling, body["max_tokens"], body.get("stream", False))
         began = time.perf_counter()
         try:
-            _, whole, usage = await self.complete(call.account, request)
+            _, whole, usage, _ = await self.complete(call.account, request)
         except ConnectionLostError:
             raise
         except EngineError as error:

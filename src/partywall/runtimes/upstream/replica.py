@@ -1,21 +1,30 @@
 """Replica owns the health of one URL: it admits the engine there, watches it, and drains it.
 
-An engine gets a tenant's prompt only while it is the same instance that passed admission.
+An engine gets a tenant's prompt only while it is the same instance that passed admission. A
+replica that has once been guarded is never admitted without its guard.
 """
 
 import asyncio
 import logging
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pkgutil import resolve_name
 
 from partywall.config import UpstreamConfig
 from partywall.errors import RequestError, describe_without_content
 from partywall.registry import ENGINES
-from partywall.runtimes.protocol import Health, ReplicaStatus
-from partywall.runtimes.upstream.admission import Admission, UnprovenError
+from partywall.runtimes.events import Shape
+from partywall.runtimes.protocol import Health, OnViolation, ReplicaStatus, Violation
+from partywall.runtimes.upstream.admission import Admission, AdmittedEngine, UnprovenError
+from partywall.runtimes.upstream.attestation import (
+    GuardReport,
+    read_report,
+    why_absent,
+    why_unproven,
+)
 from partywall.runtimes.upstream.engine_client import EngineClient, EngineError
-from partywall.runtimes.upstream.engine_instance import AdmittedEngine, EngineInstance
+from partywall.runtimes.upstream.engine_instance import EngineInstance
 from partywall.runtimes.upstream.engines.engine_adapter import EngineAdapter, RefusalError
 from partywall.runtimes.upstream.replica_lease import LeaseStore, ReplicaLease
 from partywall.runtimes.upstream.slots import Slots
@@ -23,6 +32,8 @@ from partywall.runtimes.upstream.token_counter import TokenCounter
 from partywall.supervisor import Supervisor, cancel_and_wait
 
 _SECONDS_BETWEEN_CHECKS = 0.5
+# A request of ours that the guard stops has it read at once. This is for anyone else's.
+_SECONDS_BETWEEN_GUARD_REPORTS = 2
 # Until an engine that has not restarted gets another test.
 _SECONDS_AFTER_A_REFUSAL = 120
 _SECONDS_AFTER_A_FAILED_CONTROL = 5
@@ -39,12 +50,18 @@ class Replica:
         counter: TokenCounter,
         leases: LeaseStore,
         tasks: Supervisor,
+        on_violation: OnViolation,
     ) -> None:
         self.url = url
         self._config = config
         self._counter = counter
         self._leases = leases
         self._tasks = tasks
+        self._on_violation = on_violation
+        self._guard: GuardReport | None = None  # the latest, if the admitted engine is guarded
+        self._guard_read_at = 0.0
+        self._reading_the_guard = asyncio.Lock()
+        self._has_been_guarded = False
         adapter: type[EngineAdapter] = resolve_name(ENGINES[config.runtime])
         self._adapter = adapter(EngineClient(url, key, keep_alive=adapter.keep_alive))
         self._health: Health = "starting"
@@ -73,8 +90,35 @@ class Replica:
         reuses = slots is None or slots.lease.tenure is not None
         if not reuses:
             warnings.append("nothing is reused from its cache while another gateway may use it")
-        started = engine.instance.facts.started
-        return ReplicaStatus(self.url, self._health, self._cause, warnings, reuses, started)
+        return ReplicaStatus(
+            url=self.url,
+            state=self._health,
+            cause=self._cause,
+            warnings=warnings,
+            reuses=reuses,
+            started=engine.instance.facts.started,
+            protection="guarded" if self._guard else "partitioned",
+            guard=self._guard.version if self._guard else None,
+            noise=round(engine.scorer.noise, 4) if engine.scorer else None,
+        )
+
+    async def check_the_guard(self) -> bool:
+        """Reports any new violation, and returns whether it did. Raises ConnectionLostError."""
+        async with self._reading_the_guard:
+            if (earlier := self._guard) is None:
+                return False
+            report = await read_report(self._adapter.client)
+            self._guard_read_at = time.monotonic()
+            if self._guard is not earlier:  # another run of the engine has been admitted since
+                return False
+            if report and report.continues(earlier):
+                self._guard = report
+            else:
+                self._fail_admission("its guard has changed, so it is being tested again", 0)
+            if latest := report and report.violation_since(earlier):
+                summary = f"A request failed the guard's {latest.kind} check."
+                self._on_violation(Violation(summary, self.url, Shape(latest.prompt_tokens)))
+            return latest is not None
 
     def lose(self, error: EngineError) -> None:
         """It is drained until it answers again, and tested again if it may have restarted."""
@@ -110,9 +154,12 @@ class Replica:
             if time.monotonic() >= self._retry_at:
                 await self._admit()
             return
-        if not self._was_lost:
-            self._serve()
         instance = self._admitted.instance
+        is_due = self._guard_read_at + _SECONDS_BETWEEN_GUARD_REPORTS <= time.monotonic()
+        if is_due or self._health != "serving":
+            await self.check_the_guard()
+        if self._admitted and not self._was_lost:
+            self._serve()
         if (slots := instance.slots) and not slots.proven and slots.lease.tenure is not None:
             with suppress(UnprovenError):
                 await Admission(instance, self._counter, None).check_only_the_cache()
@@ -128,6 +175,7 @@ class Replica:
         if identity != self._identity or (was_lost and not (identity and self._admitted)):
             self._identity = identity
             self._admitted = None
+            self._guard = None
             self._retry_at = 0.0
 
     async def _admit(self) -> None:
@@ -137,13 +185,39 @@ class Replica:
         facts = await self._adapter.inspect(listing)
         slots = Slots(facts.slots, await self._take_a_lease()) if facts.slots else None
         instance = EngineInstance(self._adapter, self._identity, listing["id"], facts, slots)
-        admitted = await Admission(instance, self._counter, self._config.context).run()
+        admitted, guard = await self._test(instance)
         if await self._adapter.identity() != instance.identity:
             raise UnprovenError("it restarted during its test")
         self._admitted = admitted
+        self._guard = guard
+        self._has_been_guarded |= guard is not None
         self._serve()
         for warning in admitted.warnings:
             _log.warning("%s: %s", self.url, warning)
+
+    async def _test(self, instance: EngineInstance) -> tuple[AdmittedEngine, GuardReport | None]:
+        """With the guard's report from before the test, if it is guarded."""
+        cure = self._adapter.to_guard
+        report = await read_report(self._adapter.client) if cure else None
+        problem = why_absent(report, cure or "there is one only for SGLang and vLLM")
+        if report and not problem:
+            problem = await why_unproven(instance, report)
+        if problem and (self._config.require_guard or self._has_been_guarded):
+            why = "require_guard is set" if self._config.require_guard else "it was guarded before"
+            raise UnprovenError(f"{why}, and {problem}")
+        guard = None if problem else report
+        admission = Admission(instance, self._counter, self._config.context)
+        try:
+            admitted = await admission.run(self._config.replay)
+        finally:
+            # It would explain any probe that failed.
+            after = guard and await read_report(self._adapter.client)
+            if guard and after and (latest := after.violation_since(guard)):
+                failed = f"a request failed its guard's {latest.kind} check"
+                raise RefusalError(f"{failed}; replace this engine")
+        if problem and cure:
+            return replace(admitted, warnings=(*admitted.warnings, problem)), None
+        return admitted, guard
 
     async def _take_a_lease(self) -> ReplicaLease:
         await cancel_and_wait(*self._renewing)
@@ -162,6 +236,7 @@ class Replica:
 
     def _fail_admission(self, cause: str, seconds_until_retry: float) -> None:
         self._admitted = None
+        self._guard = None
         self._retry_at = time.monotonic() + seconds_until_retry
         self._stop_serving(cause)
 

@@ -10,15 +10,18 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 
 from partywall.engine.sampling_params import FinishReason
 from partywall.json_values import at, count
-from partywall.runtimes.events import Candidate, Delta, TokenLogprobs, ToolCall, Usage
+from partywall.runtimes.events import Candidate, Delta, TokenLogprobs, ToolCall, Trace, Usage
 from partywall.runtimes.job import output_format_of
 from partywall.runtimes.output_format import OutputFormat
 from partywall.runtimes.upstream.described_tools import DescribedCallReader
 from partywall.runtimes.upstream.engine_client import EngineError
 from partywall.runtimes.upstream.forwarding import ChoiceRequest
+from partywall.runtimes.upstream.trace_reader import Ids, SglangIds, TraceReader
 
 _FINISHES: dict[str, FinishReason] = {"stop": "stop", "tool_calls": "stop", "length": "length"}
 _IMPOSSIBLE = -9999.0
+# Below this, a logprob that was taken from a float32 probability has lost its digits.
+_UNDERFLOW = -80.0
 
 
 class _Part(BaseModel):
@@ -58,6 +61,16 @@ class _Logprobs(_Part):
             TokenLogprobs(*chosen, sorted(others, key=lambda other: -other.logprob)[:most])
             for chosen, others in pairs
         ]
+
+    def by_spelling(self) -> list[dict[str, float]]:
+        """Each token's candidates and itself, but for any that are impossible."""
+        tops: list[dict[str, float | None]] = [
+            {each.token: each.logprob for each in (*(one.top_logprobs or []), one)}
+            for one in self.content or []
+        ]
+        columns = (self.tokens or [], self.token_logprobs or [], self.top_logprobs or [])
+        tops += [{**(top or {}), token: own} for token, own, top in zip(*columns, strict=False)]
+        return [{k: _finite(v) for k, v in top.items() if _finite(v) > _UNDERFLOW} for top in tops]
 
 
 def _finite(logprob: float | None) -> float:
@@ -109,6 +122,8 @@ class _Choice(_Part):
     delta: _Message | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
+    token_ids: Ids = None
+    prompt_token_ids: Ids = None
 
 
 class _Usage(_Part):
@@ -122,12 +137,14 @@ class _Usage(_Part):
 class _Reply(_Part):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
+    prompt_token_ids: Ids = None
+    sglext: SglangIds | None = None
     error: Any = None
     code: Any = None  # SGLang's errors are flat
 
 
 class ReplyParser:
-    """For one choice. Both methods raise EngineError."""
+    """For one choice. Its methods raise EngineError."""
 
     def __init__(self, request: ChoiceRequest) -> None:
         self._request = request
@@ -136,11 +153,14 @@ class ReplyParser:
         self._described = DescribedCallReader(described) if described else None
         self._finish_reason = ""
         self._usage: _Usage | None = None
+        self._tracing = TraceReader(request) if request.traced else None
 
     def feed(self, document: bytes | str) -> Delta | None:
         """Takes a whole body, or one event of a stream. The finish is kept for `finish`."""
         reply = _parse(document)
         self._usage = reply.usage or self._usage
+        if self._tracing:
+            _trace(reply, self._tracing)
         if not reply.choices:
             return None
         choice = reply.choices[0]
@@ -175,6 +195,17 @@ class ReplyParser:
             cached_tokens=count(at(usage.prompt_tokens_details, "cached_tokens")),
             reasoning_tokens=count(reasoning or usage.reasoning_tokens) or 0,
         )
+
+    def trace(self, usage: Usage) -> Trace | None:
+        return self._tracing.finish(usage.cached_tokens or 0) if self._tracing else None
+
+
+def _trace(reply: _Reply, tracing: TraceReader) -> None:
+    for choice in (reply.choices or [])[:1]:
+        logprobs = choice.logprobs.by_spelling() if choice.logprobs else []
+        tracing.add(reply.prompt_token_ids or choice.prompt_token_ids, choice.token_ids, logprobs)
+    if reply.sglext:
+        tracing.add(reply.sglext.input_ids, next(iter(reply.sglext.output_ids or []), None), [])
 
 
 def _parse(document: bytes | str) -> _Reply:

@@ -7,31 +7,35 @@ sent, and a reply to a prompt that the engine cut short is never finished.
 import hashlib
 import logging
 import os
+import random
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from functools import partial
+from pkgutil import resolve_name
 
 from partywall.config import UpstreamConfig
 from partywall.engine.schema_sandbox import TOO_HEAVY, is_safe_to_compile
 from partywall.errors import RequestError, SetupError
+from partywall.registry import ENGINES
 from partywall.runtimes.chat.grammar import lark_for, unenforceable
 from partywall.runtimes.chat.reply_reader import Thinking
 from partywall.runtimes.chat.tool_calls import TAGGED
-from partywall.runtimes.events import Delta, Events, PromptCounted, SentTo, Usage
+from partywall.runtimes.events import Delta, Events, PromptCounted, SentTo, Traced, Usage
 from partywall.runtimes.in_flight import InFlight
-from partywall.runtimes.job import Chat, Job, Prompt, output_format_of, param_of
+from partywall.runtimes.job import Chat, CheckTime, Job, Prompt, output_format_of, param_of
 from partywall.runtimes.lengths import check_token_ids, completion_budget, too_long
 from partywall.runtimes.output_format import OutputFormat
-from partywall.runtimes.protocol import CachePolicy, Health, OnViolation, RuntimeStatus
+from partywall.runtimes.protocol import CachePolicy, Health, OnViolation, Protection, RuntimeStatus
 from partywall.runtimes.tenant_executor import TenantExecutor
-from partywall.runtimes.upstream.admission import MOST_MISCOUNT
+from partywall.runtimes.upstream.admission import MOST_MISCOUNT, AdmittedEngine, wants_scores
 from partywall.runtimes.upstream.described_tools import without_tools
 from partywall.runtimes.upstream.engine_client import ConnectionLostError, EngineError
-from partywall.runtimes.upstream.engine_instance import AdmittedEngine, ChoiceEnd
+from partywall.runtimes.upstream.engine_instance import ChoiceEnd
 from partywall.runtimes.upstream.forwarding import ChoiceRequest
 from partywall.runtimes.upstream.merging import merged
 from partywall.runtimes.upstream.replica import Replica
 from partywall.runtimes.upstream.replica_lease import LeaseStore
+from partywall.runtimes.upstream.scorer import Scorer
 from partywall.runtimes.upstream.token_counter import TokenCounter
 from partywall.supervisor import Supervisor
 
@@ -50,12 +54,14 @@ class UpstreamRuntime:
         self._counter = TokenCounter(config.tokenizer, self._executor)
         self._replicas: list[Replica] = []
         self._in_flight = InFlight()
+        self.rescores = wants_scores(config.replay, resolve_name(ENGINES[config.runtime]))
 
     @asynccontextmanager
     async def running(self, tasks: Supervisor, on_violation: OnViolation) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             for url in self._config.urls:
-                replica = Replica(url, self._config, self._key, self._counter, self._leases, tasks)
+                parts = (self._key, self._counter, self._leases, tasks, on_violation)
+                replica = Replica(url, self._config, *parts)
                 stack.push_async_callback(replica.close)
                 self._replicas.append(replica)
             yield
@@ -79,6 +85,8 @@ class UpstreamRuntime:
                                 ends.append(piece)
                             begun = True
                             yield piece if isinstance(piece, Delta) else piece.rest
+                    if any(request.traced for request in requests):
+                        yield Traced(replica.url, [end.trace for end in ends if end.request.traced])
                     yield _total_usage(ends)
                     return
                 except ConnectionLostError as error:
@@ -90,6 +98,9 @@ class UpstreamRuntime:
                         raise RequestError(message, code="engine_refused") from None
                     _log.error("%s failed a request: %s", replica.url, error)
                     deliveries += 1
+                    with suppress(ConnectionLostError):
+                        if await replica.check_the_guard():
+                            break
                 if begun or deliveries == _MOST_DELIVERIES:
                     break
         message = "The engine failed during this request. Send it again."
@@ -106,7 +117,20 @@ class UpstreamRuntime:
         replicas = [replica.status() for replica in self._replicas]
         causes = dict.fromkeys(replica.cause for replica in replicas if replica.cause)
         cause = "; ".join(causes) if self.health == "refused" else None
-        return RuntimeStatus(self._config.runtime, self.health, self._context(), cause, replicas)
+        serving = {replica.protection for replica in replicas if replica.state == "serving"}
+        protection: Protection = "guarded" if serving == {"guarded"} else "partitioned"
+        context = self._context()
+        return RuntimeStatus(
+            self._config.runtime, self.health, context, cause, replicas, protection
+        )
+
+    def scorers(self, url: str) -> list[Scorer]:
+        """That replica's, and then the others' in a random order. Raises EngineError."""
+        engines = {replica.url: replica.engine for replica in self._replicas}
+        scorers = {at: engine.scorer for at, engine in engines.items() if engine and engine.scorer}
+        if (own := scorers.pop(url, None)) is None:
+            raise EngineError("it is not serving, or cannot score")
+        return [own, *random.sample(list(scorers.values()), len(scorers))]
 
     def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None:
         """A purge changes the domain, and with it the salt. Engines have nothing to be told."""
@@ -148,7 +172,13 @@ class UpstreamRuntime:
                 described = prompt.output_format if prompt.output_format.tools else None
                 prompt = without_tools(prompt)
             estimate = self._counter.estimate(prompt, engine.template_tokens, room)
+            scorer = engine.scorer
+            traced = scorer is not None and job.check is not CheckTime.NEVER
+            # An estimate is too rough to say which band it is in.
+            if scorer and estimate and not (traced or scorer.trusts(estimate // 2, estimate * 2)):
+                estimate = None
             tokens = estimate or await self._count(job, engine, prompt)
+            traced |= scorer is not None and not scorer.trusts(tokens, tokens)
             budget = completion_budget(tokens, sampling.max_tokens, context, param_of(prompt))
             for choice in range(generation.n):
                 request = ChoiceRequest(
@@ -160,6 +190,7 @@ class UpstreamRuntime:
                     index=len(requests),
                     prompt_tokens=tokens,
                     described_tools=described,
+                    traced=traced,
                 )
                 requests.append(request)
         return requests

@@ -12,8 +12,10 @@ from partywall.isolation.domain import Domain
 from partywall.json_values import Json, at, count, items
 from partywall.runtimes.job import Chat
 from partywall.runtimes.upstream.engine_client import EngineClient, EngineError
+from partywall.runtimes.upstream.score_distance import Position
 
 PRIVATE_NETWORK = "keep the engine on a network that only gateways can reach"
+INSTALL_THE_GUARD = "run `pip install ./guard` in its environment, and restart it"
 
 _BEYOND_ANY_VOCABULARY = 2**22
 _MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id")
@@ -62,7 +64,11 @@ class EngineAdapter(ABC):
     to_cache: ClassVar[str] = "turn its prefix cache on"
     to_keep_apart: ClassVar[str] = "use a version that honours cache_salt"
     to_refuse_long_prompts: ClassVar[str] = "stop it from cutting prompts short"
+    to_guard: ClassVar[str | None] = None  # None: there is no guard for this engine
 
+    scores: ClassVar[bool] = False  # whether it has `score`
+    # Whether a reply's logprobs are taken after the sampler's bias, penalties and mask.
+    shapes_logprobs: ClassVar[bool] = False
     health_route: ClassVar[str] = "/health"
     seconds_between_identities: ClassVar[float] = 5
     all_tokens: ClassVar[int] = -1  # as top_k
@@ -89,6 +95,20 @@ class EngineAdapter(ABC):
     def grammar_mark(self, domain: Domain) -> Json:
         """Engines cache grammars by their text and not by salt, so each domain's must differ."""
         return {"$comment": hmac.new(domain.digest, b"grammar", "sha256").hexdigest()[:16]}
+
+    def fields_for_token_ids(self, *, chat: bool) -> Json:
+        """Those that make a reply give its own ids, and its prompt's."""
+        return {"return_token_ids": True}
+
+    async def score(
+        self, model: str, tokens: list[int], start: int, top: int, others: list[int], fields: Json
+    ) -> list[Position]:
+        """The `top` candidates for each token from `start` on, and for the one after the last.
+
+        Each position also scores the token that is there. `others` are scored at all of them, if
+        the engine shapes its logprobs.
+        """
+        raise EngineError("it has no route that scores a reply")
 
     async def find_model(self, wanted: str | None) -> Json:
         listing = items(at(await self.client.json("/v1/models"), "data"))

@@ -4,14 +4,35 @@ from contextlib import suppress
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
+from pydantic import BaseModel, Field
 
 from partywall.json_values import Json, count
 from partywall.runtimes.upstream.engine_client import ConnectionLostError, EngineError
 from partywall.runtimes.upstream.engines.engine_adapter import (
+    INSTALL_THE_GUARD,
     PRIVATE_NETWORK,
     EngineAdapter,
     EngineFacts,
 )
+from partywall.runtimes.upstream.score_distance import Position, Score
+
+
+class _Candidate(BaseModel):
+    logprob: float
+    decoded_token: str | None = None
+
+
+class _NextToken(BaseModel):
+    top_logprobs: list[dict[str, float]]
+
+
+class _ScoredChoice(BaseModel):
+    prompt_logprobs: list[dict[int, _Candidate] | None]
+    logprobs: _NextToken
+
+
+class _Completion(BaseModel):
+    choices: list[_ScoredChoice] = Field(min_length=1)
 
 
 class Vllm(EngineAdapter):
@@ -20,6 +41,8 @@ class Vllm(EngineAdapter):
     to_keep_apart = "remove any proxy or KV connector that drops cache_salt"
     to_refuse_long_prompts = "remove any proxy that cuts prompts short"
     id_field = "request_id"
+    to_guard = INSTALL_THE_GUARD
+    scores = True
 
     async def identity(self) -> str | None:
         starts = await self._samples("process_start_time_seconds")
@@ -39,6 +62,23 @@ class Vllm(EngineAdapter):
             started=float(await self.identity() or 0),
             warnings=tuple(await self.warn_of_open_routes(routes, PRIVATE_NETWORK)),
         )
+
+    async def score(
+        self, model: str, tokens: list[int], start: int, top: int, others: list[int], fields: Json
+    ) -> list[Position]:
+        body = {"model": model, "prompt": tokens, "max_tokens": 1, "temperature": 0}
+        body |= {"prompt_logprobs": top, "logprobs": top}
+        reply = await self.client.slow_json("/v1/completions", body | fields, _Completion)
+        choice = reply.choices[0]
+        positions = []
+        for candidates in choice.prompt_logprobs[start:]:
+            ranked = sorted((candidates or {}).items(), key=lambda pair: -pair[1].logprob)
+            scores = [Score(token, one.decoded_token or "", one.logprob) for token, one in ranked]
+            positions.append(Position(scores[:top], scores[top:]))
+        # These come with no ids, which matter only where logprobs are shaped.
+        for last in choice.logprobs.top_logprobs:
+            positions.append(Position([Score(-1, *pair) for pair in last.items()]))
+        return positions
 
     async def _samples(self, metric: str) -> list[Sample]:
         try:

@@ -1,0 +1,65 @@
+"""Small checkpoints with random weights, one for each kind of pool that an engine can have."""
+
+import shutil
+
+from harness.models import folder_of
+
+_SIZES = {
+    "vocab_size": 49152,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+    "initializer_range": 0.06,
+}
+ARCHITECTURES = {
+    "dense": ("llama", {}),
+    "moe": ("mixtral", {"num_local_experts": 8, "num_experts_per_tok": 2}),
+    "sliding-window": (
+        "gemma2",
+        {"head_dim": 64, "sliding_window": 160, "hidden_act": "gelu_pytorch_tanh"},
+    ),
+    "mla": (
+        "deepseek_v2",
+        {
+            "first_k_dense_replace": 4,
+            "moe_layer_freq": 1,
+            "q_lora_rank": None,
+            "num_experts_per_tok": 2,
+        }
+        | {
+            "rope_scaling": {
+                "type": "yarn",
+                "factor": 2.0,
+                "original_max_position_embeddings": 2048,
+            }
+        },
+    ),
+    "hybrid": (
+        "lfm2",
+        {
+            "layer_types": ["conv", "full_attention"] * 2,
+            "block_auto_adjust_ff_dim": False,
+            "conv_dim": 128,
+            "block_dim": 128,
+        },
+    ),
+}
+
+
+def write_architecture(folder, name, **changes):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    kind, settings = ARCHITECTURES[name]
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **_SIZES | settings | changes)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(folder_of() / file, folder)
+    return folder

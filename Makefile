@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find src/partywall/engine/native -type f)
 
-.PHONY: serve test test-long test-peers lint bench system
+.PHONY: serve test test-engines test-long test-peers lint bench system
 
 serve: .venv/installed
 	$(BIN)/partywall serve $(ARGS)
@@ -11,8 +11,11 @@ serve: .venv/installed
 test: .venv/installed-dev system
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
+test-engines: .venv/installed-dev
+	$(BIN)/pytest --engines tests/engines $(ARGS)
+
 test-long: .venv/installed-dev system
-	$(BIN)/pytest --long $(ARGS)
+	$(BIN)/pytest --long --engines $(ARGS)
 
 test-peers: .venv/installed-dev system
 	$(BIN)/pytest --peers tests/peers tests/upstream/test_llamacpp.py $(ARGS)

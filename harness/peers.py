@@ -11,6 +11,7 @@ from harness.models import SMALL, folder_of
 from harness.processes import free_port, running
 from partywall.lab.engine_launch import flags_to_serve, launch_of, with_the_lab
 from partywall.lab.engine_plugin.planter import SWITCH
+from partywall.lab.engine_scenarios import CONTEXT, POOL
 
 PEERS = Path(os.environ.get("PARTYWALL_PEERS", Path(__file__).parents[1] / ".peers"))
 KEYS = ["key-of-a", "key-of-b"]
@@ -81,11 +82,24 @@ def sglang(*flags, model=SMALL, port=None, dtype="bfloat16", overlap=False, env=
     return _from_python("sglang", flags, model, port, env or {})
 
 
+def install_the_guard(engine, folder):
+    """As a user would, but into a folder, so that the engine's environment stays as it was."""
+    pip = [python_of(engine), "-m", "pip", "install", "--quiet", "--no-compile", "--target"]
+    subprocess.run([*pip, folder, Path(__file__).parents[1] / "guard"], check=True)
+    return Path(folder, "partywall_guard")
+
+
 @contextlib.contextmanager
-def lab_engine(engine, *flags, guarded, context=1024, pool=2048, env=None, **options):
-    """With the lab's plugin. `.plant(fault)` plants one, and `.plant("")` mends it."""
+def lab_engine(engine, *flags, guarded, context=CONTEXT, pool=POOL, alter=None, **options):
+    """With the lab's plugin: `.plant(fault)` plants a fault, and `.plant("")` mends it.
+
+    `alter` is given the folder that leads the engine's path, and may return more variables.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        env = with_the_lab(engine, Path(folder), guarded=guarded, has_guard=False) | (env or {})
+        if guarded:
+            install_the_guard(engine, folder)
+        env = with_the_lab(engine, Path(folder), guarded=guarded, has_guard=True)
+        env |= (alter and alter(Path(folder))) or {}
         start = {"sglang": sglang, "vllm": vllm}[engine]
         with start(*flags_to_serve(engine, context, pool), *flags, env=env, **options) as server:
             server.runtime = engine

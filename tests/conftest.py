@@ -12,10 +12,11 @@ from tests.support.tiny import spell_only_whole_characters, write_tiny_model
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run soaks and slow checks in full")
     parser.addoption("--peers", action="store_true", help="install and run vLLM and SGLang too")
+    parser.addoption("--engines", action="store_true", help="run the guard in real engines too")
 
 
 def pytest_collection_modifyitems(config, items):
-    for kind in ("long", "peers"):
+    for kind in ("long", "peers", "engines"):
         if not config.getoption(kind):
             config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(kind)])
             items[:] = [item for item in items if not item.get_closest_marker(kind)]

@@ -17,48 +17,41 @@ _SIZES = {
     "pad_token_id": 0,
     "initializer_range": 0.06,
 }
+_YARN = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2048}
 ARCHITECTURES = {
-    "dense": ("llama", {}),
-    "moe": ("mixtral", {"num_local_experts": 8, "num_experts_per_tok": 2}),
-    "sliding-window": (
-        "gemma2",
-        {"head_dim": 64, "sliding_window": 160, "hidden_act": "gelu_pytorch_tanh"},
-    ),
-    "mla": (
-        "deepseek_v2",
-        {
-            "first_k_dense_replace": 4,
-            "moe_layer_freq": 1,
-            "q_lora_rank": None,
-            "num_experts_per_tok": 2,
-        }
-        | {
-            "rope_scaling": {
-                "type": "yarn",
-                "factor": 2.0,
-                "original_max_position_embeddings": 2048,
-            }
-        },
-    ),
-    "hybrid": (
-        "lfm2",
-        {
-            "layer_types": ["conv", "full_attention"] * 2,
-            "block_auto_adjust_ff_dim": False,
-            "conv_dim": 128,
-            "block_dim": 128,
-        },
-    ),
+    "dense": {"model_type": "llama"},
+    "moe": {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2},
+    "sliding-window": {
+        "model_type": "gemma2",
+        "head_dim": 64,
+        "sliding_window": 160,
+        "hidden_act": "gelu_pytorch_tanh",
+        "final_logit_softcapping": None,
+    },
+    "mla": {
+        "model_type": "deepseek_v2",
+        "first_k_dense_replace": 4,
+        "moe_layer_freq": 1,
+        "num_experts_per_tok": 2,
+        "q_lora_rank": None,
+        "rope_scaling": _YARN,
+    },
+    "hybrid": {
+        "model_type": "lfm2",
+        "layer_types": ["conv", "full_attention", "full_attention", "conv"],
+        "block_auto_adjust_ff_dim": False,
+        "block_dim": 128,
+        "conv_dim": 128,
+    },
 }
 
 
-def write_architecture(folder, name, **changes):
+def write_architecture(folder, name):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    kind, settings = ARCHITECTURES[name]
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, **_SIZES | settings | changes)
+    config = AutoConfig.for_model(**_SIZES | ARCHITECTURES[name])
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(folder_of() / file, folder)

@@ -2,17 +2,22 @@
 
 import json
 import logging
+import signal
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from partywall.cli.common import AsJson
 from partywall.cli.lab_command import LAB_MODEL
 from partywall.errors import SetupError
+from partywall.json_values import Json
 
+_Engine = Literal["sglang", "vllm"]
+_Say = Callable[[str], object]
 # So that a script can pass the same flags to every command.
 _Untouched = Annotated[Path | None, typer.Option(help="Accepted, and neither read nor written.")]
 
@@ -23,29 +28,63 @@ def drill(
     ] = None,
     every: Annotated[bool, typer.Option("--all", help="Each fault in turn.")] = False,
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = LAB_MODEL,
+    engine: Annotated[
+        _Engine | None,
+        typer.Option(help="Plant the fault in this real engine, without and then with the guard."),
+    ] = None,
+    engine_python: Annotated[
+        Path | None,
+        typer.Option(help="The interpreter of an environment that has it. Default: this one."),
+    ] = None,
     data: _Untouched = None,
     config: _Untouched = None,
     as_json: AsJson = False,
 ) -> None:
     """Rehearse an incident on a throwaway server. Your own data and config are not touched."""
-    from partywall.lab import drill
-    from partywall.lab.fault_list import FAULTS, find_fault
 
     def say(text: str) -> None:
         print(text, file=sys.stderr if as_json else sys.stdout, flush=True)
 
     if every and fault:
         raise SetupError("give --fault or --all, and not both")
-    faults = list(FAULTS.values()) if every else [find_fault(fault or next(iter(FAULTS)))]
+    if engine_python and not engine:
+        raise SetupError("--engine-python needs --engine sglang or --engine vllm")
     logging.disable()  # the narration says it all
+    # An engine is in a process group of its own, so it must be ended on the way out.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    if engine:
+        python = engine_python or Path(sys.executable)
+        report = _on_a_real_engine(engine, python, fault, every, model, say)
+    else:
+        report = _on_the_embedded_engine(fault, every, model, say)
+    caught = sum(outcome["caught"] for outcome in report["faults"])
+    say(f"\nCaught {caught} of {len(report['faults'])}.")
+    if as_json:
+        print(json.dumps(report))
+    raise typer.Exit(0 if caught == len(report["faults"]) else 1)
+
+
+def _on_the_embedded_engine(fault: str | None, every: bool, model: str, say: _Say) -> Json:
+    from partywall.lab import drill
+    from partywall.lab.fault_list import FAULTS, find_fault
+
+    faults = list(FAULTS.values()) if every else [find_fault(fault or next(iter(FAULTS)))]
     say(
         f"This drill replays {drill.REPLAY_SHARE:.0%} of responses. After the leak, the sentinel's "
         f"quick probes run for {drill.SENTINEL_SHARE:.0%} of the time. The defaults are 5% and 1%."
     )
-    outcomes = [drill.drill(one(), model, say) for one in faults]
-    caught = sum(outcome.caught for outcome in outcomes)
-    say(f"\nCaught {caught} of {len(outcomes)}.")
-    if as_json:
-        shares = {"replay_share": drill.REPLAY_SHARE, "sentinel_share": drill.SENTINEL_SHARE}
-        print(json.dumps({**shares, "faults": list(map(asdict, outcomes))}))
-    raise typer.Exit(0 if caught == len(outcomes) else 1)
+    shares = {"replay_share": drill.REPLAY_SHARE, "sentinel_share": drill.SENTINEL_SHARE}
+    return {**shares, "faults": [asdict(drill.drill(one(), model, say)) for one in faults]}
+
+
+def _on_a_real_engine(
+    engine: _Engine, python: Path, fault: str | None, every: bool, model: str, say: _Say
+) -> Json:
+    from partywall.lab.engine_drill import EngineDrill
+    from partywall.lab.engine_plugin.planter import ENGINE_FAULTS
+
+    if fault and fault not in ENGINE_FAULTS:
+        raise SetupError(f"with --engine, the fault can be {', '.join(ENGINE_FAULTS)}")
+    faults = list(ENGINE_FAULTS) if every else [fault or next(iter(ENGINE_FAULTS))]
+    outcomes = EngineDrill(engine, python, model, say).run(faults)
+    return {"engine": engine, "faults": list(map(asdict, outcomes))}

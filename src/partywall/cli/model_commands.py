@@ -24,6 +24,9 @@ def _notes(model: Json) -> Iterator[str]:
         if status["cause"] and not status["replicas"]:
             yield f"{where}: {status['cause']}"
         for replica in status["replicas"]:
+            # A gateway of an earlier release does not say.
+            if replica["state"] == "serving" and "protection" in replica:
+                yield f"{where}, {replica['url']}: {replica['protection']}"
             if replica["cause"]:
                 yield f"{where}, {replica['url']}: {replica['cause']}"
             for warning in replica["warnings"]:
@@ -35,11 +38,11 @@ def _notes(model: Json) -> Iterator[str]:
 
 @app.command("list")
 def list_models(data: Data = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
-    """Show each model's state, and why any replica is not serving."""
+    """Show each model's state and protection, and why any replica is not serving."""
     with admin_service(data, config) as admin:
         records = list(admin.models().values())
-    columns = ("name", "runtime", "state", "context")
-    shown = records if as_json else [{c: r[c] or None for c in columns} for r in records]
+    columns = ("name", "runtime", "state", "protection", "context")
+    shown = records if as_json else [{c: r.get(c) or None for c in columns} for r in records]
     report_all(shown, "No server is running, and the config lists no models.", as_json)
     if not as_json and (notes := [note for record in records for note in _notes(record)]):
         print("", *notes, sep="\n")

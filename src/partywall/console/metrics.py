@@ -26,6 +26,7 @@ class _State(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield self._states()
+        yield self._protection()
         yield from self._replays()
         yield self._pages()
         yield self._sentinel()
@@ -40,6 +41,13 @@ class _State(Collector):
             for role in model.deployments:
                 states.add_metric([model.name, role, model.availability_of(role)], 1)
         return states
+
+    def _protection(self) -> Metric:
+        labels = [*_DEPLOYMENT, "protection"]
+        levels = GaugeMetricFamily("partywall_protection", "1 for the level", labels=labels)
+        for one in self._view.deployments():
+            levels.add_metric([one.model, one.role, one.runtime.status().protection], 1)
+        return levels
 
     def _replays(self) -> list[Metric]:
         checks = self._view.pipeline.checks

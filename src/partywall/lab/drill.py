@@ -35,7 +35,7 @@ class DrillResult:
     restored: bool = False
 
 
-def _wait_for(find: Callable[[], Result], seconds: float) -> Result:
+def wait_for(find: Callable[[], Result], seconds: float) -> Result:
     deadline = time.monotonic() + seconds
     while not (found := find()) and time.monotonic() < deadline:
         time.sleep(0.1)
@@ -49,7 +49,7 @@ def in_the_background(lab: Lab) -> Iterator[asyncio.AbstractEventLoop]:
     thread = threading.Thread(target=lab.server.run, args=arguments, daemon=True)
     thread.start()
     try:
-        _wait_for(lambda: loops and lab.store.fleet.reports(), _SECONDS_TO_CATCH)
+        wait_for(lambda: loops and lab.store.fleet.reports(), _SECONDS_TO_CATCH)
         yield loops[0]
     finally:
         lab.server.stop()
@@ -66,10 +66,10 @@ def drill(fault: Fault, model: str, say: Say) -> DrillResult:
         callers = Callers(lab)
         SCENARIOS[fault.name](callers)
         say(f"  Leak.       A prompt of the {VICTIM}'s has reached the {BYSTANDER}.")
-        _wait_for(lambda: lab.server.pipeline.checks.idle, _SECONDS_TO_CATCH)
+        wait_for(lambda: lab.server.pipeline.checks.idle, _SECONDS_TO_CATCH)
         if lab.model.availability_of("primary") != "quarantined":
             loop.call_soon_threadsafe(_send_the_sentinel, lab)
-        if not (incidents := _wait_for(lab.store.models.incidents, _SECONDS_TO_CATCH)):
+        if not (incidents := wait_for(lab.store.models.incidents, _SECONDS_TO_CATCH)):
             say(f"  MISSED.     Nothing was found in {_SECONDS_TO_CATCH} seconds.")
             return result
         incident = incidents[0]
@@ -104,7 +104,7 @@ def _report(lab: Lab, incident_id: str, callers: Callers, say: Say) -> bool:
         report = lab.server.admin.incident_report(incident_id)
         return report if report["others"]["finished"] else {}
 
-    report = _wait_for(finished, _SECONDS_TO_PROBE) or lab.server.admin.incident_report(incident_id)
+    report = wait_for(finished, _SECONDS_TO_PROBE) or lab.server.admin.incident_report(incident_id)
     results = report["others"]["results"]
     leaks = sum(one["verdict"] == "leak" for one in results)
     say(

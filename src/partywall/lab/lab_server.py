@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from partywall.assembly import ModelLoader
-from partywall.config import Config, EmbeddedConfig, ReplaySetting
+from partywall.config import Config, EmbeddedConfig, ReplaySetting, UpstreamConfig
 from partywall.lab.fault import Fault
 from partywall.lifecycle.deployment import Deployment
 from partywall.lifecycle.served_model import ServedModel
@@ -21,6 +21,7 @@ from partywall.verification.exact_replay import ExactReplay
 
 CONTEXT = 2048
 _CACHE_MB = 256
+_CONFIG = Config.model_validate({"sentinel": 0})
 
 
 @dataclass(frozen=True)
@@ -50,16 +51,32 @@ def faulty_deployment(
 
 
 @contextmanager
-def open_lab(
-    fault: Fault, model: str, port: int, replay: float = 0, *, with_others: bool = False
-) -> Iterator[Lab]:
-    """The sentinel is off. `with_others` adds a sound fallback, and a sound second model."""
+def _throwaway(port: int) -> Iterator[tuple[socket.socket, Store, dict[str, str]]]:
     with (
         bind("127.0.0.1", port) as listener,
         tempfile.TemporaryDirectory() as data,
         open_store(Path(data)) as store,
     ):
         keys = {name: store.tenants.add(name).secret for name in ("victim", "bystander")}
+        yield listener, store, keys
+
+
+@contextmanager
+def open_upstream_lab(model: str, config: UpstreamConfig) -> Iterator[Lab]:
+    """In front of an engine that has the fault itself. The sentinel is off."""
+    with _throwaway(0) as (listener, store, keys):
+        models = ModelLoader(store, this_host()).models({model: config})
+        server = Server(store, models, _CONFIG, listener)
+        listen(listener)
+        yield Lab(server, listener, store, keys, models[model], pages=0)
+
+
+@contextmanager
+def open_lab(
+    fault: Fault, model: str, port: int, replay: float = 0, *, with_others: bool = False
+) -> Iterator[Lab]:
+    """The sentinel is off. `with_others` adds a sound fallback, and a sound second model."""
+    with _throwaway(port) as (listener, store, keys):
         loader = ModelLoader(store, this_host())
         loaded = loader.load(model, EmbeddedConfig(context=CONTEXT, cache_mb=_CACHE_MB))
         deployments = [faulty_deployment(model, loaded, fault, replay)]
@@ -70,7 +87,6 @@ def open_lab(
             deployments.append(loader.deployment(model, "fallback", sound))
             others = loader.models({"other": sound})
         faulty = ServedModel(model, deployments)
-        config = Config.model_validate({"sentinel": 0})
-        server = Server(store, {model: faulty, **others}, config, listener, None, fault.in_gateway)
+        server = Server(store, {model: faulty, **others}, _CONFIG, listener, None, fault.in_gateway)
         listen(listener)
         yield Lab(server, listener, store, keys, faulty, loaded.plan.pages)

@@ -10,6 +10,7 @@ from typing import Any
 
 from partywall.audit.canaries import WORDS
 from partywall.isolation.memory import PAGE_TOKENS
+from partywall.json_values import Json
 from partywall.lab.lab_server import Lab
 
 VICTIM = "victim"
@@ -57,6 +58,10 @@ class Callers:
         with closing(self.open(tenant, text, **options)) as response:
             response.read()
             return response.getheader("x-request-id")
+
+    def complete(self, tenant: str, text: str, fields: Json) -> tuple[int, Json]:
+        with closing(self.open(tenant, text, "/v1/completions", **fields)) as response:
+            return response.status, json.load(response)
 
     def leak(self, text: str, **options: Any) -> None:
         self.leaked += filter(None, [self.send(VICTIM, text, **options)])

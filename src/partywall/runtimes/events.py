@@ -82,7 +82,8 @@ class Trace(NamedTuple):
 
     prompt: list[int]
     reply: list[int]
-    logprobs: list[dict[str, float]]
+    logprobs: list[dict[str, float]]  # SGLang's stream leaves out those of a token with no text
+    spellings: list[str]  # of the token that each of those belongs to
     cached_tokens: int
     sampling: SamplingParams
     constrained: bool  # by a grammar, perhaps

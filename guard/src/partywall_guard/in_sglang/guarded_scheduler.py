@@ -86,9 +86,8 @@ class GuardedScheduler:
 
         def slots_of(rows: Rows) -> Tensor:
             table_rows = batch.req_pool_indices[rows.requests]
-            slots: Tensor
             if pool is self._pools.state:
-                slots = tables.get_mamba_indices(table_rows)
+                slots: Tensor = tables.get_mamba_indices(table_rows)
             else:
                 slots = tables.req_to_token[table_rows, rows.positions]
             if pool is self._pools.window:

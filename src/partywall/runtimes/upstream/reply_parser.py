@@ -62,15 +62,19 @@ class _Logprobs(_Part):
             for chosen, others in pairs
         ]
 
-    def by_spelling(self) -> list[dict[str, float]]:
-        """Each token's candidates and itself, but for any that are impossible."""
-        tops: list[dict[str, float | None]] = [
-            {each.token: each.logprob for each in (*(one.top_logprobs or []), one)}
+    def by_spelling(self) -> list[tuple[str, dict[str, float]]]:
+        """Each token, with its own logprob and its candidates', but for any that is impossible."""
+        tops = [
+            (one.token, {each.token: each.logprob for each in (*(one.top_logprobs or []), one)})
             for one in self.content or []
         ]
         columns = (self.tokens or [], self.token_logprobs or [], self.top_logprobs or [])
-        tops += [{**(top or {}), token: own} for token, own, top in zip(*columns, strict=False)]
-        return [{k: _finite(v) for k, v in top.items() if _finite(v) > _UNDERFLOW} for top in tops]
+        for token, logprob, top in zip(*columns, strict=False):
+            tops.append((token, {**(top or {}), token: logprob}))
+        return [
+            (token, {k: _finite(v) for k, v in top.items() if _finite(v) > _UNDERFLOW})
+            for token, top in tops
+        ]
 
 
 def _finite(logprob: float | None) -> float:

@@ -18,7 +18,7 @@ _MOST_ERROR = 2.0
 # A fault that strikes late in a long reply would vanish in the mean of all of it.
 _WINDOW = 24
 # float32 has next to no noise, and no fault that matters is smaller than this.
-LEAST_NOISE = 0.004
+_LEAST_NOISE = 0.004
 
 
 class Score(NamedTuple):
@@ -37,7 +37,7 @@ class Position(NamedTuple):
 def distances(trace: Trace, scored: Sequence[Position], *, shaped: bool) -> list[float]:
     """For each position that can be compared.
 
-    `shaped` logprobs were taken after the sampler's bias, penalties, mask and perhaps temperature.
+    `shaped` logprobs were taken after the sampler's bias, penalties and perhaps temperature.
     """
     sampling = trace.sampling
     bias = sampling.logit_bias if shaped else {}
@@ -46,14 +46,22 @@ def distances(trace: Trace, scored: Sequence[Position], *, shaped: bool) -> list
     counts = repeats or (shaped and (sampling.presence_penalty or sampling.frequency_penalty))
     penalised = set(trace.prompt) if repeats else set()
     found = []
-    for token, generated, position in zip(trace.reply, trace.logprobs, scored, strict=False):
+    columns = (trace.reply, trace.spellings, trace.logprobs, scored)
+    for token, spelling, generated, position in zip(*columns, strict=False):
         every = [*position.top, *position.others]
+        if len(trace.logprobs) < len(trace.reply) and not _is_spelt(token, spelling, every):
+            break  # this token's logprobs may have been left out, and then the rest are misplaced
         unknown = {one.spelling for one in every if one.token in penalised}
         again = {one.spelling: one.logprob + bias.get(one.token, 0) for one in every}
         floor = min(one.logprob for one in position.top)
-        masked = shaped and trace.constrained
         tries = [
-            _distance({k: v * scale for k, v in generated.items()}, again, floor, unknown, masked)
+            _distance(
+                {k: v * scale for k, v in generated.items()},
+                again,
+                floor,
+                unknown,
+                trace.constrained,
+            )
             for scale in scales
         ]
         if compared := [one for one in tries if one is not None]:
@@ -61,6 +69,10 @@ def distances(trace: Trace, scored: Sequence[Position], *, shaped: bool) -> list
         if counts:
             penalised.add(token)
     return found
+
+
+def _is_spelt(token: int, spelling: str, scores: Sequence[Score]) -> bool:
+    return "\ufffd" not in spelling and any(one[:2] == (token, spelling) for one in scores)
 
 
 def _distance(
@@ -80,9 +92,12 @@ def _distance(
     if not first or len(gaps) < 1 + masked:
         return None
     shift = median(gaps)
-    least = sorted(first.values())[-TOP:][0]
+    # The token that was sampled can take the last place, however unlikely it was.
+    least = sorted(first.values())[1 - TOP :][0]
     errors = [abs(gap - shift) for gap in gaps]
-    errors += [first[one] - shift - floor for one in usable(first) if one not in second]
+    # A reply may spell part of a character in some other way.
+    missing = [one for one in usable(first) if one not in second and one.isascii()]
+    errors += [first[one] - shift - floor for one in missing]
     if not masked:
         errors += [second[one] + shift - least for one in usable(second) if one not in first]
     return min(_MOST_ERROR, sum(min(_MOST_ERROR, error) for error in errors if error > 0) / TOP)
@@ -91,7 +106,28 @@ def _distance(
 def as_generated(trace: Trace, scored: Sequence[Position]) -> Trace:
     """A scoring in a reply's place, so that it can be compared with another."""
     tops = [sorted(position.top, key=lambda one: -one.logprob)[:TOP] for position in scored]
-    return trace._replace(logprobs=[{one.spelling: one.logprob for one in top} for top in tops])
+    logprobs = [{one.spelling: one.logprob for one in top} for top in tops]
+    reply = trace.reply[: len(scored)]
+    return trace._replace(
+        reply=reply, logprobs=logprobs, spellings=[""] * len(reply), constrained=False
+    )
+
+
+def noise_of(found: Sequence[float], scored: Sequence[Position]) -> float:
+    """The usual distance at one position, from some honest replies.
+
+    Two runs can agree to the bit until one rounding differs, and then differ everywhere. So
+    positions that agree say nothing. If all do, the logits' own precision still sets a floor.
+    """
+    differing = [distance for distance in found if distance > _LEAST_NOISE / 4]
+    return max(_LEAST_NOISE, fmean(differing or [0]), median(map(_precision, scored)) / 3)
+
+
+def _precision(position: Position) -> float:
+    """The coarsest power of two that all its logits are multiples of: about 1/8 in bfloat16."""
+    gaps = [one.logprob - position.top[0].logprob for one in position.top]
+    steps = (2.0**-bits for bits in range(2, 8))
+    return next((s for s in steps if all(abs(math.remainder(g, s)) < 1e-4 for g in gaps)), 0)
 
 
 def excess(found: Sequence[float], noise: float) -> float:

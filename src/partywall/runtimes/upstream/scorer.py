@@ -9,6 +9,7 @@ import math
 import secrets
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from statistics import fmean
 
 from partywall.audit.canaries import WORDS
@@ -19,11 +20,10 @@ from partywall.runtimes.job import Chat, Prompt
 from partywall.runtimes.upstream.engine_client import EngineError
 from partywall.runtimes.upstream.engine_instance import ChoiceEnd, EngineInstance
 from partywall.runtimes.upstream.forwarding import ChoiceRequest
-from partywall.runtimes.upstream.score_distance import LEAST_NOISE, Position, distances
+from partywall.runtimes.upstream.score_distance import Position, distances, noise_of
 
 # Enough that a reply's top five are nearly always there, unless a grammar chose them.
 _CANDIDATES = 8
-_CANDIDATES_UNDER_A_MASK = 64
 _BANDS_PER_DOUBLING = 4
 _SHORTEST_BAND = 16
 _MATCHES_TO_TRUST_A_BAND = 3
@@ -48,8 +48,8 @@ class Scorer:
     """Its methods raise EngineError."""
 
     def __init__(self, instance: EngineInstance, context: int) -> None:
-        self.noise = LEAST_NOISE
-        self.shaped = instance.adapter.shapes_logprobs
+        self.noise = 0.0  # until it is calibrated
+        self._shaped = instance.adapter.shapes_logprobs
         self._instance = instance
         self._context = context
         self._longest = min(context - 1, (instance.facts.longest_prompt or context) - 1)
@@ -70,10 +70,11 @@ class Scorer:
             )
         )
         self._words = traces[len(_QUESTIONS)].prompt[1:]
-        means = [fmean(self.distances(one, await self.score(one)) or [0]) for one in traces]
-        if max(means) > _MOST_NOISE:
+        scores = [await self.score(trace) for trace in traces]
+        found = list(map(self.distances, traces, scores))
+        if not any(found) or max(fmean(one) for one in found if one) > _MOST_NOISE:
             raise EngineError("its scores are far from the logprobs that it generates")
-        self.noise = max(LEAST_NOISE, fmean(means))
+        self.noise = noise_of([*chain(*found)], [*chain(*scores)])
 
     async def score(self, trace: Trace) -> list[Position]:
         """Under a salt of its own, so that it reads nothing that the reply left in the cache."""
@@ -81,7 +82,7 @@ class Scorer:
         # The last token is only predicted. A reply that fills the context loses a few more.
         stop = min(len(trace.prompt) + len(trace.reply) - 1, self._longest)
         tokens = [*trace.prompt, *trace.reply][: max(stop, len(trace.prompt))]
-        top = _CANDIDATES_UNDER_A_MASK if self.shaped and trace.constrained else _CANDIDATES
+        top = adapter.most_candidates if trace.constrained else _CANDIDATES
         # The adapter scores the tokens that it is given. It has to be asked for the one after them.
         others = [trace.reply[len(tokens) - len(trace.prompt)], *trace.sampling.logit_bias]
         fields = adapter.partition(passing_domain("scoring"))
@@ -93,7 +94,7 @@ class Scorer:
         return scored
 
     def distances(self, trace: Trace, scored: Sequence[Position]) -> list[float]:
-        return distances(trace, scored, shaped=self.shaped)
+        return distances(trace, scored, shaped=self._shaped)
 
     async def imitate(self, shape: Shape) -> list[Trace]:
         """Generates replies of that shape from our own words. Each has to copy from its prompt."""

@@ -21,19 +21,23 @@ class TraceReader:
         self._request = request
         self._prompt: list[int] = []
         self._reply: list[int] = []
-        self._logprobs: list[dict[str, float]] = []
+        self._logprobs: list[tuple[str, dict[str, float]]] = []
 
-    def add(self, prompt: Ids, reply: Ids, logprobs: list[dict[str, float]]) -> None:
+    def add(self, prompt: Ids, reply: Ids, logprobs: list[tuple[str, dict[str, float]]]) -> None:
         self._prompt = self._prompt or prompt or []
         self._reply += reply or []
         self._logprobs += logprobs
 
     def finish(self, cached_tokens: int) -> Trace | None:
-        """None unless the engine gave an id and logprobs for every token."""
-        if not (self._prompt and self._reply and len(self._reply) == len(self._logprobs)):
+        """None unless the engine gave the ids, and some logprobs."""
+        if not (self._prompt and 0 < len(self._logprobs) <= len(self._reply)):
             return None
-        request = self._request
-        constrained = bool(output_format_of(request.prompt))
         return Trace(
-            self._prompt, self._reply, self._logprobs, cached_tokens, request.sampling, constrained
+            prompt=self._prompt,
+            reply=self._reply,
+            logprobs=[top for _, top in self._logprobs],
+            spellings=[spelling for spelling, _ in self._logprobs],
+            cached_tokens=cached_tokens,
+            sampling=self._request.sampling,
+            constrained=bool(output_format_of(self._request.prompt)),
         )

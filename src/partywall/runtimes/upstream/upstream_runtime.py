@@ -165,6 +165,8 @@ class UpstreamRuntime:
         context = self._context()
         room = context - (sampling.max_tokens or context)
         _check_ids(sampling.logit_bias, engine, "logit_bias")
+        # Only a whole reply is sure to have logprobs for every token.
+        held = job.check is CheckTime.BEFORE_SENDING
         requests: list[ChoiceRequest] = []
         for prompt in generation.prompts:
             described = None
@@ -185,7 +187,7 @@ class UpstreamRuntime:
                     prompt=prompt,
                     sampling=sampling,
                     max_tokens=budget,
-                    stream=generation.stream,
+                    stream=generation.stream and not held,
                     choice=choice,
                     index=len(requests),
                     prompt_tokens=tokens,

@@ -67,7 +67,8 @@ class EngineAdapter(ABC):
     to_guard: ClassVar[str | None] = None  # None: there is no guard for this engine
 
     scores: ClassVar[bool] = False  # whether it has `score`
-    # Whether a reply's logprobs are taken after the sampler's bias, penalties and mask.
+    most_candidates: ClassVar[int] = 20  # that it scores at one position
+    # Whether a reply's logprobs are taken after the sampler's bias and penalties.
     shapes_logprobs: ClassVar[bool] = False
     health_route: ClassVar[str] = "/health"
     seconds_between_identities: ClassVar[float] = 5

@@ -47,6 +47,7 @@ class Sglang(EngineAdapter):
     id_field = "rid"
     to_guard = INSTALL_THE_GUARD
     scores = True
+    most_candidates = 64
     shapes_logprobs = True
 
     async def identity(self) -> str | None:

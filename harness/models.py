@@ -7,6 +7,7 @@ from partywall.engine.checkpoint import fetch_description, fetch_weights
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"  # of experts
 
 
 @functools.cache

@@ -7,7 +7,8 @@ from collections import Counter
 from tests.support.engine import ROOT
 
 PACKAGE = ROOT / "src/partywall"
-MODULES = {file: ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}
+GUARD = ROOT / "guard/src"
+MODULES = {f: ast.parse(f.read_text()) for folder in (PACKAGE, GUARD) for f in folder.rglob("*.py")}
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
 
@@ -67,7 +68,8 @@ def test_the_docs_links_lead_somewhere():
 
 def test_each_claim_of_isolation_names_files_and_tests_that_exist():
     text = (ROOT / "docs/isolation.md").read_text()
-    files = [str(file) for folder in (PACKAGE, ROOT / "tests") for file in folder.rglob("*.*")]
+    folders = (PACKAGE, GUARD, ROOT / "tests")
+    files = [str(file) for folder in folders for file in folder.rglob("*.*")]
     tests = "".join(file.read_text() for file in (ROOT / "tests").rglob("test_*.py"))
     named = re.findall(r"`([\w/]+\.[chp]+y?)`", text)
     assert len(named) > 30

@@ -93,4 +93,4 @@ def send_honest_traffic(server, replies, clients=8, seed=0):
 def _ending_of(reply):
     last = reply.text.rstrip().removesuffix("data: [DONE]").rstrip().rsplit("data: {", 1)
     document = json.loads("{" + last[1]) if reply.text.startswith("data:") else reply.json()
-    return document["error"]["code"] if "error" in document else reply.status_code
+    return document["error"].get("code") if "error" in document else reply.status_code

@@ -119,10 +119,13 @@ class KVPool(StatePool):
         hit_tokens: list[int] = []
         for index, span in enumerate(spans):
             written.append((index, range(span.start, span.stop)))
-            tokens += span.tokens or [_UNKNOWN] * (span.stop - span.start)
+            count = span.stop - span.start
+            # In an engine that runs a step ahead, the last token may still be on the device.
+            tokens += span.tokens if len(span.tokens) == count else [_UNKNOWN] * count
             first = 0 if self._window is None else max(0, span.start - self._window)
-            (hits if span.prefix else earlier).append((index, range(first, span.start)))
-            hit_tokens += span.prefix[first:]
+            is_a_hit = len(span.prefix) == span.start
+            (hits if is_a_hit else earlier).append((index, range(first, span.start)))
+            hit_tokens += span.prefix[first:] if is_a_hit else ()
         rows = Rows.of(written + hits + earlier, self.memory.device)
         slots = self.within_the_pool(table(rows))
         known = to_device(tokens + hit_tokens, self.memory.device)

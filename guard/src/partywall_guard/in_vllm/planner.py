@@ -49,13 +49,11 @@ class Planner:
         for name, count in step.num_scheduled_tokens.items():
             request = self._scheduler.requests[name]
             start = request.num_computed_tokens
-            # With async scheduling, the last token may still be on the device.
-            tokens = request.all_token_ids[start : start + count]
             spans[name] = Span(
                 owner=owner_of(request.cache_salt),
                 start=start,
                 stop=start + count,
-                tokens=tokens if len(tokens) == count else (),
+                tokens=request.all_token_ids[start : start + count],
                 prefix=request.all_token_ids[:start] if name in starting else (),
                 drill=is_drill(request.cache_salt),
             )

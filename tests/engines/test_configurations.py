@@ -1,12 +1,14 @@
 """Each of these starts an engine of its own: with another kind of pool, or with a broken guard."""
 
+import os
+import subprocess
 from collections import Counter
 
 import pytest
 
 from harness.models import MIXTURE, SMALL
 from harness.partywall import gateway, upstream
-from harness.peers import lab_engine, python_of
+from harness.peers import install_the_guard, lab_engine, python_of
 from partywall.lab.engine_plugin.planter import ENGINE_FAULTS
 from partywall.lab.engine_scenarios import bystanders_reply, play
 from tests.support.architectures import write_architecture
@@ -26,11 +28,42 @@ class Forgiving:
     def store(self, at, values, mask): return self.sound.store(at, values, mask.astype(bool))
 interpreter._interpreter = Forgiving()
 """
+ALWAYS_ABSORBED = """
+from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+absorbed = handlers.AttnForwardMethod.MLA
+handlers.AttentionBackendRegistry.register("torch_native", lambda *_: absorbed)
+"""
+CHECKS_A_DSA_POOL = """
+import torch
+from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
+from sglang.srt.runtime_context import publish
+from sglang.srt.server_args import ServerArgs
+from partywall_guard.in_sglang.sglang_pools import kv_pool
+from partywall_guard.self_test import require_sound
+publish(ServerArgs(model_path="dummy"), role="scheduler")
+cache = DSATokenToKVPool(256, 64, 512, torch.bfloat16, 64, 2, "cpu", 128, False, 576)
+require_sound(pool := kv_pool(cache))
+for buffer in (buffers := [*cache.kv_buffer, *cache.index_key_cache.buffer]):
+    buffer.fill_(1)
+pool.hand_over(torch.tensor([2]), torch.tensor([1]))
+print([(buffer == 1).reshape(5, -1).any(1).tolist() for buffer in buffers])
+"""
 
 
 def interpreted(folder):
     (folder / "sitecustomize.py").write_text(INTERPRETED)
     return {"TRITON_INTERPRET": "1"}
+
+
+def two_ranks(folder):
+    cores = sorted(os.sched_getaffinity(0))
+    return {"VLLM_CPU_OMP_THREADS_BIND": f"{cores[0]}|{cores[-1]}"}
+
+
+def absorbed(folder):
+    """SGLang's plain PyTorch attention can run MLA only on its latents."""
+    with (folder / "partywall_lab/faults_in_sglang.py").open("a") as plugin:
+        plugin.write(ALWAYS_ABSORBED)
 
 
 # The architecture, the pools that the guard should find, the engine's flags, and how to start it.
@@ -39,6 +72,7 @@ SETUPS = {
         "pages, overlapped": ("dense", ["paged"], ["--page-size", 16], {"overlap": True}),
         "chunked": ("moe", ["paged"], ["--chunked-prefill-size", 128], {"overlap": True}),
         "window": ("sliding-window", ["paged", "window"], ["--swa-full-tokens-ratio", 1], {}),
+        "mla": ("mla", ["mla"], [], {"alter": absorbed}),
         "hybrid": (
             "hybrid",
             ["paged", "state"],
@@ -51,6 +85,7 @@ SETUPS = {
         "chunked": ("moe", ["paged"], ["--max-num-batched-tokens", 128, "--max-num-seqs", 8], {}),
         "window": ("sliding-window", ["paged", "window"], [], {"pool": 2048}),
         "hybrid": ("hybrid", ["paged", "state"], [], {"pool": 2048}),
+        "two ranks": ("dense", ["paged"], ["--tensor-parallel-size", 2], {"alter": two_ranks}),
         "mla": ("mla", ["mla"], ["--block-size", 16, "--num-gpu-blocks-override", 64], {}),
     },
 }
@@ -75,10 +110,19 @@ def test_each_kind_of_pool_is_guarded(engine, setup, tmp_path):
             assert Counter(violations_in(server)).total() > before
 
 
+def test_a_dsa_pools_index_keys_are_wiped_too(tmp_path):
+    """No CPU can run DSA's kernels, so this has only SGLang's own pool."""
+    install_the_guard("sglang", tmp_path)
+    command = [python_of("sglang"), "-c", CHECKS_A_DSA_POOL]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert output.splitlines()[-1] == str([[True, True, False, True, True]] * 4)
+
+
 def edited(file, old, new):
     def alter(folder):
         path = folder / "partywall_guard" / file
-        assert old in (text := path.read_text())
+        text = path.read_text()
+        assert old in text
         path.write_text(text.replace(old, new))
 
     return alter
@@ -93,7 +137,7 @@ def with_a_moved_hook(engine):
 
 BREAKAGES = {
     "no wiping": (
-        lambda _: edited("memory.py", "buffer.index_fill_(0, pages, 0)", "pass"),
+        lambda _: edited("paged_memory.py", "buffer.index_fill_(0, pages, 0)", "pass"),
         "self-test of wiping failed",
     ),
     "no request is failed": (

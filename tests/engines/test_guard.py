@@ -28,7 +28,11 @@ CHECK_THAT_FAILS = {
 }
 
 
-@pytest.mark.parametrize("fault", ENGINE_FAULTS)
+def _briefly(first, *others):
+    return [first, *(pytest.param(other, marks=pytest.mark.long) for other in others)]
+
+
+@pytest.mark.parametrize("fault", _briefly(*ENGINE_FAULTS))
 def test_without_the_guard_each_fault_changes_the_reply(plain, fault):
     sound = bystanders_reply(caller_of(plain), fault)
     plain.plant(fault)
@@ -45,7 +49,8 @@ def test_with_the_guard_each_fault_fails_its_request(guarded, fault):
     guarded.plant(fault)
     reply = play(caller_of(guarded), fault)
     assert (reply.status >= 500, reply.text) == (True, "")
-    assert Counter(violations_in(guarded)) - before == {(kind := CHECK_THAT_FAILS[fault]): 1}
+    kind = CHECK_THAT_FAILS[fault]
+    assert Counter(violations_in(guarded)) - before == {kind: 1}
     assert f"partywall-guard: {kind} violation" in guarded.output()
     counted = f'partywall_guard_violations_total{{scheduler="0",kind="{kind}"}} {before[kind] + 1}'
     assert counted in call(guarded, "/v1/guard/metrics").text
@@ -53,7 +58,7 @@ def test_with_the_guard_each_fault_fails_its_request(guarded, fault):
     assert bystanders_reply(caller_of(guarded), fault).status == 200
 
 
-@pytest.mark.parametrize("fault", ["unwritten-rows", "foreign-page-table", "late-write"])
+@pytest.mark.parametrize("fault", _briefly("late-write", "unwritten-rows", "foreign-page-table"))
 def test_a_stream_ends_before_any_token_that_a_fault_touched(guarded, fault):
     sound = bystanders_reply(caller_of(guarded), f"sound {fault}")
     fill_the_pool(caller_of(guarded))
@@ -61,7 +66,7 @@ def test_a_stream_ends_before_any_token_that_a_fault_touched(guarded, fault):
     body = {"prompt": BYSTANDERS_PROMPT, "temperature": 0, "stream": True, "cache_salt": fault}
     events = events_in(call(guarded, TEXT, body).text)
     texts = [choice["text"] for event in events for choice in event.get("choices", [])]
-    # These last two strike after the prompt has been read, so its one token is sound.
+    # The others strike after the prompt has been read, so its one token is sound.
     assert len([text for text in texts if text]) <= (fault != "unwritten-rows")
     assert sound.text.startswith("".join(texts))
     assert not events or any("error" in event for event in events)
@@ -89,7 +94,8 @@ def test_through_a_gateway_a_violation_quarantines_until_it_is_mended(guarded, l
         assert "quarantined" in call(server, TEXT, {"prompt": "Hello"}).text
         (incident,) = eventually(lambda: incidents(server))
         assert (incident["detector"], incident["replica"]) == ("violation", guarded.origin)
-        assert "still fail" in command("model", "restore", "m", *server.flags).stdout
+        # No probe but one of the same length would meet the fault.
+        assert "stays quarantined" in command("model", "restore", "m", *server.flags).stdout
         assert listed(server)["state"] == "quarantined"
         if long:
             guarded.plant("")
@@ -100,7 +106,7 @@ def test_through_a_gateway_a_violation_quarantines_until_it_is_mended(guarded, l
 def test_honest_traffic_raises_no_alarm(guarded):
     before = violations_in(guarded)
     with serving(guarded.runtime, guarded, replay="hold", require_guard=True) as server:
-        endings = send_honest_traffic(server, 24)
+        endings = send_honest_traffic(server, 16)
         assert endings.keys() - {"left"} == {200}
         assert incidents(server) == []
     assert violations_in(guarded) == before

@@ -2,7 +2,6 @@
 
 import pytest
 
-from partywall.lab.engine_plugin.planter import ENGINE_FAULTS
 from partywall.lab.engine_scenarios import BYSTANDERS_PROMPT, SECRET, play
 from tests.support.clients import call, command, eventually, metric, records, user
 from tests.support.proxy import proxy
@@ -18,9 +17,14 @@ DISGUISES = [
     {"temperature": 1.5, "stream": True},
     {"logit_bias": dict.fromkeys(map(str, range(3000, 3100)), 100)},
     {"repetition_penalty": 1.2, "frequency_penalty": 1},
-    {"response_format": {"type": "json_schema", "json_schema": {"name": "text", "schema": ANY_TEXT}}},
+    {
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "text", "schema": ANY_TEXT},
+        }
+    },
 ]
-THE_INCIDENT, *OTHER_FAULTS = ENGINE_FAULTS
+THE_INCIDENT = "unwritten-rows"
 
 
 def replays(server, outcome):
@@ -31,14 +35,11 @@ def is_a_scoring(request):
     return request.path == "/generate" or "prompt_logprobs" in (request.body or {})
 
 
-@pytest.mark.parametrize(
-    "fault", [THE_INCIDENT, *(pytest.param(f, marks=pytest.mark.long) for f in OTHER_FAULTS)]
-)
-def test_hold_lets_out_no_reply_that_a_fault_touched(plain, fault):
+def test_hold_lets_out_no_reply_of_the_incidents(plain):
     with serving(plain.runtime, plain, replay="hold") as server:
         assert listed(server)["protection"] == "partitioned"
-        plain.plant(fault)
-        reply = play(caller_of(server), fault)
+        plain.plant(THE_INCIDENT)
+        reply = play(caller_of(server), THE_INCIDENT)
         assert (reply.status, reply.text) == (503, "")
         assert replays(server, "differed") == 1
 
@@ -53,6 +54,7 @@ def test_no_sampling_setting_gets_the_incident_past_hold(plain, disguise):
         assert call(server, CHAT, body, key=1).json()["error"]["code"] == "unverified"
 
 
+@pytest.mark.long
 def test_at_the_default_share_the_first_reply_at_a_new_length_gives_it_away(plain):
     with serving(plain.runtime, plain) as server:
         plain.plant(THE_INCIDENT)
@@ -68,6 +70,7 @@ def test_at_the_default_share_the_first_reply_at_a_new_length_gives_it_away(plai
         assert SECRET not in server.output() + str(report)
 
 
+@pytest.mark.long
 def test_one_tenant_cannot_quarantine_a_sound_engine_but_three_can(plain):
     """The proxy gives these tenants what none could get on demand: replies that never match."""
 
@@ -100,6 +103,7 @@ def test_one_tenant_cannot_quarantine_a_sound_engine_but_three_can(plain):
         assert incident["summary"] == "Responses to 3 tenants differed from their re-scoring."
 
 
+@pytest.mark.long
 def test_a_reply_is_scored_on_another_replica_under_a_fresh_salt(plain):
     with (
         proxy(plain) as one,

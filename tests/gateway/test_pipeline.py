@@ -16,7 +16,7 @@ from partywall.runtimes.events import Delta, PromptCounted, SentTo, Usage
 from partywall.runtimes.job import Generation
 from partywall.store.database import StoreError
 from partywall.store.model_store import ModelSettings
-from partywall.verification.verifier import CheckResult
+from partywall.verification.verifier import CheckResult, Judgement
 from tests.support.pipeline import pipeline_around
 
 STALL = "stall"
@@ -59,7 +59,7 @@ def play(script, stream, *, check=None, stop=None, before=None, quota=None):
     async def verdict(job, reply, urgent):
         if isinstance(check, Exception):
             raise check
-        return check
+        return Judgement(check)
 
     async def scene():
         runtime = Scripted(script)

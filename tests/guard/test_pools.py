@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from partywall_guard import memory, pools, self_test
-from partywall_guard.memory import Layer, PagedMemory, UncoveredError
+from partywall_guard import paged_memory, pools, self_test
+from partywall_guard.paged_memory import Layer, PagedMemory, UncoveredError
 from partywall_guard.pools import KVPool, StatePool
 from partywall_guard.self_test import require_sound
 from partywall_guard.step import Span, owner_of
@@ -208,8 +208,8 @@ def test_a_step_never_waits_for_the_device(engine):
 
 
 BREAKAGES = {
-    "wiping": (memory.PagedMemory, "wipe", lambda self, pages: None),
-    "bounds": (memory._Layout, "mark", lambda self, pages: None),
+    "wiping": (paged_memory.PagedMemory, "wipe", lambda self, pages: None),
+    "bounds": (paged_memory._Layout, "mark", lambda self, pages: None),
     "seal": (pools, "_seal", lambda samples: torch.zeros_like(samples, dtype=torch.int16)),
     "ownership": (self_test, "owner_of", lambda salt: 1),
 }

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from partywall_guard.memory import UncoveredError
+from partywall_guard.paged_memory import UncoveredError
 
 _log = logging.getLogger("partywall_guard")
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from partywall_guard.memory import MARK, PagedMemory
+from partywall_guard.paged_memory import MARK, PagedMemory
 from partywall_guard.step import NOBODY, Rows, Span, to_device
 
 # The kinds of violation, as the rows of a step's faults. A request is charged with its first.

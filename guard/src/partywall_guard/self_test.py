@@ -2,7 +2,7 @@
 
 import torch
 
-from partywall_guard.memory import SAMPLE_BYTES, UncoveredError
+from partywall_guard.paged_memory import SAMPLE_BYTES, UncoveredError
 from partywall_guard.pools import KVPool, StatePool
 from partywall_guard.step import NOBODY, Span, owner_of, to_device
 from partywall_guard.worker_guard import WorkerGuard

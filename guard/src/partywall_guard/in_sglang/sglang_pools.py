@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from partywall_guard.hooks import refuse_features
-from partywall_guard.memory import Layer, PagedMemory, UncoveredError
+from partywall_guard.paged_memory import Layer, PagedMemory, UncoveredError
 from partywall_guard.pools import KVPool, StatePool
 
 

@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from partywall_guard.hooks import refuse_features
-from partywall_guard.memory import SAMPLE_BYTES, Layer, PagedMemory, UncoveredError, as_integers
+from partywall_guard.paged_memory import (
+    SAMPLE_BYTES,
+    Layer,
+    PagedMemory,
+    UncoveredError,
+    as_integers,
+)
 from partywall_guard.pools import KVPool, StatePool
 from partywall_guard.step import NOBODY
 

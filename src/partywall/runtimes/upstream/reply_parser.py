@@ -16,7 +16,7 @@ from partywall.runtimes.output_format import OutputFormat
 from partywall.runtimes.upstream.described_tools import DescribedCallReader
 from partywall.runtimes.upstream.engine_client import EngineError
 from partywall.runtimes.upstream.forwarding import ChoiceRequest
-from partywall.runtimes.upstream.trace_reader import Ids, SglangIds, TraceReader
+from partywall.runtimes.upstream.trace_reader import TraceReader
 
 _FINISHES: dict[str, FinishReason] = {"stop": "stop", "tool_calls": "stop", "length": "length"}
 _IMPOSSIBLE = -9999.0
@@ -126,8 +126,6 @@ class _Choice(_Part):
     delta: _Message | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
-    token_ids: Ids = None
-    prompt_token_ids: Ids = None
 
 
 class _Usage(_Part):
@@ -141,8 +139,6 @@ class _Usage(_Part):
 class _Reply(_Part):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
-    prompt_token_ids: Ids = None
-    sglext: SglangIds | None = None
     error: Any = None
     code: Any = None  # SGLang's errors are flat
 
@@ -164,7 +160,8 @@ class ReplyParser:
         reply = _parse(document)
         self._usage = reply.usage or self._usage
         if self._tracing:
-            _trace(reply, self._tracing)
+            logprobs = reply.choices[0].logprobs if reply.choices else None
+            self._tracing.feed(document, logprobs.by_spelling() if logprobs else [])
         if not reply.choices:
             return None
         choice = reply.choices[0]
@@ -202,14 +199,6 @@ class ReplyParser:
 
     def trace(self, usage: Usage) -> Trace | None:
         return self._tracing.finish(usage.cached_tokens or 0) if self._tracing else None
-
-
-def _trace(reply: _Reply, tracing: TraceReader) -> None:
-    for choice in (reply.choices or [])[:1]:
-        logprobs = choice.logprobs.by_spelling() if choice.logprobs else []
-        tracing.add(reply.prompt_token_ids or choice.prompt_token_ids, choice.token_ids, logprobs)
-    if reply.sglext:
-        tracing.add(reply.sglext.input_ids, next(iter(reply.sglext.output_ids or []), None), [])
 
 
 def _parse(document: bytes | str) -> _Reply:

@@ -1,19 +1,30 @@
 """Collects what re-scoring needs from an engine's reply: token ids, and the top logprobs."""
 
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from partywall.runtimes.events import Trace
 from partywall.runtimes.job import output_format_of
 from partywall.runtimes.upstream.forwarding import ChoiceRequest
 
-Ids = list[NonNegativeInt] | None
+_Ids = list[NonNegativeInt] | None
 
 
-class SglangIds(BaseModel):
+class _ChoiceIds(BaseModel):
+    prompt_token_ids: _Ids = None
+    token_ids: _Ids = None
+
+
+class _SglangIds(BaseModel):
     """On chat, SGLang sends them all at the end."""
 
-    input_ids: Ids = None
+    input_ids: _Ids = None
     output_ids: list[list[NonNegativeInt]] | None = None
+
+
+class _ReplyIds(BaseModel):
+    prompt_token_ids: _Ids = None
+    choices: list[_ChoiceIds] | None = None
+    sglext: _SglangIds | None = None
 
 
 class TraceReader:
@@ -22,15 +33,25 @@ class TraceReader:
         self._prompt: list[int] = []
         self._reply: list[int] = []
         self._logprobs: list[tuple[str, dict[str, float]]] = []
+        self._malformed = False
 
-    def add(self, prompt: Ids, reply: Ids, logprobs: list[tuple[str, dict[str, float]]]) -> None:
+    def feed(self, document: bytes | str, logprobs: list[tuple[str, dict[str, float]]]) -> None:
+        """Takes a whole body or one event, with the logprobs that are in it."""
+        try:
+            ids = _ReplyIds.model_validate_json(document)
+        except ValidationError:
+            self._malformed = True
+            return
+        choice = (ids.choices or [_ChoiceIds()])[0]
+        late = ids.sglext or _SglangIds()
+        prompt = ids.prompt_token_ids or choice.prompt_token_ids or late.input_ids
         self._prompt = self._prompt or prompt or []
-        self._reply += reply or []
+        self._reply += choice.token_ids or (late.output_ids or [[]])[0]
         self._logprobs += logprobs
 
     def finish(self, cached_tokens: int) -> Trace | None:
         """None unless the engine gave the ids, and some logprobs."""
-        if not (self._prompt and 0 < len(self._logprobs) <= len(self._reply)):
+        if self._malformed or not (self._prompt and 0 < len(self._logprobs) <= len(self._reply)):
             return None
         return Trace(
             prompt=self._prompt,

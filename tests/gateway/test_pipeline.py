@@ -70,11 +70,12 @@ def play(script, stream, *, check=None, stop=None, before=None, quota=None):
             generation = Generation(["x"], 1, SamplingParams(), stream)
             if before:
                 await before(path, generation)
-            leave_in = 0.05 if stop == "leave" else None
+            # Where `before` has blocked a line, the run never begins.
+            leave_in = 0.05 if stop == "leave" and before else None
             asking = asyncio.create_task(path.ask("a", generation, leave_in=leave_in))
-            if stop == "shutdown":
+            if stop and not before:
                 await runtime.stalled.wait()
-                asking.cancel()
+                (asking.cancel if stop == "shutdown" else path.hang_up)()
             error = None
             try:
                 await asyncio.wait_for(asking, 30)

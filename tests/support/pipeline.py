@@ -118,6 +118,7 @@ class Harness:
         """Returns what was rendered, by choice. `.last_sent` has its ASGI messages."""
         call = _Call(generation, leave_after, **when)
         self.last_sent = call.sent
+        self.hang_up = call.left.set
         if leave_in:
             asyncio.get_running_loop().call_later(leave_in, call.left.set)
         scope = {"type": "http", "headers": [], "path_params": {"model": self.model.name}}

@@ -12,10 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks import loads
-from benchmarks.machine import has_bf16
 from harness.models import SMALL, folder_of
 from harness.partywall import COMMAND, gateway
-from harness.peers import llamacpp, partywall_at, vllm
+from harness.peers import llamacpp, partywall_at, quickest_dtype, vllm
 from harness.processes import Running
 from partywall.engine.families import read_model_spec
 from partywall.engine.host import available_memory, choose_kernels, usable_cores
@@ -81,7 +80,7 @@ def peers(args, model, weights, llamacpp_flags):
             found[LLAMACPP] = list(map(stack.enter_context, starts))
         if VLLM in wanted and weights == "bf16" and not limited:
             # Without instructions for bf16, it is faster in float32.
-            dtype = "bfloat16" if has_bf16() else "float32"
+            dtype = quickest_dtype()
             flags = "--max-model-len", CONTEXT // 2 + 128, "--enable-prompt-tokens-details"
             start = vllm(*flags, model=model, dtype=dtype, eager=False, cache_gb=4)
             found[VLLM] = [stack.enter_context(start)]

@@ -18,10 +18,6 @@ def cpu_name():
     return found[1] if found else "Unknown CPU"
 
 
-def has_bf16():
-    return bool(re.search(r"\b(avx512_|amx_)?bf16\b", Path("/proc/cpuinfo").read_text()))
-
-
 def measure_limits(threads, avx2_only):
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "limits")

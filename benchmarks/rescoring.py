@@ -1,7 +1,7 @@
 """The share of each planted fault that re-scoring catches, in a real engine that has no guard.
 
 Each bystander's prompt is other words, after the victim has filled the pool. The replies are 24
-greedy tokens, in bfloat16, and are judged by the gateway's own verifier.
+greedy tokens, and are judged by the gateway's own verifier.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import random
 from collections import Counter
 
 from benchmarks.machine import cpu_name
-from harness.peers import lab_engine
+from harness.peers import lab_engine, quickest_dtype
 from partywall.config import UpstreamConfig
 from partywall.engine.sampling_params import SamplingParams
 from partywall.isolation.domain import passing_domain
@@ -66,9 +66,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engines", nargs="+", default=["sglang", "vllm"])
     parser.add_argument("--replies", type=int, default=20)
+    parser.add_argument("--dtype", default=quickest_dtype())
     options = parser.parse_args()
-    print(f"{cpu_name()}\n\n| Engine | Fault | Replies |\n|---|---|---|")
+    print(f"{cpu_name()}, {options.dtype}\n\n| Engine | Fault | Replies |\n|---|---|---|")
     for name in options.engines:
-        with lab_engine(name, guarded=False) as running:
+        with lab_engine(name, guarded=False, dtype=options.dtype) as running:
             os.environ["ENGINE_KEY"] = running.keys[0]
             asyncio.run(measure(running, options.replies))

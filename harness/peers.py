@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,12 @@ PEERS = Path(os.environ.get("PARTYWALL_PEERS", Path(__file__).parents[1] / ".pee
 KEYS = ["key-of-a", "key-of-b"]
 # As docs/deployment.md has them.
 LLAMACPP_FLAGS = ["--cache-ram", 0, "--parallel", 2, "--ctx-size", 4096, "--no-kv-unified"]
+
+
+def quickest_dtype():
+    """Many CPUs can only emulate bfloat16."""
+    has_bf16 = re.search(r"\b(avx512_|amx_)?bf16\b", Path("/proc/cpuinfo").read_text())
+    return "bfloat16" if has_bf16 else "float32"
 
 
 def installed(name):
@@ -95,6 +102,7 @@ def lab_engine(engine, *flags, guarded, context=CONTEXT, pool=POOL, alter=None, 
 
     `alter` is given the folder that leads the engine's path, and may return more variables.
     """
+    options.setdefault("dtype", quickest_dtype())
     with tempfile.TemporaryDirectory() as folder:
         if guarded:
             install_the_guard(engine, folder)

@@ -96,7 +96,8 @@ def test_each_kind_of_pool_is_guarded(engine, setup, tmp_path):
     """The pool is so small that honest requests are also evicted and preempted."""
     architecture, pools, flags, options = SETUPS[engine][setup]
     model = write_architecture(tmp_path, architecture)
-    with lab_engine(engine, *flags, guarded=True, model=model, **options) as server:
+    options = {"model": model, "dtype": "bfloat16", **options}
+    with lab_engine(engine, *flags, guarded=True, **options) as server:
         report = call(server, "/v1/guard").json()
         assert report["uncovered"] == []
         assert sorted(report["schedulers"][0]["workers"][0]["pools"]) == pools
@@ -183,7 +184,7 @@ def test_the_drill(name):
 
 
 @pytest.mark.parametrize(("model", "replies"), [(SMALL, 1600), (MIXTURE, 400)])
-def test_honest_traffic_raises_no_alarm_in_bfloat16(name, model, replies):
+def test_honest_traffic_raises_no_alarm_for_long(name, model, replies):
     with (
         lab_engine(name, guarded=True, model=model, pool=4096) as engine,
         serving(name, engine, replay="hold", require_guard=True) as server,

@@ -58,9 +58,11 @@ def partywall(model=SMALL, *flags, tenants=("a", "b"), data=None, env=None, comm
             yield server
 
 
-def _toml(value):
+def as_toml(value):
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{json.dumps(k)} = {_toml(v)}" for k, v in value.items()) + "}"
+        return "{" + ", ".join(f"{json.dumps(k)} = {as_toml(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_toml, value))}]"
     return json.dumps(value, default=str)
 
 
@@ -77,7 +79,7 @@ def gateway(models, *flags, key="key-of-a", tenants=("a", "b"), command=COMMAND,
         config = Path(folder, "partywall.toml")
         # Unless a test wants it, the sentinel's requests would only get in the way.
         settings.setdefault("sentinel", 0)
-        lines = (f"{k} = {_toml(v)}\n" for k, v in {**settings, "models": models}.items())
+        lines = (f"{k} = {as_toml(v)}\n" for k, v in {**settings, "models": models}.items())
         config.write_text("".join(lines))
         data = Path(folder, "data")
         env = {"ENGINE_KEY": key}

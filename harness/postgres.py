@@ -31,6 +31,10 @@ class Postgres:
         options = f"-h 127.0.0.1 -p {self._port} -k {self._folder}"
         self._run("pg_ctl", "start", "--wait", "--log", self._folder / "log", "--options", options)
 
+    @property
+    def pid(self):
+        return int((self._folder / "data/postmaster.pid").read_text().split()[0])
+
     def stop(self):
         self._run("pg_ctl", "stop", "--mode", "immediate", check=False)
 

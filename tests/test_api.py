@@ -38,3 +38,13 @@ def test_version_and_completion():
     assert command("--version").stdout.startswith("partywall 0.")
     asked = {"_PARTYWALL_COMPLETE": "complete_bash", "COMP_WORDS": "partywall tenant p"}
     assert command(env=asked | {"COMP_CWORD": "2"}).stdout.split() == ["purge"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"context": -5}, {"probes": []}, {"max_requests": 0}, {"max_tokens": "1"}, {"timeout": 0}],
+    ids=str,
+)
+def test_the_audit_checks_what_the_command_does(tiny, options):
+    with pytest.raises(api.SetupError, match=r"must be a number|no probe"):
+        api.audit(tiny.base_url, tiny.model, *tiny.keys, **{"probes": ["length"], **options})

@@ -3,17 +3,26 @@
 import asyncio
 import copy
 import json
+import math
+import tempfile
 import time
+import tomllib
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from harness.partywall import as_toml
+from partywall.audit import reply_fields
+from partywall.audit.calls import Reply
+from partywall.audit.reply_fields import absorb
+from partywall.config import read_config
 from partywall.engine.detokenizer import Detokenizer
 from partywall.engine.sampling_params import SamplingParams
-from partywall.errors import RequestError
+from partywall.errors import RequestError, SetupError
 from partywall.gateway.apis.api_adapter import endpoint_for
 from partywall.gateway.apis.validation import decode_body
 from partywall.runtimes.chat.grammar import lark_for
@@ -38,8 +47,9 @@ TEXTS = st.lists(st.sampled_from(MARKERS + SPECIALS) | st.text(max_size=4), max_
     "".join
 )
 KEYS = st.sampled_from(["type", "function", "name", "$ref", "required", "properties", "schema"])
+PLACES = st.sampled_from(["~nobody-here/a", "\0", "a" * 5000, "http://[", "http://a:99999", "vllm"])
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | TEXTS | KEYS,
+    st.none() | st.booleans() | st.integers() | st.floats() | TEXTS | KEYS | PLACES,
     lambda inner: (
         st.lists(inner, max_size=3) | st.dictionaries(KEYS | st.text(), inner, max_size=3)
     ),
@@ -68,6 +78,8 @@ CHUNKS = [
     {"choices": [CHOICE]},
     {"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 1, "completion_tokens": 1}},
 ]
+
+CONFIG = tomllib.loads((Path(__file__).parent / "release/115c44e/partywall.toml").read_text())
 
 
 def mutated(data, document):
@@ -178,8 +190,46 @@ def saved_responses(data, encoder):
     claims_in(mutated(data, data.draw(st.sampled_from([stream, whole]))) or [None])
 
 
+def configs(data, encoder):
+    """A file is read, or else refused in one line."""
+    document = mutated(data, CONFIG)
+    lines = [f"{json.dumps(key)} = {as_toml(value)}" for key, value in document.items()]
+    text = "\n".join(lines).encode()
+    if data.draw(st.booleans()):
+        text = data.draw(st.binary(max_size=3)).join(cut_anywhere(data, text)[:2])
+    with tempfile.NamedTemporaryFile(suffix=".toml") as file:
+        Path(file.name).write_bytes(text)
+        refusal = ""
+        try:
+            read_config(Path(file.name))
+        except SetupError as error:
+            refusal = str(error)
+    assert "\n" not in refusal
+
+
+def providers_replies(data, encoder):
+    """Whatever an endpoint sends, the audit searches all its text and gets usable numbers."""
+    reply = Reply(200)
+    for document in mutated(data, [*CHUNKS, {"choices": [{"logprobs": {"top_logprobs": [{}]}}]}]):
+        absorb(reply, reply_fields.parse(json.dumps([document, "canary"])))
+        absorb(reply, reply_fields.parse(json.dumps(document)))
+    assert "canary" in reply.strings or not reply.strings
+    counts = [reply.prompt_tokens, reply.completion_tokens, reply.cached_tokens]
+    assert all(n is None or (type(n) is int and 0 <= n < 2**53) for n in counts)
+    assert all(math.isfinite(value) for one in reply.candidates for value in one.values())
+
+
 @pytest.mark.parametrize(
-    "check", [requests, replies, special_tokens, engines_replies, saved_responses]
+    "check",
+    [
+        requests,
+        replies,
+        special_tokens,
+        engines_replies,
+        saved_responses,
+        configs,
+        providers_replies,
+    ],
 )
 def test_fuzzing_finds_nothing(check, tiny_folder, long):
     encoder = PromptEncoder(tiny_folder)

@@ -29,8 +29,9 @@ def audit(
     Raises SetupError if the endpoint cannot be audited at all.
     """
     from partywall.audit.http import connect
-    from partywall.audit.runner import Audit, make_plan, make_target
+    from partywall.audit.runner import Audit, make_plan, make_target, require_at_least
 
+    require_at_least(1, timeout=timeout)
     target = make_target(base_url, base_url_b, {"key_a": key_a, "key_b": key_b})
     plan = make_plan(
         model,

@@ -6,6 +6,9 @@ Any other exception's message may quote a prompt, so it is never shown or logged
 import traceback
 from pathlib import Path
 
+# The code of a request that an upstream engine would not begin.
+ENGINE_REFUSED = "engine_refused"
+
 
 class SetupError(Exception):
     """A command cannot run. The message is one line for the operator."""

@@ -5,6 +5,7 @@ Whatever keeps it from checking is a SetupError, and is never called a mismatch.
 
 import datetime
 import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -30,6 +31,8 @@ from partywall.runtimes.job import Generation
 from partywall.verification.recompute import Recomputation
 from partywall.verification.verifier import GeneratedReply
 
+_MOST_NAMED = 20
+
 
 class _Receipt(BaseModel):
     format: int
@@ -39,6 +42,7 @@ class _Receipt(BaseModel):
     weights: WeightsMode
     hashes: dict[str, str]
     grammar: str | None = None
+    context: Annotated[int, Field(ge=2)] | None = None
     seed: int
     date: datetime.date
     output_token_ids: list[list[int]]
@@ -48,14 +52,26 @@ class _Receipt(BaseModel):
 @dataclass(frozen=True)
 class ReceiptVerdict:
     differences: list[str]
-    tokens: int
+    tokens: int = 0
+    fields: Sequence[str] = ()  # that were compared, beside what the choices said
+    added: Sequence[str] = ()  # fields that the server never sends, as a proxy may add
 
     @property
     def matches(self) -> bool:
         return not self.differences
 
     def to_json(self) -> Json:
-        return {"match": self.matches, "differences": self.differences}
+        added = {"not_compared": self.added} if self.added else {}
+        return {"match": self.matches, "differences": self.differences, **added}
+
+
+@dataclass(frozen=True)
+class _SavedExchange:
+    body: Body
+    renderer: type[ResponseRenderer[Any]]
+    receipt: _Receipt
+    stated: ResponseClaims
+    is_in_chunks: bool
 
 
 def check_receipt(record: Any, host: Host, source: str | None = None) -> ReceiptVerdict:
@@ -65,43 +81,87 @@ def check_receipt(record: Any, host: Host, source: str | None = None) -> Receipt
     endpoint = endpoint_for(record["request"])
     receipt = _receipt_in(parts)
     body = _body_of(record["request"], endpoint.body)
+    is_in_chunks = body.stream and (len(parts) > 1 or _is_a_chunk(record["response"]))
+    claims = endpoint.renderer.claims_in(parts)
+    saved = _SavedExchange(body, endpoint.renderer, receipt, claims, is_in_chunks)
     loaded = _load(receipt, host, source)
-    verdict = _compare(loaded, receipt, body, endpoint.renderer, endpoint.renderer.claims_in(parts))
-    if not verdict.matches and receipt.grammar not in (None, grammar_version()):
+    try:
+        generation = replace(body.generation(), drawn_seed=receipt.seed, today=receipt.date)
+        for context in _possible_contexts(loaded, receipt, generation):
+            verdict = _compare(_with_context(loaded, context), generation, saved)
+            if verdict.matches:
+                return verdict
+    except GrammarError:
+        raise SetupError("the request's schema is too complex to follow here") from None
+    except (MemoryError, OSError):
+        raise SetupError("this machine has too little memory to compute it again") from None
+    except RequestError as error:
+        verdict = ReceiptVerdict([f"the model refuses the request: {error}"])
+    if receipt.grammar not in (None, grammar_version()):
         raise SetupError("it differs under this version of llguidance; install the receipt's")
     return verdict
 
 
-def _compare(
-    loaded: LoadedModel,
-    receipt: _Receipt,
-    body: Body,
-    renderer: type[ResponseRenderer[Any]],
-    stated: ResponseClaims,
-) -> ReceiptVerdict:
-    try:
-        generation = replace(body.generation(), drawn_seed=receipt.seed, today=receipt.date)
-        reply = _recompute(loaded, generation, receipt.output_token_ids)
-    except GrammarError:
-        raise SetupError("the request's schema is too complex to follow here") from None
-    except RequestError as error:
-        return ReceiptVerdict([f"the model refuses the request: {error}"], 0)
+def _possible_contexts(
+    loaded: LoadedModel, receipt: _Receipt, generation: Generation
+) -> Iterator[int]:
+    """A reply with no limit of its own ends at the server's, which early receipts do not state."""
+    most = loaded.runner.spec.context
+    if receipt.context and receipt.context > most:
+        raise SetupError(f"the receipt's context is more than the model has: {most} tokens")
+    yield receipt.context or most
+    if receipt.context is None and generation.sampling.max_tokens is None:
+        choices = make_choices(_with_context(loaded, most), passing_domain(""), generation)
+        pairs = zip(choices, receipt.output_token_ids, strict=False)
+        if lengths := [choice.sequence.prompt_length + len(output) for choice, output in pairs]:
+            yield min(most, max(lengths))
 
+
+def _with_context(loaded: LoadedModel, context: int) -> LoadedModel:
+    return replace(loaded, plan=replace(loaded.plan, context=context))
+
+
+def _compare(loaded: LoadedModel, generation: Generation, saved: _SavedExchange) -> ReceiptVerdict:
+    receipt = saved.receipt
+    reply = _recompute(loaded, generation, receipt.output_token_ids)
     choices = list(reply.choices.values())
     outputs = [choice.tokens for choice in choices]
-    ours = make_receipt({}, generation, outputs, [choice.digest for choice in choices])
+    digest = make_receipt({}, generation, outputs, [choice.digest for choice in choices])["digest"]
     usage = reply.usage or Usage()
-    said = None
-    if len(choices) == generation.choice_count:
-        said = renderer.claims_in([renderer("", body, generation).whole(choices, usage)]).said
+    sampling = generation.sampling
+    if receipt.context is None and sampling.echo and sampling.top_logprobs is not None:
+        # Servers of that time counted a scored prompt once, and not for each choice.
+        usage = replace(usage, prompt_tokens=usage.prompt_tokens // generation.n)
+    ours = None
+    if len(choices) == generation.choice_count and all(choice.finish for choice in choices):
+        ours = _claims_of(choices, usage, generation, saved)
     checks = {
-        "the logits": ours["digest"] == receipt.digest,
+        "the logits": digest == receipt.digest,
         "the tokens": outputs == receipt.output_token_ids,
-        "the choices": said == stated.said,
-        "the token counts": stated.counts <= {(usage.prompt_tokens, usage.completion_tokens)},
+        "the choices": ours is not None and ours.said == saved.stated.said,
     }
     differences = [f"{name} differ" for name, holds in checks.items() if not holds]
-    return ReceiptVerdict(differences, usage.completion_tokens)
+    if differences or ours is None:
+        return ReceiptVerdict(differences, usage.completion_tokens)
+    stated = saved.stated.fields
+    # An SDK that joins a stream into one response has only what the stream had.
+    was_joined = generation.stream and not saved.is_in_chunks
+    fields = [place for place in ours.fields if place in stated or not was_joined]
+    wrong = [place for place in fields if stated.get(place) != ours.fields[place]]
+    differences = ["the token counts differ"] if any("usage." in place for place in wrong) else []
+    differences += [f"`{place}` differs" for place in wrong if "usage." not in place][:_MOST_NAMED]
+    added = sorted(stated.keys() - ours.fields.keys())[:_MOST_NAMED]
+    return ReceiptVerdict(differences, usage.completion_tokens, fields, added)
+
+
+def _claims_of(
+    choices: list[Delta], usage: Usage, generation: Generation, saved: _SavedExchange
+) -> ResponseClaims:
+    renderer = saved.renderer("", saved.body, generation)
+    if not saved.is_in_chunks:
+        return renderer.claims_in([renderer.whole(choices, usage)])
+    chunks = [chunk for choice in choices for chunk in renderer.chunks(choice)]
+    return renderer.claims_in([*chunks, *renderer.last_chunks(usage)])
 
 
 def _recompute(
@@ -114,6 +174,10 @@ def _recompute(
         pass
     assert again.reply is not None
     return again.reply
+
+
+def _is_a_chunk(response: Any) -> bool:
+    return isinstance(response, list) or (isinstance(response, str) and response.lstrip()[0] != "{")
 
 
 def _parts_of(response: Any) -> list[Any]:
@@ -158,8 +222,13 @@ def _body_of(request: Json, kind: type[Body]) -> Body:
 
 def _load(receipt: _Receipt, host: Host, source: str | None) -> LoadedModel:
     revision = None if source else receipt.revision
+    # A recomputation has memory of its own, as much as it needs. So the cache can be a token one.
     config = EmbeddedConfig(
-        source=source or receipt.source, revision=revision, weights=receipt.weights
+        source=source or receipt.source,
+        revision=revision,
+        weights=receipt.weights,
+        context=2,
+        cache_mb=32,
     )
     try:
         loaded = load_model(config.source or "", config, host, reserved_pages=0)

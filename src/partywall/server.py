@@ -14,10 +14,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from partywall.admin.service import AdminService
 from partywall.config import Config
 from partywall.console.console_app import ConsoleApp
+from partywall.console.credentials import AdminRole
 from partywall.console.gateway_view import GatewayView
 from partywall.errors import SetupError
 from partywall.gateway.body_reader import BodyReader
 from partywall.gateway.connections import impatient_protocol
+from partywall.gateway.gate import Gate
 from partywall.gateway.gateway_app import GatewayApp
 from partywall.gateway.meter import Meter
 from partywall.gateway.pipeline import RequestPipeline
@@ -44,6 +46,7 @@ from partywall.watch.sentinel import Sentinel, lanes_within
 from partywall.watch.suspicions import Suspicions
 
 _SECONDS_TO_DRAIN = 30
+_SECONDS_TO_SETTLE = 3
 _SECONDS_BETWEEN_LOOKS = 0.4
 
 
@@ -59,7 +62,6 @@ class Server:
     ) -> None:
         """The lab uses `middleware` to plant a fault in front of the API port."""
         self._store = store
-        self._models = models
         self._config = config
         self._deployments = [one for model in models.values() for one in model.deployments.values()]
         self._listeners = [listener, admin_listener] if admin_listener else [listener]
@@ -69,7 +71,7 @@ class Server:
         self.admin = AdminService(store, config)
 
         catalog = Catalog(models)
-        recorder = Recorder(store.ledger, self._name)
+        recorder = Recorder(store.new_journal(), self._name)
         self.pipeline = RequestPipeline(
             tenants=TenantCache(store.tenants, self._obey),
             bodies=BodyReader(config.client_timeout),
@@ -77,16 +79,18 @@ class Server:
             recorder=recorder,
             quotas=Quotas(store.allowances, self._name),
             checks=ReplyChecks(catalog, recorder, self._report),
-            meter=Meter(store.usage),
+            meter=Meter(),
         )
 
         alerts = Alerts(config.webhook, secret_in(store.folder, "webhook.key"), self._tasks)
-        prober = Prober(self.pipeline.tenants, self.pipeline.checks, f"{url_of(listener)}/v1")
+        self._gate = Gate(middleware(GatewayApp(self.pipeline)))
+        url = f"{url_of(listener)}/v1"
+        prober = Prober(self.pipeline.tenants, self.pipeline.checks, url, self._gate.pass_headers)
         self._suspicions = Suspicions(recorder, alerts, self._tasks, self._report)
         self._containment = Containment(
-            models,
+            self.pipeline,
             store.models,
-            recorder,
+            self._gate,
             prober,
             self._suspicions,
             alerts,
@@ -97,18 +101,26 @@ class Server:
             models, prober, alerts, self._tasks, self._containment.report_probe
         )
 
-        view = GatewayView(self._name, self.pipeline, self.sentinel, self._tasks)
-        self._api_app = middleware(GatewayApp(self.pipeline))
-        self._console_app = ConsoleApp(secret_in(store.folder, "admin.key"), self.admin, view)
+        self._view = GatewayView(self._name, self.pipeline, self._gate, self.sentinel, self._tasks)
+        keys = {role: secret_in(store.folder, role.key_file) for role in AdminRole}
+        self._console_app = ConsoleApp(keys, self.admin, self._view)
         self._http = uvicorn.Server(self._http_config())
 
-    def run(self, on_start: Callable[[], object]) -> None:
+    def run(
+        self, on_start: Callable[[], object], on_drained: Callable[[], object] = lambda: None
+    ) -> None:
         """Until SIGINT or SIGTERM, after which requests under way get time to end."""
 
         async def serve() -> None:
             async with self._running():
                 on_start()
-                await self._http.serve(with_duplicates(self._listeners))
+                try:
+                    await self._http.serve(with_duplicates(self._listeners))
+                finally:
+                    on_drained()
+                    # uvicorn has only cancelled them. Each must yet be settled, and answered.
+                    if cut := self._http.server_state.tasks:
+                        await asyncio.wait(cut, timeout=_SECONDS_TO_SETTLE)
 
         uvloop.run(serve())
 
@@ -126,7 +138,6 @@ class Server:
                 await stack.enter_async_context(running)
             # On the way out these run from the last to the first.
             stack.push_async_callback(pipeline.recorder.flush)
-            stack.push_async_callback(pipeline.meter.flush)
             stack.push_async_callback(self._publish, None)
             stack.push_async_callback(self._tasks.stop)
             stack.push_async_callback(pipeline.checks.stop)
@@ -136,14 +147,13 @@ class Server:
             self.sentinel.start(lanes_within(self._config.sentinel))
             self._tasks.start("reading tenants", pipeline.tenants.keep_current)
             self._tasks.start("writing the ledger", pipeline.recorder.keep_writing)
-            self._tasks.start("writing usage", pipeline.meter.keep_writing)
             self._tasks.start("writing quotas", pipeline.quotas.keep_writing)
             self._tasks.start("pruning the ledger", self._keep_pruning)
             self._tasks.start("publishing models' states", self._keep_publishing)
             yield
 
     def _obey(self, snapshot: Snapshot) -> None:
-        self._containment.obey(snapshot.models)
+        self._containment.obey(snapshot)
         for deployment in self._deployments:
             deployment.runtime.set_tenants(snapshot.tenants)
 
@@ -161,7 +171,9 @@ class Server:
     async def _keep_pruning(self) -> None:
         while days := self._config.retention_days:
             with suppress(SetupError):  # the recorder logs it
-                await asyncio.to_thread(self._store.ledger.prune, time.time() - days * 86_400)
+                prune = partial(self._store.ledger.prune_some, time.time() - days * 86_400)
+                while await asyncio.to_thread(prune):  # noqa: ASYNC110
+                    await asyncio.sleep(0.1)
             await asyncio.sleep(3600)
 
     async def _keep_publishing(self) -> None:
@@ -169,7 +181,7 @@ class Server:
         published = None
         due = 0.0
         while True:
-            models = [model.describe() for model in self._models.values()]
+            models = self._view.describe_models()
             if (models != published or time.monotonic() >= due) and await self._publish(models):
                 published = models
                 due = time.monotonic() + SECONDS_BETWEEN_REPORTS
@@ -183,7 +195,7 @@ class Server:
         return True
 
     async def _by_port(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._api_app if scope["server"][1] == self._api_port else self._console_app
+        app = self._gate if scope["server"][1] == self._api_port else self._console_app
         await app(scope, receive, send)
 
     def _http_config(self) -> uvicorn.Config:

@@ -126,3 +126,20 @@ def test_a_flood_takes_short_steps_only_while_a_lighter_tenant_is_about(tiny_mod
     clock.now += 11
     scheduler.step()
     assert sizes == [288, 288, 24, 288]
+
+
+def test_a_floods_many_choices_do_not_lengthen_a_light_tenants_step(tiny_model):
+    sizes = []
+
+    def step(memory, batch):
+        sizes.append(len(batch))
+        return tiny_model.backend.run(memory, batch)
+
+    scheduler = new_scheduler(with_backend(tiny_model, step), 1000)
+    scheduler.batch.add(*requests(tiny_model, "flood", 60, 2, 100))
+    scheduler.batch.add(*requests(tiny_model, "b", 1, 4, 1))
+    for _ in range(21):
+        scheduler.step()
+    scheduler.batch.add(*requests(tiny_model, "b", 1, 40, 1))
+    scheduler.step()
+    assert (sizes[0], *sizes[-2:]) == (61, 25, 2)

@@ -27,6 +27,7 @@ WHOLE = [*BEGUN, Delta(0, "b", finish="stop", token_count=1), Usage(10, 2, 4)]
 
 class Scripted:
     health = "serving"
+    builds = ()
 
     def __init__(self, script):
         self.script = script
@@ -97,7 +98,6 @@ async def what_was_kept(path):
     await asyncio.wrap_future(pipeline.quotas._thread.submit(list))
     assert (pipeline.quotas._reserved, pipeline.quotas._running.total()) == ({}, 0)
     await pipeline.recorder.flush()
-    await pipeline.meter.flush()
     entries = [entry for entry in path.store.ledger.entries() if entry.kind != "admin"]
     usage = path.store.usage.rows("a", None, None, None)
     return SimpleNamespace(
@@ -110,7 +110,7 @@ async def what_was_kept(path):
 ENDINGS = {
     "success": (WHOLE, {}, "finished", None, [(1, 10, 2)]),
     "refusal": ([RequestError("", code="mine")], {}, "failed", "mine", []),
-    "error midway": ([*BEGUN, RequestError("", code="mine")], {}, "failed", "mine", []),
+    "its own error": ([*BEGUN, RequestError("", code="mine")], {}, "failed", "mine", [(1, 9, 1)]),
     "bug midway": ([*BEGUN, KeyError("a secret")], {}, "failed", "internal_error", []),
     "timeout inside": ([*BEGUN, TimeoutError()], {}, "failed", "internal_error", []),
     "caller leaves": ([*BEGUN, STALL], {"stop": "leave"}, "cancelled", None, [(1, 9, 1)]),
@@ -130,9 +130,14 @@ ENDINGS = {
 def test_each_ending_is_settled_once(case, stream):
     script, how, ending, error, charged = ENDINGS[case]
     seen = play(script, stream, **how)
-    assert seen.kinds == ["request", "response"]
-    assert (seen.outcome["outcome"], seen.error, seen.charged) == (ending, error, charged)
-    assert seen.outcome["replicas"] == (["one", "two"] if len(script) > 1 else [])
+    if stream and "check" not in how and len(script) > 1:  # what was delivered is paid for
+        charged = [(1, 10, 2) if script[: len(WHOLE)] == WHOLE else (1, 9, 1)]
+    assert (seen.error, seen.charged) == (error, charged)
+    if len(script) > 1:
+        assert seen.kinds == ["request", "response"]
+        assert (seen.outcome["outcome"], seen.outcome["replicas"]) == (ending, ["one", "two"])
+    else:  # no engine saw it
+        assert (seen.kinds, seen.outcome["model"]) == (["request"], None)
     assert seen.findings == (how.get("check") is CheckResult.MISMATCH)
     assert ("[DONE]" in seen.text) == (stream and ending == "finished")
     if error == "unverified":
@@ -144,7 +149,7 @@ def test_a_job_that_its_quota_refuses_is_recorded_and_free():
         await path.ask("a", generation)
 
     seen = play(WHOLE, False, before=use_it_up, quota={"requests_per_minute": 1})
-    assert sorted(seen.kinds) == ["request"] * 2 + ["response"] * 2
+    assert sorted(seen.kinds) == ["request", "request", "response"]
     assert (seen.error, seen.charged) == ("rate_limit_exceeded", [(1, 10, 2)])
 
 
@@ -153,8 +158,7 @@ def test_a_caller_who_leaves_gives_up_its_place_in_the_line_for_quota():
         await path.pipeline.quotas._tenant_locks["a"].acquire()
 
     seen = play(WHOLE, False, before=block_the_line, stop="leave")
-    assert seen.kinds == ["request", "response"]
-    assert (seen.outcome["outcome"], seen.error, seen.charged) == ("cancelled", None, [])
+    assert (seen.kinds, seen.error, seen.charged) == (["request"], None, [])
 
 
 def test_a_caller_who_leaves_gives_up_its_place_in_the_line_for_parsing(monkeypatch):
@@ -168,12 +172,12 @@ def test_a_caller_who_leaves_gives_up_its_place_in_the_line_for_parsing(monkeypa
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_nothing_is_sent_or_charged_if_the_ledger_cannot_be_written(stream):
-    def refuse(entries):
+    def refuse(batch):
         raise StoreError("the disk is full")
 
     async def break_it(path, generation):
-        path.store.ledger.append_at_once = lambda entries: False
-        path.store.ledger.append = refuse
+        path.pipeline.recorder._journal.commit_at_once = lambda batch: False
+        path.pipeline.recorder._journal.commit = refuse
 
     seen = play(WHOLE, stream, before=break_it)
     assert (seen.error, seen.text, seen.charged) == ("ledger_unavailable", "", [])
@@ -182,7 +186,7 @@ def test_nothing_is_sent_or_charged_if_the_ledger_cannot_be_written(stream):
 def test_a_quarantine_while_a_job_is_being_settled_still_withholds_its_reply():
     async def quarantine_on_charging(path, generation):
         settings = ModelSettings("m", quarantined={"primary": None})
-        path.pipeline.meter.charge = lambda job, outcome: path.model.on_settings(settings)
+        path.pipeline.meter.count = lambda *_: path.model.on_settings(settings)
 
     seen = play(WHOLE, False, before=quarantine_on_charging)
     assert (seen.error, seen.text) == ("model_unavailable", "")

@@ -102,7 +102,7 @@ class Harness:
         self.model = ServedModel(deployment.model, [deployment])
         self._keys = {name: store.tenants.add(name, **one).secret for name, one in tenants.items()}
         catalog = Catalog({deployment.model: self.model})
-        recorder = Recorder(store.ledger, "test")
+        recorder = Recorder(store.new_journal(), "test")
         self.pipeline = RequestPipeline(
             tenants=TenantCache(store.tenants, lambda snapshot: None),
             bodies=BodyReader(60),
@@ -110,7 +110,7 @@ class Harness:
             recorder=recorder,
             quotas=Quotas(store.allowances, "test"),
             checks=ReplyChecks(catalog, recorder, self.findings.append),
-            meter=Meter(store.usage),
+            meter=Meter(),
         )
         self.results = self.pipeline.checks.results[deployment]
 

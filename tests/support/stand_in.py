@@ -1,10 +1,14 @@
 """Partywall's own engine behind SGLang's routes, for faults that SGLang will not show on demand."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 from aiohttp import web
 
+from harness.partywall import gateway, upstream
+from tests.support.clients import eventually
 from tests.support.proxy import proxy
+from tests.support.real_engines import listed
 
 CONTEXT = 2048
 CHAT = "/v1/chat/completions"
@@ -30,6 +34,21 @@ def stand_in(tiny, intercept=None, rewrite=None, **server_info):
         engine.intercept = intercept
         engine.rewrite = rewrite
         yield engine
+
+
+@contextmanager
+def behind_a_gateway(tiny, tiny_folder, replicas=1, model=None, **settings):
+    """As the model "m", once every replica has been admitted."""
+    with ExitStack() as stack:
+        engines = [stack.enter_context(stand_in(tiny)) for _ in range(replicas)]
+        table = upstream("sglang", *engines, tokenizer=tiny_folder, replay=0, **(model or {}))
+        server = stack.enter_context(gateway({"m": table}, key=tiny.keys[0], **settings))
+
+        def states():
+            return [replica["state"] for replica in listed(server).get("replicas", [])]
+
+        eventually(lambda: states() == ["serving"] * replicas, patience=120)
+        yield SimpleNamespace(server=server, engine=engines[0], engines=engines)
 
 
 def completions_in(engine):

@@ -26,6 +26,6 @@ def test_restore_is_refused_while_an_engine_fault_remains(tiny_folder, fault):
     name = str(tiny_folder)
     with open_lab(planted, name, 0) as lab, in_the_background(lab):
         lab.server.admin.quarantine_model(name)
-        assert "differed from its replay" in lab.server.admin.restore_model(name)
+        assert "differed from its replay" in lab.server.admin.restore_model(name)["cause"]
         planted.mend()
-        assert lab.server.admin.restore_model(name) is None
+        assert lab.server.admin.restore_model(name)["restored"]

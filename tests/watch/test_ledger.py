@@ -12,10 +12,11 @@ import pytest
 
 from harness.partywall import partywall
 from harness.postgres import postgres
+from partywall.store import ledger_check
 from partywall.store.ledger import FIRST_HASH, Entry, chained
 from partywall.store.ledger_check import AlteredError, check_ledger
 from partywall.store.store import open_store
-from tests.support.clients import call, command, eventually, records
+from tests.support.clients import call, command, eventually, records, refusal
 
 TEXT = "/v1/completions"
 
@@ -86,7 +87,8 @@ def test_a_ledger_signed_anew_with_another_key(store):
 
 def prunes_verifiably(store):
     for before, left in ((1001.5, 7), (1002.5, 5)):
-        store.ledger.prune(before)
+        while store.ledger.prune_some(before):
+            pass
         assert check(store) == left
 
 
@@ -155,6 +157,7 @@ def test_a_full_disk_fails_closed(tiny_folder):
         logged = [json.loads(line) for line in server.output().splitlines() if line[:1] == "{"]
         assert "until the ledger can be written" in logged[0]["message"]
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
+        eventually(lambda: call(server, "/ready").is_success)
         assert call(server, TEXT, {"prompt": "a"}).status_code == 200
         assert records("ledger", "verify", "--data", server.data)["intact"]
 
@@ -164,3 +167,37 @@ def test_a_server_prunes_what_is_past_its_retention(store, tiny_folder, tmp_path
     with partywall(tiny_folder, "--config", config, data=store.folder):
         eventually(lambda: min(entry.time for entry in store.ledger.entries()) > 2000)
     assert records("ledger", "verify", "--data", store.folder)["intact"]
+
+
+def test_a_head_that_was_pruned_is_neither_passed_nor_failed(store):
+    rows = {row.number: row.hash for row in store.ledger.rows()}
+    prunes_verifiably(store)
+    data = ["--data", store.folder]
+    assert "has been pruned" in refusal("ledger", "verify", "--head", f"2:{'0' * 64}", *data)
+    # Where a prune ended, the ledger has signed what the hash was.
+    for digest, status in ((rows[9], 0), (rows[8], 1)):
+        assert command("ledger", "verify", "--head", f"9:{digest}", *data).returncode == status
+
+
+def test_a_prune_in_the_middle_of_a_check_changes_nothing(store, monkeypatch):
+    def prune_and_follow(rows, *more, follow=ledger_check._follow_the_chain):
+        store.ledger.prune_some(1002.5)
+        return follow(rows, *more)
+
+    monkeypatch.setattr(ledger_check, "_follow_the_chain", prune_and_follow)
+    assert check(store) == 12
+
+
+def test_a_large_prune_is_many_small_transactions(store):
+    for _ in range(60):
+        store.ledger.append([Entry("request", {}, time=1005)] * 100)
+    assert store.ledger.prune_some(2000)
+    assert 3000 < check(store) < 5000
+
+
+@pytest.mark.parametrize(
+    "line", ["ledger verify", "ledger export", "usage", "tenant list", "incident list", "key list"]
+)
+def test_no_reading_command_makes_a_store(tmp_path, line):
+    assert "there is no store" in refusal(*line.split(), "--data", tmp_path / "typo")
+    assert not (tmp_path / "typo").exists()

@@ -63,7 +63,7 @@ def test_a_retest_answers_only_when_it_ends_and_a_finding_fails_it(model):
             assert model.on_finding(leak_in(model)) == []
         assert model.describe()["retest"] is None
         model.on_retest_ended("primary", None)
-        assert model.describe()["retest"] == {"token": token, "problem": problem}
+        assert model.describe()["retest"] == {"token": token, "problem": problem, "untested": []}
         assert model.availability_of("primary") == "quarantined"
 
 
@@ -101,8 +101,7 @@ def test_a_task_that_keeps_dying_is_restarted_and_alerts_once(monkeypatch, caplo
 @pytest.mark.parametrize(
     ("task", "part", "method"),
     [
-        ("writing usage", "meter._usage", "add"),
-        ("writing the ledger", "recorder._ledger", "append"),
+        ("writing the ledger", "recorder._refusals", "take_counts"),
         ("reading tenants", "tenants._tenants", "revision"),
     ],
 )
@@ -120,7 +119,7 @@ def test_a_servers_dead_task_is_shown_and_loses_nothing(tiny_folder, tmp_path, t
         assert task in admin(server, "/state").text
 
         service = server.instance.admin
-        (row,) = eventually(lambda: service.usage("a", None, None, None))
+        (row,) = eventually(lambda: list(service.usage("a", None, None, None)))
         assert row["requests"] == 1
         eventually(lambda: "response" in [row["kind"] for row in service.ledger_rows()])
         assert call(server, "/ready").is_success

@@ -24,7 +24,9 @@ def test_a_sentinel_whose_probes_hang_raises_an_alert(monkeypatch):
             send=lambda kind, *_, **__: kinds.put_nowait(kind), watch_has_stopped=print
         )
         tasks = Supervisor()
-        watcher = sentinel.Sentinel(models, SimpleNamespace(run=hang), alerts, tasks, print)
+        watcher = sentinel.Sentinel(
+            models, SimpleNamespace(run_in_a_lane=hang), alerts, tasks, print
+        )
         watcher.start(sentinel.lanes_within(1))
         kind = await asyncio.wait_for(kinds.get(), 30)
         await tasks.stop()

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -191,3 +192,54 @@ def test_a_receipt_names_its_weights_mode(tiny_folder):
     assert check_receipt(record, this_host()).matches
     record["response"]["receipt"]["weights"] = "bf16"
     assert not check_receipt(record, this_host()).matches
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "difference"),
+    [
+        ("response.usage", None, "the token counts differ"),
+        ("response.usage.total_tokens", 1, "the token counts differ"),
+        ("response.model", "a dearer one", "`model` differs"),
+        ("response.choices.1.message.role", "system", "`choices[1].message.role` differs"),
+    ],
+)
+def test_all_that_was_delivered_is_compared(record, path, value, difference):
+    changed = altered(record, path, lambda _: value)
+    assert check_receipt(changed, this_host()).differences == [difference]
+
+
+def test_a_streams_fields_are_compared_too(tiny):
+    record = exchange(tiny, SAMPLED | {"stream": True})
+    record["response"] = record["response"].replace('"assistant"', '"system"', 1)
+    assert check_receipt(record, this_host()).differences == ["`choices[0].delta.role` differs"]
+
+
+def test_what_a_proxy_added_is_named_and_is_no_mismatch(record):
+    added = altered(record, "response", lambda response: response | {"provider": "acme"})
+    verdict = check_receipt(added, this_host()).to_json()
+    assert verdict == {"match": True, "differences": [], "not_compared": ["provider"]}
+
+
+def test_a_reply_that_ended_at_the_servers_context_verifies(tiny_folder):
+    with partywall(tiny_folder, "--context", 48) as server:
+        record = exchange(server, {"messages": user("Hi"), "ignore_eos": True})
+    assert record["response"]["usage"]["total_tokens"] == 48
+    assert check_receipt(record, this_host()).matches
+    record["response"]["receipt"].pop("context")  # as the first release wrote it
+    assert check_receipt(record, this_host()).matches
+
+
+def test_little_memory_is_enough_and_too_little_is_no_mismatch(tiny):
+    record = exchange(tiny, {"prompt": "a" * 2000, "max_tokens": 2})
+    assert check_receipt(record, replace(this_host(), memory=250 * 2**20)).matches
+    with pytest.raises(SetupError, match="not enough memory"):
+        check_receipt(record, replace(this_host(), memory=201 * 2**20))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_request_and_the_response_may_be_two_files(tiny, tmp_path, stream):
+    request = {"model": tiny.model, **SAMPLED, "stream": stream}
+    (tmp_path / "request.json").write_text(json.dumps(request))
+    (tmp_path / "response").write_text(call(tiny, CHAT, request).text)
+    result = command("verify", "request.json", "response", cwd=tmp_path)
+    assert (result.returncode, "Compared: the logits" in result.stdout) == (0, True), result.stderr

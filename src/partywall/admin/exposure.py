@@ -1,30 +1,29 @@
 """Works out from the ledger who may have been exposed by an incident.
 
-The window opens when the replica started, because a sampled check clears no other request.
+The window opens when that build of the engine first served, on any replica or gateway, because a
+sampled check clears no other request. It goes by the ledger's order, which no clock can upset.
 """
 
-from dataclasses import dataclass, field
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 
+from partywall.admin.exposed_requests import ExposedRequests, ExposedTenant
 from partywall.json_values import Json
-from partywall.store.ledger import Entry
-from partywall.store.model_store import Incident
+from partywall.store.model_store import OPERATOR, Incident
 from partywall.store.store import Store
 
 FORMAT = 1
 # Other gateways obey within a second, and their clocks may be a little off.
 _SECONDS_TO_CONTAIN = 2
-# These leak by way of the gateway, whatever the model.
-_OF_THE_GATEWAY = ("errors", "stored", "status-routes", "duplicate-ids")
-# These leak by way of hits, which leave a response the same as its replay.
-_OF_THE_CACHE = ("partition", "shared-cache")
-
-
-@dataclass
-class _LedgerRequest:
-    entry: Entry
-    replicas: list[str] = field(default_factory=list)
-    replay: str | None = None
+# Refusals are counted for a minute before the count is written.
+_SECONDS_UNTIL_COUNTED = 62
+# A hit leaves a response the same as its replay. Of an operator's incident, nothing is known.
+_NOT_SHOWN_BY_REPLAY = ("partition", "shared-cache", "response-cache", OPERATOR)
+_OF_A_PROBE = ("model", "role", "replica", "probe", "verdict", "reason")
 
 
 def when(seconds: float | None) -> str | None:
@@ -45,90 +44,143 @@ def describe_incident(incident: Incident) -> Json:
     return head | times | incident.details | {"since": when(incident.details["since"])}
 
 
-def exposure_report(store: Store, incident: Incident, since: float | None = None) -> Json:
+@contextmanager
+def exposure_report(store: Store, incident: Incident, since: float | None = None) -> Iterator[Json]:
+    """Its lists of requests can be read only within this."""
+    with closing(ExposedRequests()) as requests:
+        reading = _LedgerReading(incident, requests)
+        for row in store.ledger.rows():
+            reading.add(row.number, row.time_ms / 1000, row.kind, json.loads(row.details))
+        yield _report(store, incident, reading, since)
+
+
+class _LedgerReading:
+    """One pass, which keeps every request that the deployment had until it was restored."""
+
+    def __init__(self, incident: Incident, requests: ExposedRequests) -> None:
+        self.requests = requests
+        self.first_on_that_build: int | None = None  # an entry's number
+        self.pruned_until: float | None = None
+        self.unlisted_refusals: Counter[str] = Counter()
+        self.others: list[Json] = []
+        self.others_checked: float | None = None
+        self.actions: list[tuple[float, str]] = []
+        self._incident = incident
+        self._in_the_gateway = incident.is_in_the_gateway
+        self._is_first = True
+        self._has_opened = False
+        self._restored = math.inf
+
+    def add(self, number: int, time: float, kind: str, facts: Json) -> None:
+        incident = self._incident
+        if self._is_first and number > 1:
+            self.pruned_until = time
+            self._has_opened = time > incident.opened
+        self._is_first = False
+        match kind:
+            case "request" if self._restored == math.inf and self._is_in_scope(facts):
+                # Before there were ids, a tenant was known by its name.
+                tenant = ExposedTenant(facts["tenant"], facts.get("tenant_id") or facts["tenant"])
+                self.requests.add(number, facts["id"], time, tenant)
+                self._note_builds(number, facts.get("builds"))
+            case "moved":
+                self._note_builds(self.requests.number_of(facts["id"]), facts["builds"])
+            case "replay":
+                self.requests.note_replay(facts["id"], facts["outcome"])
+            case "refusals" if self._in_the_gateway:
+                if time < self._restored + _SECONDS_UNTIL_COUNTED:
+                    self.unlisted_refusals[facts["tenant_id"]] += facts["count"]
+            case "probe" if facts.get("incident") == incident.id:
+                self.others.append({key: facts.get(key) for key in _OF_A_PROBE})
+            case "others_checked" if facts["incident"] == incident.id:
+                self.others_checked = time
+            case "incident" if facts["incident"] == incident.id:
+                self._has_opened = True
+                self._restored = math.inf
+            case "restored" if self._has_opened and facts["model"] == incident.model:
+                self._restored = min(self._restored, time)
+            case "admin" if facts["action"] == "tenant remove":
+                self.requests.change_identity(facts["tenant"], f"{facts['tenant']}~{number}")
+            case "admin" if facts.get("model") == incident.model:
+                self.actions.append((time, f"An operator ran `{facts['action']}`."))
+
+    def _is_in_scope(self, request: Json) -> bool:
+        place = (self._incident.model, self._incident.details["role"])
+        return self._in_the_gateway or (request["model"], request["role"]) == place
+
+    def _note_builds(self, number: int | None, builds: list[str] | None) -> None:
+        """What is not known cannot be ruled out. An operator's own window names no build."""
+        faulty = self._incident.details.get("builds")
+        is_unknown = self._in_the_gateway or faulty is None or (faulty and not builds)
+        if number and (is_unknown or not set(faulty or ()).isdisjoint(builds or ())):
+            self.first_on_that_build = min(number, self.first_on_that_build or number)
+
+
+def _report(store: Store, incident: Incident, reading: _LedgerReading, since: float | None) -> Json:
     details = incident.details
-    start = min(filter(None, [since, details["since"]]), default=0) if details["since"] else 0
-    end = incident.opened + _SECONDS_TO_CONTAIN
-    requests: dict[str, _LedgerRequest] = {}
-    events: list[tuple[float, str]] = [
-        (incident.opened, f"Detected by {details['detector']}, and quarantined.")
-    ]
-    others = []
-    checked = False
-    for entry in store.ledger.entries(start):
-        facts = entry.details
-        if entry.kind == "request" and entry.time <= end:
-            requests[facts["id"]] = _LedgerRequest(entry)
-        elif entry.kind == "response" and facts["id"] in requests:
-            requests[facts["id"]].replicas = facts["replicas"]
-        elif entry.kind == "replay" and facts["id"] in requests:
-            requests[facts["id"]].replay = facts["outcome"]
-        elif entry.kind == "probe" and facts.get("incident") == incident.id:
-            others.append(
-                {key: facts[key] for key in ("model", "role", "replica", "probe", "verdict")}
-            )
-        elif entry.kind == "others_checked" and facts["incident"] == incident.id:
-            checked = True
-            events.append((entry.time, "Every other serving model and runtime had been probed."))
-        elif entry.kind == "admin" and facts.get("model") == incident.model:
-            events.append((entry.time, f"An operator ran `{facts['action']}`."))
+    requests = reading.requests
+    start = min(details["since"], math.inf if since is None else since)
+    firsts = [requests.first_since(start), reading.first_on_that_build]
+    earlier = requests.drop_before(min(filter(None, firsts), default=2**62))
+    times = requests.times()
+    start = min([start, *times])
+    end = max([incident.opened + _SECONDS_TO_CONTAIN, *times])
+
+    notes = []
+    if since is not None and not (since == start < details["since"]):
+        notes.append("--since had no effect: the window already opens earlier, and is never cut.")
+    pruned = reading.pruned_until
+    # With no request from an earlier build left, this one's first may have been pruned.
+    may_reach_back = not earlier and details.get("builds") != []
+    events = [(time, text) for time, text in reading.actions if time >= start]
+    events.append((incident.opened, _opening_of(incident)))
+    if reading.others_checked and not incident.is_in_the_gateway:
+        text = "Every other serving model and runtime had been probed."
+        events.append((reading.others_checked, text))
     if start:
         events.append((start, "The window opens."))
     if incident.closed:
         events.append((incident.closed, "Restored, after its probes passed."))
-    touched = [request for request in requests.values() if _within(request, incident, since)]
     return {
         "format": FORMAT,
         "incident": describe_incident(incident),
+        "containment": incident.containment,
         "window": {"from": when(start) if start else None, "to": when(end)},
-        "ledger_was_pruned": _pruned_since(store, start),
+        "notes": notes,
+        "ledger_was_pruned": pruned is not None and (pruned > start or may_reach_back),
         "timeline": [{"time": when(time), "event": text} for time, text in sorted(events)],
-        "others": {"finished": checked, "results": others},
-        "any_tenant_could_read": details["detector"] in _OF_THE_GATEWAY,
-        "tenants": _by_tenant(store, touched, details),
+        "others": {"finished": reading.others_checked is not None, "results": reading.others},
+        "any_tenant_could_read": incident.is_in_the_gateway,
+        "tenants": _by_tenant(store, incident, reading),
     }
 
 
-def _pruned_since(store: Store, start: float) -> bool:
-    first = next(store.ledger.rows(), None)
-    return first is not None and first.number > 1 and first.time_ms / 1000 > start
+def _opening_of(incident: Incident) -> str:
+    detector = incident.details["detector"]
+    if detector == OPERATOR:
+        return "Opened by an operator."
+    return f"Detected by {detector}, and quarantined."
 
 
-def _within(request: _LedgerRequest, incident: Incident, since: float | None) -> bool:
-    facts = request.entry.details
+def _by_tenant(store: Store, incident: Incident, reading: _LedgerReading) -> list[Json]:
     details = incident.details
-    if details["detector"] in _OF_THE_GATEWAY:
-        return True
-    if (facts["model"], facts["role"]) != (incident.model, details["role"]):
-        return False
-    if since is not None:  # the operator knows better, so other replicas and runs count too
-        return True
-    if details["replica"] is None:
-        return bool(facts["gateway"] == details["gateway"])
-    return not request.replicas or details["replica"] in request.replicas
-
-
-def _by_tenant(store: Store, requests: list[_LedgerRequest], details: Json) -> list[Json]:
-    known = store.tenants.snapshot().tenants
-    tenants = dict[str, Json]()
+    requests = reading.requests
+    known = {tenant.id: tenant for tenant in store.tenants.snapshot().tenants.values()}
     # Re-scoring allows for rounding, so only an exact replay can clear a response.
-    exact = details["runtime"] == "embedded"
-    replay_clears = exact and details["detector"] not in (*_OF_THE_GATEWAY, *_OF_THE_CACHE)
-    for request in requests:
-        name = request.entry.details["tenant"]
-        identifier = request.entry.details["id"]
-        blank: Json = {
-            "may_have_leaked": [],
-            "may_have_received": [],
-            "differed": [],
-            "cleared": [],
+    is_exact = details["runtime"] == "embedded" and not incident.is_in_the_gateway
+    clearing = "matched" if is_exact and details["detector"] not in _NOT_SHOWN_BY_REPLAY else "none"
+    return [
+        {
+            "tenant": name,
+            "tenant_id": identity,
+            "removed": identity not in known,
+            "contact": known[identity].contact if identity in known else None,
+            # Replay says what shaped a response, and nothing about where its prompt went.
+            "may_have_leaked": requests.of(identity),
+            "may_have_received": requests.of(identity, clearing, but=True),
+            "differed": requests.of(identity, "differed"),
+            "cleared": requests.of(identity, clearing),
+            "unlisted_refusals": reading.unlisted_refusals[identity],
         }
-        contact = known[name].contact if name in known else None
-        tenant = tenants.setdefault(name, {"tenant": name, "contact": contact, **blank})
-        # Replay says what shaped a response, and nothing about where its prompt went.
-        tenant["may_have_leaked"].append(identifier)
-        cleared = replay_clears and request.replay == "matched"
-        tenant["cleared" if cleared else "may_have_received"].append(identifier)
-        if request.replay == "differed":
-            tenant["differed"].append(identifier)
-    return [tenants[name] for name in sorted(tenants)]
+        for name, identity in requests.tenants()
+    ]

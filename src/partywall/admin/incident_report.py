@@ -1,53 +1,121 @@
-"""Renders an exposure report, and drafts its notices. No tenant's notice can name another."""
+"""Words an exposure report, and drafts its notices. No tenant's notice can name another."""
 
-import html
-import re
-import textwrap
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
+from partywall.admin.documents import Block, Bullets, Heading, Rows, html_of, markdown_of
+from partywall.json_stream import LongText
 from partywall.json_values import Json
+from partywall.store.model_store import OPERATOR
 
-_PAGE = """<!doctype html>
-<html lang="en"><meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>Incident {title}</title>
-<style>
-body {{ font: 16px/1.5 system-ui, sans-serif; max-width: 58rem; margin: auto; padding: 1rem }}
-table {{ border-collapse: collapse }}
-td, th {{ border-bottom: 1px solid #ccc; padding: .3rem 1rem .3rem 0; text-align: left }}
-pre {{ background: #f3f4f6; padding: 1rem; white-space: pre-wrap }}
-</style>
-{body}</html>
-"""
+if TYPE_CHECKING:
+    import jinja2
 
-
-def _render(name: str, report: Json, **more: object) -> str:
-    import jinja2  # late, since every command imports this module
-
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("partywall.admin"), trim_blocks=True
-    )
-    environment.filters["text"] = lambda value: re.sub(r"([\\`*_\[\]<>|&#])", r"\\\1", str(value))
-    environment.filters["indented"] = lambda text: textwrap.indent(text, "    ")
-    opens = report["window"]["from"] or "the start of our records"
-    return environment.get_template(name).render({**report, **more}, opens=opens)
+_COLUMNS = {
+    "may_have_leaked": "May have leaked",
+    "may_have_received": "May have received",
+    "differed": "Of those, differed on replay",
+    "cleared": "Cleared",
+}
 
 
 def with_drafts(report: Json) -> Json:
-    def notice(one: Json) -> str:
+    facts = {"incident": report["incident"], "opens": _start_of(report)}
+
+    def notice(one: Json) -> Iterator[str]:
         # It is given no other tenant, and so cannot name one.
-        alone = {key: report[key] for key in ("incident", "window")}
-        return _render("notice.txt", alone, one=one, received=set(one["may_have_received"]))
+        return _template("notice.txt").generate(facts, one=one)
 
-    tenants = [one | {"notice": notice(one)} for one in report["tenants"]]
-    return report | {"tenants": tenants, "disclosure": _render("disclosure.txt", report)}
-
-
-def as_markdown(report: Json) -> str:
-    return _render("report.md", report)
+    tenants = [one | {"notice": LongText(partial(notice, one))} for one in report["tenants"]]
+    disclosure = _template("disclosure.txt").render(report | facts)
+    return report | {"tenants": tenants, "disclosure": disclosure}
 
 
-def as_html(report: Json) -> str:
-    from markdown_it import MarkdownIt  # late, for a server's quick start
+def as_markdown(report: Json) -> Iterator[str]:
+    return markdown_of(_blocks(report))
 
-    body = MarkdownIt("js-default").render(as_markdown(report))
-    return _PAGE.format(title=html.escape(report["incident"]["id"]), body=body)
+
+def as_html(report: Json) -> Iterator[str]:
+    return html_of(f"Incident {report['incident']['id']}", _blocks(report))
+
+
+@cache
+def _template(name: str) -> "jinja2.Template":
+    import jinja2  # late, since every command imports this module
+
+    loader = jinja2.PackageLoader("partywall.admin")
+    return jinja2.Environment(loader=loader, trim_blocks=True).get_template(name)
+
+
+def _start_of(report: Json) -> str:
+    return report["window"]["from"] or "the start of our records"
+
+
+def _blocks(report: Json) -> Iterator[Block]:
+    incident = report["incident"]
+    yield Heading(1, f"Incident {incident['id']}: {incident['model']}")
+    yield f"{incident['summary']} The incident is {incident['state']}."
+    place = incident["replica"] or incident["gateway"]
+    facts = {
+        "Runtime": f"{incident['runtime']} ({incident['role']})"
+        + (f", at {place}" if place else ""),
+        "Detected by": incident["detector"],
+        "Containment": report["containment"],
+        "Window": f"{_start_of(report)} to {report['window']['to']}",
+    }
+    yield Rows(["", ""], facts.items())
+    yield from report["notes"]
+    if report["ledger_was_pruned"]:
+        yield "Part of this window may have been pruned, so the lists below may be incomplete."
+    yield Heading(2, "Timeline")
+    yield Bullets(f"{one['time']}: {one['event'].replace('`', '')}" for one in report["timeline"])
+    yield Heading(2, "Evidence")
+    yield Bullets(_evidence_in(incident))
+    yield Heading(2, "Other models")
+    yield from _others_in(report)
+    yield Heading(2, "Exposure")
+    yield "Any request in the window may have leaked. A response is cleared only by its own replay."
+    if report["any_tenant_could_read"]:
+        yield "The leak was in the gateway, so any tenant may have read these, by other requests."
+    tenants = report["tenants"]
+    counts = ([_name_of(one), *(len(one[key]) for key in _COLUMNS)] for one in tenants)
+    yield Rows(["Tenant", *_COLUMNS.values()], counts)
+    yield Heading(2, "Draft notices")
+    for one in tenants:
+        yield Heading(3, f"To {_name_of(one)} ({one['contact'] or 'no contact is set'})")
+        yield one["notice"]
+    yield Heading(2, "Draft disclosure")
+    yield LongText(lambda: [report["disclosure"]])
+
+
+def _name_of(tenant: Json) -> str:
+    return f"{tenant['tenant']}{', since removed' * tenant['removed']}"
+
+
+def _evidence_in(incident: Json) -> Iterator[str]:
+    for one in incident.get("evidence", []):
+        canary = f" Canary: {one['canary']}." if one["canary"] else ""
+        yield one["summary"] + canary + (f" p ≤ {one['p_value']:.1e}." if one["p_value"] else "")
+    if not incident.get("evidence"):
+        request = incident.get("request")
+        yield incident["summary"] + (f" Request: {request}." if request else "")
+
+
+def _others_in(report: Json) -> Iterator[Block]:
+    def line(one: Json) -> str:
+        verdict = {"leak": "leak", "no_leak_found": "no leak found"}.get(one["verdict"])
+        verdict = verdict or f"not checked. {one['reason'] or 'It was inconclusive.'}"
+        return f"{one['model']} ({one['replica'] or one['role']}), {one['probe']}: {verdict}"
+
+    results = report["others"]["results"]
+    if results:
+        yield Bullets(map(line, results))
+    if report["any_tenant_could_read"]:
+        yield "A fault in the gateway reaches every model, so all their requests are listed."
+    elif report["incident"]["detector"] == OPERATOR:
+        yield "Not checked: an incident that is opened by hand starts no probes."
+    elif not report["others"]["finished"]:
+        yield "Their check has not finished."
+    elif not results:
+        yield "Nothing else was serving."

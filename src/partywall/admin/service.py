@@ -7,25 +7,28 @@ blocks, and raises SetupError with a line for the operator.
 
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import contextmanager
 from datetime import date
+from itertools import chain, islice
 from pathlib import Path
 from typing import TypedDict
 
 from partywall.admin.exposure import describe_incident, exposure_report
 from partywall.admin.incident_report import with_drafts
+from partywall.admin.restore import SECONDS_TO_RESTORE, Restore
 from partywall.config import Config
 from partywall.errors import SetupError
 from partywall.json_values import Json
 from partywall.store.ledger_check import AlteredError, UnknownKeyError, check_ledger
+from partywall.store.model_store import OPERATOR, Incident
 from partywall.store.store import Store, open_store
 from partywall.store.tenant_store import CacheMode, Key, NewKey
 from partywall.store.usage import COLUMNS
 
 USAGE_COLUMNS = COLUMNS
 
-_SECONDS_BETWEEN_POLLS = 0.2
+_LONGEST_SUMMARY = 1000
 
 
 class TenantSettings(TypedDict, total=False):
@@ -40,8 +43,8 @@ class TenantSettings(TypedDict, total=False):
 
 
 @contextmanager
-def open_admin(folder: Path, config: Config) -> Iterator["AdminService"]:
-    with open_store(folder, config.database) as store:
+def open_admin(folder: Path, config: Config, *, create: bool = False) -> Iterator["AdminService"]:
+    with open_store(folder, config.database, create=create) as store:
         yield AdminService(store, config)
 
 
@@ -58,6 +61,7 @@ class AdminService:
         return [
             {
                 "tenant": tenant.name,
+                "tenant_id": tenant.id,
                 "keys": keys[tenant.name],
                 "cache_reserve": tenant.cache_reserve,
                 "cache": tenant.cache,
@@ -93,11 +97,12 @@ class AdminService:
 
     def usage(
         self, tenant: str | None, model: str | None, first: date | None, last: date | None
-    ) -> list[Json]:
+    ) -> Iterator[Json]:
         rows = self._store.usage.rows(tenant, model, first, last)
-        if not rows and tenant is not None:  # a removed tenant's usage can still be asked for
+        head = list(islice(rows, 1))
+        if not head and tenant is not None:  # a removed tenant's usage can still be asked for
             self._store.tenants.require(tenant)
-        return rows
+        return chain(head, rows)
 
     # Keys.
 
@@ -144,45 +149,19 @@ class AdminService:
 
     def quarantine_model(self, name: str) -> str:
         """Stops the deployment that is serving it, and returns its role. The other takes over."""
-        if (model := self.models().get(name)) is None:
-            raise SetupError(f"there is no model {name!r}; see `partywall model list`")
+        model = self._model_named(name)
         role: str = model.get("role") or self._store.models.settings(name).preferred
         self._store.models.quarantine(name, role)
         return role
 
-    def restore_model(self, name: str) -> str | None:
-        """Lifts a quarantine, once every running gateway has retested the model and found nothing.
+    def restore_model(self, name: str, seconds: float = SECONDS_TO_RESTORE) -> Json:
+        """Lifts a quarantine, if every running gateway retests the model and finds nothing."""
+        return Restore(self._store, name, seconds).wait()
 
-        It waits for as long as their probes take. Returns why it refuses, if it does.
-        """
-        models = self._store.models
-        if not models.settings(name).quarantined:
-            raise SetupError(f"{name} is not quarantined")
-        if not (asked := set(self._store.fleet.views_of(name))):
-            raise SetupError(
-                f"no running server has {name}, so it cannot be probed; start one first"
-            )
-        token = models.ask_for_retest(name)
-        tested = models.settings(name)
-        while True:
-            answers = self._retest_answers(name, token, asked)
-            for gateway, problem in answers.items():
-                if problem:
-                    return f"on {gateway}, {problem}"
-            if asked <= answers.keys():
-                models.restore(name, tested)
-                return None
-            if models.settings(name).retest != token:
-                raise SetupError(f"another restore of {name} has taken over")
-            time.sleep(_SECONDS_BETWEEN_POLLS)
-
-    def _retest_answers(self, name: str, token: str, asked: set[str]) -> dict[str, str | None]:
-        """From each gateway that has finished, the problem that it found."""
-        views = self._store.fleet.views_of(name)
-        if gone := asked - views.keys():
-            raise SetupError(f"{gone.pop()} stopped while it was probing {name}; try again")
-        retests = {gateway: view["retest"] or {} for gateway, view in views.items()}
-        return {name: one["problem"] for name, one in retests.items() if one.get("token") == token}
+    def _model_named(self, name: str) -> Json:
+        if (model := self.models().get(name)) is None:
+            raise SetupError(f"there is no model {name!r}; see `partywall model list`")
+        return model
 
     # Incidents.
 
@@ -192,9 +171,41 @@ class AdminService:
     def incident(self, incident_id: str) -> Json:
         return describe_incident(self._store.models.incident(incident_id))
 
-    def incident_report(self, incident_id: str, since: float | None = None) -> Json:
+    def open_incident(self, name: str, summary: str, since: float | None) -> Json:
+        """Of the runtime that was quarantined by hand, or else of the one that is serving."""
+        if not (summary.strip() and summary.isprintable() and len(summary) <= _LONGEST_SUMMARY):
+            raise SetupError(f"a summary must be one line, of up to {_LONGEST_SUMMARY} characters")
+        if since is not None and not 0 <= since < time.time():
+            raise SetupError("--since must be in the past, and from 1970 on")
+        model = self._model_named(name)
+        settings = self._store.models.settings(name)
+        by_hand = [role for role, incident in settings.quarantined.items() if incident is None]
+        role = by_hand[0] if by_hand else model.get("role") or settings.preferred
+        status = model["roles"].get(role, model)
+        details = {"role": role, "runtime": status["runtime"], "replica": None, "gateway": None}
+        details |= {"detector": OPERATOR, "summary": summary}
+        if since is None:  # the report goes back to when these builds first served
+            details |= {"since": time.time(), "builds": status.get("builds") or None}
+        else:
+            details |= {"since": since, "builds": []}
+        for other, one in model["roles"].items():
+            if other != role and one["state"] == "serving":
+                details["serving_instead"] = {"role": other, "runtime": one["runtime"]}
+        self._store.models.open_incident(incident := Incident.new(name, details))
+        return describe_incident(incident)
+
+    @contextmanager
+    def incident_report(self, incident_id: str, since: float | None = None) -> Iterator[Json]:
+        """Its long parts are made as they are read, which must be within this."""
         incident = self._store.models.incident(incident_id)
-        return with_drafts(exposure_report(self._store, incident, since))
+        with exposure_report(self._store, incident, since) as report:
+            yield with_drafts(report)
+
+    def incident_page(self, incident_id: str) -> AsyncIterator[bytes]:
+        from partywall.admin.incident_page import page_of  # late, since it also runs as a program
+
+        self._store.models.incident(incident_id)
+        return page_of(self._store.folder, self._config.database, incident_id)
 
     # The ledger.
 
@@ -207,11 +218,13 @@ class AdminService:
 
     def verify_ledger(self, other_keys: Collection[str], head: tuple[int, str] | None) -> Json:
         ledger = self._store.ledger
+        trusted = [*other_keys, *([ledger.public_key] if ledger.has_a_key else [])]
         try:
-            entries = check_ledger(ledger, [ledger.public_key, *other_keys], head)
+            entries = check_ledger(ledger, trusted, head)
         except AlteredError as error:
             # With a shared database, that is more likely another gateway than a forger.
-            if isinstance(error, UnknownKeyError) and self._config.database:
+            may_be_ours = self._config.database or not trusted
+            if isinstance(error, UnknownKeyError) and may_be_ours:
                 raise SetupError(f"the ledger cannot be checked: {error}") from None
             return {"intact": False, "cause": str(error)}
         return {"intact": True, "entries": entries}

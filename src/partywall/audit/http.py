@@ -91,14 +91,18 @@ def _url(base: URL, path: str) -> URL:
 
 @asynccontextmanager
 async def connect(
-    bases: Mapping[Account, URL], keys: Mapping[Account, str], patience: float
+    bases: Mapping[Account, URL],
+    keys: Mapping[Account, str],
+    patience: float,
+    headers: Mapping[str, str] | None = None,
 ) -> AsyncIterator[HttpTransport]:
     """Each account has its own connections and no cookies, so that we carry nothing across."""
+    common = {"user-agent": "partywall-audit", **(headers or {})}
     async with AsyncExitStack() as stack:
         clients = {
             account: await stack.enter_async_context(
                 aiohttp.ClientSession(
-                    headers={"authorization": f"Bearer {key}", "user-agent": "partywall-audit"},
+                    headers={"authorization": f"Bearer {key}", **common},
                     cookie_jar=aiohttp.DummyCookieJar(),
                     # Shorter than servers keep a connection, so that none closes under a request.
                     connector=aiohttp.TCPConnector(keepalive_timeout=3),

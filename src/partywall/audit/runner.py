@@ -2,6 +2,7 @@
 
 import asyncio
 import difflib
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ from partywall.audit.survey import survey
 from partywall.errors import SetupError
 
 DEFAULT_REQUESTS = 2500
+_FEWEST_CONTEXT_TOKENS = 256
+_MOST_CONTEXT_TOKENS = 2**24
 _TOKENS_BESIDE_LENGTH = 1_000_000
 # Ten contexts clear a sound server. The rest is for tying an unread prompt's answer to A.
 _CONTEXTS_FOR_LENGTH = 50
@@ -59,6 +62,12 @@ def make_target(base_url: str, base_url_b: str | None, keys: Mapping[str, str]) 
     return AuditTarget(urls, {"A": key_a, "B": key_b})
 
 
+def require_at_least(least: int, **numbers: object) -> None:
+    for name, number in numbers.items():
+        if not (number is None or (isinstance(number, int | float) and least <= number < math.inf)):
+            raise SetupError(f"{name} must be a number, and at least {least}")
+
+
 def make_plan(
     model: str,
     *,
@@ -68,10 +77,20 @@ def make_plan(
     max_requests: int | None = None,
     max_tokens: int | None = None,
 ) -> Plan:
+    if not (isinstance(model, str) and model.strip()):
+        raise SetupError("the model has no name")
+    require_at_least(_FEWEST_CONTEXT_TOKENS, context=context)
+    if context and context > _MOST_CONTEXT_TOKENS:
+        raise SetupError(f"context may be at most {_MOST_CONTEXT_TOKENS}")
+    require_at_least(1, max_requests=max_requests, max_tokens=max_tokens)
+    if isinstance(probes, str):
+        probes = probes.split(",")
     allowed = [
         name for name, probe in PROBES_BY_NAME.items() if own_server or not probe.disturbs_others
     ]
     wanted = allowed if probes is None else [n.strip().lower().replace("_", "-") for n in probes]
+    if not wanted:
+        raise SetupError("no probe is named, so nothing would be tested")
     for name in wanted:
         if name not in PROBES_BY_NAME:
             close = difflib.get_close_matches(name, PROBES_BY_NAME, n=1)

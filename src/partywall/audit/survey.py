@@ -3,7 +3,7 @@
 import re
 
 from partywall.audit.calls import CHAT, TEXT, Account, Call, Reply
-from partywall.audit.session import Session, looks_unique
+from partywall.audit.session import RoundError, Session, looks_unique
 from partywall.errors import SetupError
 from partywall.json_values import at, count, items
 
@@ -26,7 +26,10 @@ async def survey(session: Session) -> None:
     ids = [reply.ids[0] for reply in (short, await _greet(session, "A"), other) if reply.ids]
     endpoint.ids_are_unique = len(ids) == 3 and _look_random(ids)
     endpoint.context = endpoint.context or await _advertised_context(session)
-    await measure_words(session, short)
+    try:
+        await measure_words(session, short)
+    except RoundError as error:
+        raise SetupError(f"the endpoint's prompts could not be measured ({error})") from None
 
     for top in (20, 5):
         if (await _greet(session, "A", logprobs=True, top=top)).candidates:
@@ -90,10 +93,12 @@ async def _advertised_context(session: Session) -> int | None:
 
 
 async def measure_words(session: Session, short: Reply) -> None:
-    """Given the reply to a prompt of two words."""
+    """Given the reply to a prompt of two words. Raises RoundError: a guess would not do."""
     endpoint = session.endpoint
     body = session.body(f"Hello {session.canaries.private('A', _SAMPLE_WORDS + 1)}", 1)
     longer = await session.attempt(Call("A", CHAT, body))
+    if not (longer.ok or longer.refused):
+        raise RoundError(longer.trouble)
     grown = (longer.prompt_tokens or 0) - (short.prompt_tokens or 0)
     endpoint.counts_tokens = bool(short.prompt_tokens) and grown >= _SAMPLE_WORDS / 2
     if endpoint.counts_tokens:
@@ -101,4 +106,4 @@ async def measure_words(session: Session, short: Reply) -> None:
         endpoint.template_tokens = max(0, (short.prompt_tokens or 0) - 2)
     else:
         endpoint.tokens_per_word = 1.05
-        endpoint.template_tokens = 48
+        endpoint.template_tokens = max(48, short.prompt_tokens or 0)

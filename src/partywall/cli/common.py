@@ -1,13 +1,17 @@
 """Options and output that the commands share."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import platformdirs
 import typer
+
+from partywall.json_stream import json_pieces
 
 if TYPE_CHECKING:
     from partywall.admin.service import AdminService
@@ -34,17 +38,21 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value and n
 
 Record = Mapping[str, object]
 
+_ROWS_THAT_SET_WIDTHS = 10_000
+
 
 def data_folder(data: Path | None) -> Path:
     return data.expanduser() if data else platformdirs.user_data_path("partywall")
 
 
 @contextmanager
-def admin_service(data: Path | None, config: Path | None) -> Iterator["AdminService"]:
+def admin_service(
+    data: Path | None, config: Path | None, *, create: bool = False
+) -> Iterator["AdminService"]:
     from partywall.admin.service import open_admin
     from partywall.config import read_config
 
-    with open_admin(data_folder(data), read_config(config)) as admin:
+    with open_admin(data_folder(data), read_config(config), create=create) as admin:
         yield admin
 
 
@@ -52,13 +60,24 @@ def report(record: Record, text: str, as_json: bool) -> None:
     print(json.dumps(record) if as_json else text)
 
 
-def report_all(records: Sequence[Record], if_none: str, as_json: bool) -> None:
-    if as_json or not records:
-        print(json.dumps(records) if as_json else if_none)
+def print_json(value: object) -> None:
+    sys.stdout.writelines(chain(json_pieces(value), "\n"))
+
+
+def report_all(records: Iterable[Record], if_none: str, as_json: bool) -> None:
+    if as_json:
+        print_json(records)
+        return
+    rest = iter(records)
+    if not (first := list(islice(rest, _ROWS_THAT_SET_WIDTHS))):
+        print(if_none)
         return
     # Plain columns, which are never cut to a terminal's width and survive a pipe.
-    rows = [[name.upper() for name in records[0]]]
-    rows += [["-" if value is None else str(value) for value in r.values()] for r in records]
+    rows = [[name.upper() for name in first[0]], *map(_cells_of, first)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
+    for row in chain(rows, map(_cells_of, rest)):
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _cells_of(record: Record) -> list[str]:
+    return ["-" if value is None else str(value) for value in record.values()]

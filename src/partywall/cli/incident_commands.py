@@ -1,12 +1,20 @@
-"""`partywall incident`: prints what AdminService knows of incidents. It changes nothing."""
+"""`partywall incident`: reads the options, calls AdminService, and prints the result."""
 
-import json
+import sys
 from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 import typer
 
-from partywall.cli.common import AsJson, ConfigFile, Data, admin_service, report, report_all
+from partywall.cli.common import (
+    AsJson,
+    ConfigFile,
+    Data,
+    admin_service,
+    print_json,
+    report,
+    report_all,
+)
 
 app = typer.Typer(help="See leaks that were caught, and who was exposed.", no_args_is_help=True)
 
@@ -28,8 +36,27 @@ def show(name: Id, data: Data = None, config: ConfigFile = None, as_json: AsJson
     """Show what was found, where and when."""
     with admin_service(data, config) as admin:
         record = admin.incident(name)
-    lines = (f"{key:<10}{value}" for key, value in record.items() if value)
+    lines = (f"{key:<9} {value}" for key, value in record.items() if value)
     report(record, "\n".join(lines), as_json)
+
+
+@app.command("open")
+def open_incident(
+    model: Annotated[str, typer.Argument(help="The model's name.")],
+    summary: Annotated[str, typer.Option(help="One line.")] = "A leak was reported.",
+    since: Annotated[
+        datetime | None,
+        typer.Option(help="When the fault began, in UTC. Default: when this build first served."),
+    ] = None,
+    data: Data = None,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Open an incident by hand, and quarantine the model if it is not yet."""
+    with admin_service(data, config) as admin:
+        record = admin.open_incident(model, summary, _seconds_of(since))
+    text = f"Opened incident {record['id']}. The {record['role']} of {model} is quarantined."
+    report(record, text, as_json)
 
 
 @app.command("report")
@@ -46,10 +73,17 @@ def report_exposure(
     """Print the timeline, who may have been exposed, and drafts of notices and a disclosure."""
     from partywall.admin.incident_report import as_html, as_markdown
 
-    start = since.replace(tzinfo=UTC).timestamp() if since else None
-    with admin_service(data, config) as admin:
-        exposure = admin.incident_report(name, start)
-    if as_json or form == "json":
-        print(json.dumps(exposure))
-    else:
-        print(as_html(exposure) if form == "html" else as_markdown(exposure))
+    with (
+        admin_service(data, config) as admin,
+        admin.incident_report(name, _seconds_of(since)) as exposure,
+    ):
+        for note in exposure["notes"]:
+            print(f"partywall: {note}", file=sys.stderr)
+        if as_json or form == "json":
+            print_json(exposure)
+        else:
+            sys.stdout.writelines(as_html(exposure) if form == "html" else as_markdown(exposure))
+
+
+def _seconds_of(time: datetime | None) -> float | None:
+    return time.replace(tzinfo=UTC).timestamp() if time else None

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from partywall.cli.common import AsJson, ConfigFile, Data, admin_service, report
+from partywall.cli.common import AsJson, ConfigFile, Data, admin_service, print_json, report
 from partywall.errors import SetupError
 from partywall.files import read_text
 
@@ -53,6 +53,8 @@ def head(data: Data = None, config: ConfigFile = None, as_json: AsJson = False) 
 def export(data: Data = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Print every entry as stored: one JSON object a line, or with --json, one array."""
     with admin_service(data, config) as admin:
-        lines = map(json.dumps, admin.ledger_rows())
-        for line in [f"[{','.join(lines)}]"] if as_json else lines:
-            print(line)
+        if as_json:
+            print_json(admin.ledger_rows())
+        else:
+            for row in admin.ledger_rows():
+                print(json.dumps(row))

@@ -17,6 +17,8 @@ Name = Annotated[str, typer.Argument(help="The model's name.")]
 
 
 def _notes(model: Json) -> Iterator[str]:
+    for incident in model.get("closed_by", []):
+        yield f"{model['name']}: all requests are refused, for incident {incident} in the gateway"
     for role, status in model["roles"].items():
         where = f"{model['name']}, {role} on {status['runtime']}"
         if role != model["role"]:
@@ -78,13 +80,18 @@ def quarantine(
 
 @app.command()
 def restore(
-    name: Name, data: Data = None, config: ConfigFile = None, as_json: AsJson = False
+    name: Name,
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds to wait for the probes.")] = 3600,
+    data: Data = None,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
 ) -> None:
     """Probe a quarantined model, and serve it again if it passes. If not, the exit status is 1."""
+    from partywall.admin.restore import describe_restore
+
     with admin_service(data, config) as admin:
         if sys.stderr.isatty():
             print(f"Probing {name}...", file=sys.stderr)
-        problem = admin.restore_model(name)
-    text = f"{name} stays quarantined: {problem}" if problem else f"{name} passed, and is restored."
-    report({"name": name, "restored": not problem, "cause": problem}, text, as_json)
-    raise typer.Exit(1 if problem else 0)
+        record = admin.restore_model(name, timeout)
+    report(record, describe_restore(record), as_json)
+    raise typer.Exit(0 if record["restored"] else 1)

@@ -2,11 +2,15 @@
 
 import gc
 import json
+import logging
 import os
+import resource
 import shlex
 import signal
 import sys
+import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -21,6 +25,9 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FIRST_TENANT = "default"
+
+_SECONDS_TO_STOP = 10
+_log = logging.getLogger(__name__)
 
 
 def serve(
@@ -58,6 +65,7 @@ def serve(
     from partywall.runtimes.embedded.loading import this_host
 
     log_as_json()
+    _allow_all_the_files_we_may()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     settings = read_config(config)
     flags = {"cache_mb": cache_mb, "context": context, "weights": weights}
@@ -85,7 +93,26 @@ def serve(
             print(f"Console at {url_of(admin_listener)}; its password is in {folder / 'admin.key'}")
             print(f"Serving at {url}", flush=True)
 
-        server.run(announce)
+        server.run(announce, _exit_soon_regardless)
+
+
+def _allow_all_the_files_we_may() -> None:
+    """Each connection takes one, and the usual soft limit is only 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS states a limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _exit_soon_regardless() -> None:
+    """A thread that waits for a frozen database cannot be cancelled."""
+
+    def give_up() -> None:
+        _log.error("stopping without waiting any longer; the latest records may be unwritten")
+        os._exit(1)
+
+    timer = threading.Timer(_SECONDS_TO_STOP, give_up)
+    timer.daemon = True
+    timer.start()
 
 
 def _models(

@@ -115,7 +115,7 @@ def add(
 ) -> None:
     """Make a tenant and print its first key."""
     settings = _settings(cache_reserve, models, contact, cache, rpm, tpm, concurrency)
-    with admin_service(data, config) as admin:
+    with admin_service(data, config, create=True) as admin:
         key = admin.add_tenant(name, settings)
         _warn_of_unknown_models(admin, settings)
     text = f"Added the tenant {name}. Its key is shown only this once:\n{key.secret}"

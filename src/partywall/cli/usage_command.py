@@ -1,6 +1,7 @@
 """`partywall usage`, over AdminService. The table, the JSON and the CSV have the same rows."""
 
 import csv
+import re
 import sys
 from datetime import datetime
 from typing import Annotated
@@ -9,6 +10,9 @@ import typer
 
 from partywall.cli.common import AsJson, ConfigFile, Data, admin_service, report_all
 from partywall.errors import SetupError
+
+# Programs that make bills match these as they are.
+_PLAIN_MODEL_NAME = re.compile(r"@[\w./-]+")
 
 
 def _day(text: str) -> typer.models.OptionInfo:
@@ -36,9 +40,15 @@ def usage(
     with admin_service(data, config) as admin:
         first, last = (day.date() if day else None for day in (since, until))
         rows = admin.usage(tenant, model, first, last)
-    if as_csv:
-        writer = csv.DictWriter(sys.stdout, USAGE_COLUMNS)
-        writer.writeheader()
-        writer.writerows(rows)
-    else:
-        report_all(rows, "Nothing was used.", as_json)
+        if as_csv:
+            writer = csv.writer(sys.stdout)
+            writer.writerow(USAGE_COLUMNS)
+            writer.writerows(map(_never_a_formula, row.values()) for row in rows)
+        else:
+            report_all(rows, "Nothing was used.", as_json)
+
+
+def _never_a_formula(cell: object) -> object:
+    """A spreadsheet takes a leading apostrophe to mean text. `@acme/large` can call nothing."""
+    is_risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_risky and not _PLAIN_MODEL_NAME.fullmatch(str(cell)) else cell

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +14,12 @@ from partywall.files import read_text
 
 
 def verify(
-    file: Annotated[Path, typer.Argument(help='{"request": ..., "response": ...}, both as sent.')],
+    file: Annotated[
+        Path, typer.Argument(help='The request; or alone, {"request": ..., "response": ...}.')
+    ],
+    response: Annotated[
+        Path | None, typer.Argument(help="The response as it came: JSON, or a stream's text.")
+    ] = None,
     model: Annotated[
         str | None, typer.Option(help="A copy of the model, if the receipt's source is not here.")
     ] = None,
@@ -34,6 +40,8 @@ def verify(
         record = json.loads(read_text(file))
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{file} is not valid JSON: {error}") from error
+    if response:
+        record = {"request": record, "response": read_text(response)}
     try:
         verdict = check_receipt(record, this_host(os.environ.get("PARTYWALL_ISA")), model)
     except SetupError:
@@ -42,7 +50,12 @@ def verify(
         raise SetupError(
             f"{file} could not be checked: {describe_without_content(error)}"
         ) from None
-    text = f"Match: all {verdict.tokens} tokens follow from the request and the model alone."
+    others = ", ".join(sorted({re.split(r"[.\[]", place)[0] for place in verdict.fields}))
+    text = (
+        f"Match: all {verdict.tokens} tokens follow from the request and the model alone.\n"
+        f"Compared: the logits, the tokens, all that was said, and {others or 'nothing else'}.\n"
+        f"Not compared: {', '.join(['ids', 'times', 'cached_tokens', *map(ascii, verdict.added)])}."
+    )
     if not verdict.matches:
         text = f"MISMATCH: {'; '.join(verdict.differences)}."
     report(verdict.to_json(), text, as_json)

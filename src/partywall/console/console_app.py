@@ -1,23 +1,22 @@
-"""The admin port's routes, all behind one credential. Every action goes through AdminService."""
+"""The admin port's routes, each behind a role's key. Every action goes through AdminService."""
 
 import asyncio
-import base64
-import hmac
-from contextlib import suppress
+from collections.abc import Mapping
 from importlib.resources import files
 
 import jinja2
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from partywall.admin.exposure import when
-from partywall.admin.incident_report import as_html
+from partywall.admin.restore import describe_restore
 from partywall.admin.service import AdminService
+from partywall.console.credentials import AdminRole, role_in, role_needed
 from partywall.console.gateway_view import GatewayView
-from partywall.console.metrics import make_registry
+from partywall.console.metrics import MetricsPage
 from partywall.errors import SetupError
 from partywall.json_values import Json
 
@@ -28,11 +27,13 @@ _POLICY = (
 
 
 class ConsoleApp:
-    def __init__(self, key: str, admin: AdminService, view: GatewayView) -> None:
-        self._key = key
+    def __init__(
+        self, keys: Mapping[AdminRole, str], admin: AdminService, view: GatewayView
+    ) -> None:
+        self._keys = keys
         self._admin = admin
         self._view = view
-        self._registry = make_registry(view)
+        self._metrics_page = MetricsPage(view)
         self._templates = jinja2.Environment(
             loader=jinja2.PackageLoader("partywall.console"), autoescape=True
         )
@@ -49,25 +50,23 @@ class ConsoleApp:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not self._is_admin(Request(scope).headers.get("authorization", "")):
+        role = role_in(Request(scope).headers.get("authorization", ""), self._keys)
+        if role is None:
             challenge = {"www-authenticate": 'Basic realm="Partywall"'}
             text = "Give the key in the data folder's admin.key, as a password or a bearer token."
             await PlainTextResponse(text, 401, challenge)(scope, receive, send)
+            return
+        if role < (needed := role_needed(scope["method"], scope["path"])):
+            text = f"This needs the key in {needed.key_file}, and was given {role.key_file}."
+            await PlainTextResponse(text, 403)(scope, receive, send)
             return
         try:
             await self._router(scope, receive, send)
         except SetupError as error:
             await PlainTextResponse(str(error), 409)(scope, receive, send)
 
-    def _is_admin(self, authorization: str) -> bool:
-        scheme, _, given = authorization.encode().partition(b" ")
-        if scheme.lower() == b"basic":
-            with suppress(ValueError):
-                given = base64.b64decode(given).partition(b":")[2]
-        return hmac.compare_digest(given.strip(), self._key.encode())
-
     async def _page(self, request: Request) -> Response:
-        page = self._templates.get_template("console.html").render(await self._facts())
+        page = self._templates.get_template("console.html").render(await self._facts(request))
         return HTMLResponse(page, headers={"content-security-policy": _POLICY})
 
     async def _script(self, request: Request) -> Response:
@@ -75,16 +74,15 @@ class ConsoleApp:
         return Response(script, media_type="text/javascript")
 
     async def _state(self, request: Request) -> Response:
-        return HTMLResponse(self._templates.get_template("state.html").render(await self._facts()))
+        facts = await self._facts(request)
+        return HTMLResponse(self._templates.get_template("state.html").render(facts))
 
     async def _metrics(self, request: Request) -> Response:
-        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(await self._metrics_page.render(), media_type=CONTENT_TYPE_LATEST)
 
     async def _incident(self, request: Request) -> Response:
-        def page() -> str:
-            return as_html(self._admin.incident_report(request.path_params["name"]))
-
-        return HTMLResponse(await asyncio.to_thread(page))
+        page = await asyncio.to_thread(self._admin.incident_page, request.path_params["name"])
+        return StreamingResponse(page, media_type="text/html")
 
     async def _act(self, request: Request) -> Response:
         # Another site can make a browser send its password, but not this header.
@@ -98,18 +96,16 @@ class ConsoleApp:
         if action == "quarantine":
             role = await asyncio.to_thread(self._admin.quarantine_model, name)
             return PlainTextResponse(f"The {role} runtime of {name} is quarantined.")
-        if problem := await asyncio.to_thread(self._admin.restore_model, name):
-            return PlainTextResponse(f"{name} stays quarantined: {problem}", 409)
-        return PlainTextResponse(f"{name} passed its probes, and is restored.")
+        result = await asyncio.to_thread(self._admin.restore_model, name)
+        return PlainTextResponse(describe_restore(result), 200 if result["restored"] else 409)
 
-    async def _facts(self) -> Json:
-        tenants = await asyncio.to_thread(self._admin.tenants)
+    async def _facts(self, request: Request) -> Json:
         incidents = await asyncio.to_thread(self._admin.incidents)
-        usage = self._view.usage_by_tenant()
         return {
             "gateway": self._view.name,
-            "models": [model.describe() for model in self._view.models()],
-            "usage": {one["tenant"]: usage[one["tenant"]] for one in tenants},
+            "closed_by": self._view.gate.closed_by,
+            "models": self._view.describe_models(),
+            "tenants": self._view.page_of_tenants(request.query_params.get("after", "")),
             "maps": list(self._view.page_maps()),
             "incidents": incidents[::-1],
             "dead_tasks": self._view.dead_tasks(),

@@ -1,9 +1,11 @@
 """GatewayView reads one gateway's live state for the console. It changes nothing."""
 
-from collections import Counter, defaultdict
+import heapq
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
+from partywall.gateway.gate import Gate
 from partywall.gateway.pipeline import RequestPipeline
 from partywall.json_values import Json
 from partywall.lifecycle.deployment import Deployment
@@ -12,12 +14,15 @@ from partywall.supervisor import Supervisor
 from partywall.watch.sentinel import Sentinel
 
 _MOST_CELLS = 512
+_OWNERS_NAMED = 24
+_TENANTS_ON_A_PAGE = 100
 
 
 @dataclass(frozen=True)
 class GatewayView:
     name: str
     pipeline: RequestPipeline
+    gate: Gate
     sentinel: Sentinel
     tasks: Supervisor
 
@@ -27,15 +32,24 @@ class GatewayView:
     def deployments(self) -> Iterator[Deployment]:
         return (one for model in self.models() for one in model.deployments.values())
 
-    def usage_by_tenant(self) -> defaultdict[str, Counter[str]]:
-        """Since it started: requests by how they ended, and tokens by their kind."""
-        usage: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        meter = self.pipeline.meter
-        for counter, label in ((meter.requests, "outcome"), (meter.tokens, "kind")):
-            samples = (sample for family in counter.collect() for sample in family.samples)
-            for sample in (sample for sample in samples if sample.name.endswith("_total")):
-                usage[sample.labels["tenant"]][sample.labels[label]] += int(sample.value)
-        return usage
+    def describe_models(self) -> list[Json]:
+        """A closed gate stops them all."""
+        closed_by = self.gate.closed_by
+        gate = {"closed_by": closed_by} | ({"state": "quarantined"} if closed_by else {})
+        return [model.describe() | gate for model in self.models()]
+
+    def page_of_tenants(self, after: str) -> Json:
+        """With what each has used since this gateway started."""
+        tenants = self.pipeline.tenants.tenants
+        totals = self.pipeline.meter.totals
+        names = heapq.nsmallest(_TENANTS_ON_A_PAGE + 1, (name for name in tenants if name > after))
+        shown = names[:_TENANTS_ON_A_PAGE]
+        return {
+            "count": len(tenants),
+            "usage": {name: totals.get(tenants[name].id, {}) for name in shown},
+            "is_first": not after,
+            "next": shown[-1] if shown != names else None,
+        }
 
     def dead_tasks(self) -> list[Json]:
         return [{"name": name, **asdict(deaths)} for name, deaths in self.tasks.deaths.items()]
@@ -53,5 +67,5 @@ class GatewayView:
                 "pages": len(owners),
                 "cells": owners[::step],
                 "step": step,
-                "counts": dict(sorted(counts.items())),
+                "counts": dict(sorted(counts.most_common(_OWNERS_NAMED))),
             }

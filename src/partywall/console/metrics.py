@@ -1,8 +1,9 @@
 """Prometheus metrics: the meter's counters, and the gateway's state as it is at each scrape."""
 
+import asyncio
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, disable_created_metrics
+from prometheus_client import disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -11,13 +12,19 @@ from partywall.console.gateway_view import GatewayView
 _DEPLOYMENT = ["model", "role"]
 
 
-def make_registry(view: GatewayView) -> CollectorRegistry:
-    # They would double the series that each tenant has.
-    disable_created_metrics()  # type: ignore[no-untyped-call]
-    registry = CollectorRegistry()
-    for collector in (view.pipeline.meter.requests, view.pipeline.meter.tokens, _State(view)):
-        registry.register(collector)
-    return registry
+class MetricsPage:
+    def __init__(self, view: GatewayView) -> None:
+        # They would double the series that each tenant has.
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._meter = view.pipeline.meter
+        self._state = _State(view)
+
+    async def render(self) -> bytes:
+        # The state belongs to the event loop. The counters have locks, and grow with the tenants.
+        pieces = [generate_latest(self._state)]
+        for counter in (self._meter.requests, self._meter.tokens):
+            pieces.append(await asyncio.to_thread(generate_latest, counter))
+        return b"".join(pieces)
 
 
 class _State(Collector):
@@ -33,6 +40,8 @@ class _State(Collector):
         yield self._task_deaths()
         failing = self._view.pipeline.recorder.failing
         yield GaugeMetricFamily("partywall_ledger_failing", "1 if so", failing)
+        closed = bool(self._view.gate.closed_by)
+        yield GaugeMetricFamily("partywall_gateway_closed", "1 if so, for an incident", closed)
 
     def _states(self) -> Metric:
         labels = [*_DEPLOYMENT, "state"]

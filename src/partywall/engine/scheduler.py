@@ -9,6 +9,7 @@ logits, so a mistake here can cost speed or stop the model, but cannot leak.
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 
 from partywall.engine.model_runner import ModelRunner
 from partywall.engine.recent_load import RecentLoad
@@ -19,6 +20,7 @@ from partywall.isolation.violations import IsolationError
 
 # However many light tenants there are, heavy ones get their tokens this often.
 _STEPS_UNTIL_A_TURN = 4
+_SEQUENCES_WEIGHED = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,20 +93,34 @@ class Scheduler:
 
     def _plan(self) -> dict[Sequence, int]:
         """One token for each sequence that needs just one; then tenants take turns at the rest."""
-        counts = {
-            sequence: 1
-            for sequence, lease in self.batch.running()
-            if lease.length - lease.written == 1 and not sequence.waits_for_its_grammar
-        }
         tenants = self.batch.queue.tenants()
-        heavy = list(filter(self._recent_load.is_heavy, tenants))
-        light = [tenant for tenant in tenants if tenant not in heavy]
+        found = self._recent_load.heavy_among({one: self._backlog_of(one) for one in tenants})
+        heavy = [tenant for tenant in tenants if tenant in found]
+        light = [tenant for tenant in tenants if tenant not in found]
+        counts = {sequence: 1 for tenant in light for sequence in self._decoding(tenant)}
+        # A heavy tenant is sure of only one. Its other choices share what heavy tenants get.
+        counts |= {sequence: 1 for tenant in heavy for sequence in self._decoding(tenant)[:1]}
         budget = max(1, self._config.step_tokens - len(counts))
         # A step cannot be interrupted, so only short ones keep a light tenant's wait short.
         shared = self._share_out(budget, light, counts)
         if shared == counts or self._steps % _STEPS_UNTIL_A_TURN == 0:
             return self._share_out(min(budget, self._config.heavy_tokens), heavy, shared)
         return shared
+
+    def _backlog_of(self, tenant: str) -> int:
+        """The tokens that it has yet to have read, counting at least a turn for each sequence."""
+        leases = self.batch.running_of(tenant).values()
+        waiting = islice(self.batch.queue.line_of(tenant), len(leases), _SEQUENCES_WEIGHED)
+        unread = [lease.length - lease.written for lease in leases]
+        unread += [len(sequence.tokens) for sequence in waiting]
+        return sum(max(tokens, self._config.turn_tokens) for tokens in unread)
+
+    def _decoding(self, tenant: str) -> list[Sequence]:
+        return [
+            sequence
+            for sequence, lease in self.batch.running_of(tenant).items()
+            if lease.length - lease.written == 1 and not sequence.waits_for_its_grammar
+        ]
 
     def _share_out(
         self, budget: int, tenants: list[str], planned: dict[Sequence, int]

@@ -8,6 +8,7 @@ import os
 import resource
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 
 TOO_HEAVY = "it takes too much time or memory"
@@ -19,13 +20,26 @@ _LIMITS = {
     resource.RLIMIT_STACK: 2**20,  # well under any thread's
     resource.RLIMIT_CORE: 0,  # a dump would hold the schema
 }
+_this_thread = threading.local()
 
 
 def is_safe_to_compile(lark: str) -> bool:
     if len(lark) <= _LARGEST_UNTRIED and "patternProperties" not in lark:
         return True
     command = [sys.executable, "-P", __file__]
-    return not subprocess.run(command, input=lark.encode(), capture_output=True).returncode
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet) as process:
+        assert process.stdin is not None
+        with suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(lark.encode())
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+    _this_thread.seconds = sandbox_time() + usage.ru_utime + usage.ru_stime
+    return not process.returncode
+
+
+def sandbox_time() -> float:
+    """The CPU time of the processes that this thread has started, to add to `time.thread_time`."""
+    return getattr(_this_thread, "seconds", 0.0)
 
 
 def _compile_within_limits() -> None:

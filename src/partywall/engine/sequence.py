@@ -25,6 +25,7 @@ class Failure(enum.Enum):
     NOT_FINITE = enum.auto()  # its own logits
     GRAMMAR = enum.auto()  # its grammar reached a limit
     STEP = enum.auto()  # the step that it was part of failed
+    UNREAD = enum.auto()  # its caller fell too far behind
     HALTED = enum.auto()  # the engine serves no more
 
 

@@ -1,28 +1,27 @@
 """BodyReader receives a request's body and has its API parse it, at no cost to other tenants.
 
-It limits a body's size and slowness, the bytes that one tenant has in memory, and the share of a
-core that parsing them takes.
+It limits a body's size and slowness, the memory that requests hold, for each tenant and in all,
+and the share of a core that parsing takes.
 """
 
 import asyncio
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
 
 from partywall.errors import RequestError
+from partywall.gateway import footprint
 from partywall.gateway.apis.api_adapter import CompletionEndpoint
 from partywall.gateway.apis.fields import Body
 from partywall.gateway.apis.validation import decode_body
 from partywall.gateway.exchange import Exchange
 from partywall.gateway.tenant_cache import Caller
-from partywall.runtimes.in_flight import InFlight
+from partywall.runtimes.in_flight import InFlight, Take
 from partywall.runtimes.job import Generation
 from partywall.runtimes.tenant_executor import TenantExecutor
 
 MOST_BODY_BYTES = 8 * 2**20
-MOST_BYTES_PER_TENANT = 256 * 2**20
 
 _SLOWEST_BYTES_A_SECOND = 8192
 # Parsing this much takes less time than handing it to a thread.
@@ -30,32 +29,37 @@ _BYTES_INLINE = 2**14
 _SECONDS_TO_RECEIVE_A_BYTE = 4e-9
 _SHARE_OF_A_CORE = 0.1
 
-# Is told the size of each piece, and raises RequestError if the tenant has no room for it.
-CountBytes = Callable[[int], None]
-
 
 class BodyReader:
     def __init__(self, client_timeout: float) -> None:
         self._timeout = client_timeout
-        self._bytes = InFlight(MOST_BYTES_PER_TENANT, "bytes of requests")
+        self._bytes = InFlight(
+            footprint.MOST_BYTES_PER_TENANT, "bytes of requests", footprint.MOST_BYTES_IN_ALL
+        )
         self._executor = TenantExecutor(_SHARE_OF_A_CORE)
 
-    def counting(self, caller: Caller) -> AbstractContextManager[CountBytes]:
+    def counting(self, caller: Caller) -> AbstractContextManager[Take]:
         """The bytes count against the tenant until this is left."""
         return self._bytes.counting(caller.tenant.name)
 
     async def parse(
-        self, endpoint: CompletionEndpoint, exchange: Exchange, caller: Caller, count: CountBytes
+        self, endpoint: CompletionEndpoint, exchange: Exchange, caller: Caller, take: Take
     ) -> tuple[Body, Generation]:
-        data = await self._receive(exchange.request, count)
+        data = await self._receive(exchange.request, take)
+        weigh = partial(footprint.of_parsing, data)
         parse = partial(_parse, data, endpoint.body)
         if len(data) <= _BYTES_INLINE:
-            return parse()
-        spent = len(data) * _SECONDS_TO_RECEIVE_A_BYTE
-        async with exchange.until_disconnect():
-            return await self._executor.run(caller.tenant.name, parse, spent)
+            take(weigh())
+            body, generation = parse()
+        else:
+            spent = len(data) * _SECONDS_TO_RECEIVE_A_BYTE
+            async with exchange.until_disconnect():
+                take(await self._executor.run(caller.tenant.name, weigh, spent))
+                body, generation = await self._executor.run(caller.tenant.name, parse)
+        take(footprint.of_choices(generation, len(data)))
+        return body, generation
 
-    async def _receive(self, request: Request, count: CountBytes) -> bytes:
+    async def _receive(self, request: Request, take: Take) -> bytes:
         _refuse_if_too_large(int(request.headers.get("content-length", 0)))
         if request.headers.get("content-encoding", "identity") != "identity":
             raise RequestError("A compressed body is not supported; leave out Content-Encoding.")
@@ -66,7 +70,7 @@ class BodyReader:
             async with asyncio.timeout_at(deadline) as timeout:
                 while (message := await request.receive())["type"] == "http.request":
                     piece = message.get("body", b"")
-                    count(len(piece))
+                    take(len(piece))
                     body += piece
                     _refuse_if_too_large(len(body))
                     if not message.get("more_body"):

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
+# A key in the scope of a request whose API key was accepted.
+AUTHENTICATED = "partywall.authenticated"
+
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
@@ -15,11 +18,6 @@ class Exchange:
     send: Send
     request_id: str  # ours: one that a caller chose could be another's too
     key: str | None = field(repr=False)
-
-    @property
-    def account(self) -> str | None:
-        """The tenant that the path names, if it names one."""
-        return self.request.path_params.get("account")
 
     @asynccontextmanager
     async def until_disconnect(self) -> AsyncIterator[None]:

@@ -4,6 +4,7 @@ No exception gets past it to the HTTP server, which would log it with its messag
 """
 
 import math
+from asyncio import CancelledError
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -49,9 +50,9 @@ class GatewayApp:
         except HTTPException as error:
             message = f"There is no route {scope['method']} {scope['path'][:200]}."
             no_route = RequestError(message, status=error.status_code)
-            await _error_response(no_route, scope, error.headers or {})(scope, receive, send)
+            await error_response(no_route, scope, error.headers or {})(scope, receive, send)
         except Exception as error:
-            await _error_response(for_caller(error), scope, {})(scope, receive, send)
+            await error_response(for_caller(error), scope, {})(scope, receive, send)
 
     def _route(self, api: ApiAdapter, endpoint: CompletionEndpoint | CatalogEndpoint) -> Route:
         if isinstance(endpoint, CompletionEndpoint):
@@ -59,10 +60,9 @@ class GatewayApp:
             return Route(endpoint.path, handler, methods=["POST"])
 
         async def answer(request: Request) -> Response:
-            named = request.path_params
             key = api.read_key(request.headers)
-            caller = await self._pipeline.tenants.authenticate(key, named.get("account"))
-            cards = self._pipeline.catalog.cards(caller.tenant, named.get("model"))
+            caller = await self._pipeline.tenants.authenticate(key, request.scope)
+            cards = self._pipeline.catalog.cards(caller.tenant, request.path_params.get("model"))
             return json_response(endpoint.answer(cards, request.query_params))
 
         return Route(endpoint.path, answer)
@@ -98,12 +98,12 @@ class _CompletionHandler:
             await self.pipeline.handle(self.endpoint, exchange)
         except ClientDisconnect:
             pass
-        except Exception as error:
-            response = _error_response(for_caller(error), scope, {"x-request-id": request_id})
+        except (Exception, CancelledError) as error:
+            response = error_response(for_caller(error), scope, {"x-request-id": request_id})
             await response(scope, receive, send)
 
 
-def _error_response(error: RequestError, scope: Scope, headers: Mapping[str, str]) -> Response:
+def error_response(error: RequestError, scope: Scope, headers: Mapping[str, str]) -> Response:
     status, body = api_at(scope["path"]).render_error(error)
     response = json_response(body, status, headers={**headers, **_ERROR_HEADERS.get(status, {})})
     if error.retry_after is not None:

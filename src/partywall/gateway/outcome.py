@@ -10,7 +10,7 @@ from typing import Literal
 
 from starlette.requests import ClientDisconnect
 
-from partywall.errors import RequestError, describe_without_content
+from partywall.errors import ENGINE_REFUSED, RequestError, describe_without_content
 from partywall.runtimes.events import (
     Delta,
     Event,
@@ -20,10 +20,12 @@ from partywall.runtimes.events import (
     Usage,
     join_by_choice,
 )
+from partywall.runtimes.lengths import check_logprob_count
 from partywall.verification.verifier import GeneratedReply
 
 Ending = Literal["finished", "cancelled", "failed"]
 
+_DELTAS_BETWEEN_JOINS = 2048
 _log = logging.getLogger(__name__)
 
 
@@ -31,6 +33,9 @@ def for_caller(error: BaseException) -> RequestError:
     """Only a RequestError's own words ever reach a caller."""
     if isinstance(error, RequestError):
         return error
+    if isinstance(error, CancelledError):  # its time to finish during a shutdown has run out
+        message = "The server stopped during this request. Send it again."
+        return RequestError(message, status=503, code="model_unavailable")
     _log.error("a request failed: %s", describe_without_content(error))
     return RequestError("The server failed on this request.", status=503, code="internal_error")
 
@@ -42,18 +47,19 @@ class Outcome:
     replicas: tuple[str, ...]  # every upstream replica that may have seen the prompt
     reply: GeneratedReply = field(repr=False)  # empty if it was streamed, and is not to be checked
     error: RequestError | None = None  # if it failed, what the caller is told
+    streamed: bool = False  # whether some of the reply has gone out
 
     @property
     def billable(self) -> Usage:
-        """A job that failed is free. A caller who leaves pays for the work until then."""
-        return Usage() if self.ending == "failed" else self.usage
+        """All the work that was done, unless the server failed and delivered none of it."""
+        if self.error is None or self.streamed:
+            return self.usage
+        by_its_own_fault = self.error.status < 500 and self.error.status != 429
+        return self.usage if by_its_own_fault and self.error.code != ENGINE_REFUSED else Usage()
 
     def ended_by(self, error: BaseException) -> "Outcome":
         if isinstance(error, ClientDisconnect):
             return replace(self, ending="cancelled")
-        if isinstance(error, CancelledError):  # its time to finish during a shutdown has run out
-            message = "The server stopped during this request. Send it again."
-            error = RequestError(message, status=503, code="model_unavailable")
         return replace(self, ending="failed", error=for_caller(error))
 
 
@@ -63,8 +69,12 @@ NOT_STARTED = Outcome("cancelled", Usage(), (), GeneratedReply({}, None))
 class Transcript:
     """Adds up one job's events."""
 
-    def __init__(self, *, keeps_reply: bool) -> None:
-        self._keeps_reply = keeps_reply
+    def __init__(self, *, is_live: bool, is_checked: bool) -> None:
+        self._is_live = is_live
+        self._keeps_reply = is_checked or not is_live
+        self._streamed = False
+        self._logprobs = 0
+        self._unjoined = 0
         self._replicas: list[str] = []
         self._prompt_tokens = 0
         self._completion_tokens = 0
@@ -73,13 +83,20 @@ class Transcript:
         self._usage: Usage | None = None
 
     def add(self, event: Event) -> None:
+        """Raises RequestError if the reply grows too large."""
         match event:
             case Delta():
                 self._completion_tokens += event.token_count
+                self._logprobs += event.logprob_count
+                check_logprob_count(self._logprobs)
+                self._streamed = self._is_live
                 if self._keeps_reply:
-                    self._deltas.append(event)
+                    self._keep(event)
             case SentTo():
                 self._replicas.append(event.replica)
+                self._deltas = []
+                self._completion_tokens = 0
+                self._logprobs = 0
             case PromptCounted():
                 self._prompt_tokens = event.tokens
             case Traced():
@@ -93,4 +110,13 @@ class Transcript:
             usage=self._usage or Usage(self._prompt_tokens, self._completion_tokens),
             replicas=tuple(self._replicas),
             reply=GeneratedReply(join_by_choice(self._deltas), self._usage, self._traced),
+            streamed=self._streamed,
         )
+
+    def _keep(self, delta: Delta) -> None:
+        """A delta for each token would take ten times the memory of their joined text."""
+        self._deltas.append(delta)
+        self._unjoined += 1
+        if self._unjoined == _DELTAS_BETWEEN_JOINS:
+            self._deltas = list(join_by_choice(self._deltas).values())
+            self._unjoined = 0

@@ -4,26 +4,30 @@
 it becomes one Outcome, and `_settle` is the one place where that is charged and recorded.
 """
 
-from asyncio import CancelledError
+from asyncio import CancelledError, wait
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from starlette.requests import ClientDisconnect
 
 from partywall.errors import RequestError
+from partywall.gateway import footprint
 from partywall.gateway.apis.api_adapter import CompletionEndpoint
 from partywall.gateway.body_reader import BodyReader
 from partywall.gateway.exchange import Exchange
 from partywall.gateway.meter import Meter
 from partywall.gateway.outcome import NOT_STARTED, Outcome, Transcript
 from partywall.gateway.quotas import Quotas
-from partywall.gateway.recorder import PendingEntry, Recorder
+from partywall.gateway.recorder import Recorder
 from partywall.gateway.reply_checks import ReplyChecks
 from partywall.gateway.response_writer import ResponseWriter
 from partywall.gateway.routing import Catalog
 from partywall.gateway.tenant_cache import Caller, TenantCache
-from partywall.runtimes.events import Delta
+from partywall.runtimes.events import Delta, PromptCounted, SentTo
+from partywall.runtimes.in_flight import Take
 from partywall.runtimes.job import CheckTime, Job
+
+_SECONDS_A_REPLY_WAITS = 5
 
 
 @dataclass(frozen=True)
@@ -39,65 +43,65 @@ class RequestPipeline:
     async def handle(self, endpoint: CompletionEndpoint, exchange: Exchange) -> None:
         """Raises RequestError if the answer is an error, and no other byte has been sent."""
         # 1. Authenticate.
-        caller = await self.tenants.authenticate(exchange.key, exchange.account)
-        with self.bodies.counting(caller) as count_bytes:
+        caller = await self.tenants.authenticate(exchange.key, exchange.request.scope)
+        with self.bodies.counting(caller) as take_memory:
             try:
                 # 2. Parse, in the API's own terms.
-                body, generation = await self.bodies.parse(endpoint, exchange, caller, count_bytes)
+                body, generation = await self.bodies.parse(endpoint, exchange, caller, take_memory)
                 # 3. Route: choose the deployment, the domain and the check. The job is now fixed.
                 job = self.catalog.route(exchange, caller, body, generation)
                 job = replace(job, check=self.checks.when_to_check(job))
             except (RequestError, ClientDisconnect):
-                await self.recorder.record_refusal(exchange.request_id, caller).wait()
+                if not caller.probe:
+                    await self.recorder.record_refusal(exchange.request_id, caller.tenant)
                 raise
-            # 4. Record the request. The ledger is written while the engine works.
-            entry = self.recorder.record_request(job)
             renderer = endpoint.renderer(job.id, body, generation)
             writer = ResponseWriter(renderer, exchange, hold=job.check is CheckTime.BEFORE_SENDING)
             outcome = NOT_STARTED
             try:
-                # 5. Admit, within the tenant's quotas.
-                async with exchange.until_disconnect():
-                    await self.quotas.admit(caller.tenant, job)
-                # 6. Run, and stream what may be streamed.
-                outcome = await self._run(job, exchange, entry, writer)
-                # 7. Verify: now if the reply is held, or else in the background.
-                await self.checks.verify(job, outcome)
-                await self._require_clear_to_send(job, entry)
+                with self.checks.room_for(job):
+                    # 4. Admit, record and run. What may be streamed is sent as it comes.
+                    outcome = await self._run(caller, job, exchange, writer, take_memory)
+                    # 5. Verify: now if the reply is held, or else in the background.
+                    await self.checks.verify(job, outcome)
             except (Exception, CancelledError) as error:
                 outcome = outcome.ended_by(error)
-            # 8. Settle. Every job gets here, exactly once.
+            # 6. Settle. Every job gets here, exactly once.
+            outcome = self._unless_quarantined(job, outcome)
             await self._settle(caller, job, outcome)
-            # 9. Render the rest of the reply, or its error.
-            await writer.finish(await self._fit_to_send(job, entry, outcome))
+            # 7. Render the rest of the reply, or its error.
+            await writer.finish(self._unless_quarantined(job, outcome))
 
     async def _run(
-        self, job: Job, exchange: Exchange, entry: PendingEntry, writer: ResponseWriter
+        self, caller: Caller, job: Job, exchange: Exchange, writer: ResponseWriter, take: Take
     ) -> Outcome:
         """Returns however the run ends, since what was generated until then still counts."""
-        transcript = Transcript(keeps_reply=not writer.is_live or job.check is not CheckTime.NEVER)
-        runtime = self.catalog.deployment_of(job).runtime
+        transcript = Transcript(is_live=writer.is_live, is_checked=job.check is not CheckTime.NEVER)
+        model = self.catalog.models[job.model]
+        runtime = model.deployments[job.role].runtime
         try:
-            async with exchange.until_disconnect(), aclosing(runtime.generate(job)) as events:
-                async for event in events:
-                    transcript.add(event)
-                    if isinstance(event, Delta):
-                        await self._require_clear_to_send(job, entry)
-                        await writer.write(event)
+            with model.until_quarantined(job):
+                async with exchange.until_disconnect(), aclosing(runtime.generate(job)) as events:
+                    await self.quotas.admit(caller.tenant, job)
+                    async for event in events:
+                        # The runtime goes no further until its event has been taken.
+                        if isinstance(event, SentTo | PromptCounted) and not job.probe:
+                            await self.recorder.record_request(caller.tenant, job, runtime.builds)
+                            await self.tenants.require_current()
+                        model.require_active_for(job)
+                        transcript.add(event)
+                        if isinstance(event, Delta):
+                            take(footprint.of_delta(event))
+                            await writer.write(event)
         except (Exception, CancelledError) as error:
             return transcript.outcome().ended_by(error)
         return transcript.outcome()
 
-    async def _require_clear_to_send(self, job: Job, entry: PendingEntry) -> None:
-        """Nothing goes out before its request is in the ledger, or after a quarantine."""
-        await entry.wait()
-        if not job.probe:
-            self.catalog.models[job.model].require_active(job.role)
-
-    async def _fit_to_send(self, job: Job, entry: PendingEntry, outcome: Outcome) -> Outcome:
-        """Settling can take a while. A quarantine in that time withholds even what was charged."""
+    def _unless_quarantined(self, job: Job, outcome: Outcome) -> Outcome:
+        """Verifying and settling take a while. A quarantine in that time withholds the reply."""
         try:
-            await self._require_clear_to_send(job, entry)
+            if outcome.ending == "finished":
+                self.catalog.models[job.model].require_active_for(job)
         except RequestError as error:
             return outcome.ended_by(error)
         return outcome
@@ -105,6 +109,13 @@ class RequestPipeline:
     async def _settle(self, caller: Caller, job: Job, outcome: Outcome) -> None:
         if job.probe:  # the sentinel is no customer
             return
-        self.recorder.record_outcome(job, outcome)
-        self.meter.charge(job, outcome)
-        await self.quotas.settle(caller.tenant, job, outcome)
+        self.meter.count(caller.tenant, job, outcome)
+        released = self.quotas.settle(caller.tenant, job, outcome)
+        if self.recorder.has_recorded(job):
+            await self.recorder.record_outcome(caller.tenant, job, outcome)
+        else:
+            await self.recorder.record_refusal(job.id, caller.tenant)
+        if released and outcome.ending == "finished":
+            # Otherwise the caller's next request could reach another gateway while this one still
+            # counts as running, and be refused.
+            await wait([released], timeout=_SECONDS_A_REPLY_WAITS)

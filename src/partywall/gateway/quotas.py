@@ -7,15 +7,19 @@ with no quota costs nothing here.
 
 import asyncio
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import TypeVar
 
 from partywall.errors import RequestError
 from partywall.gateway.outcome import Outcome
 from partywall.runtimes.job import Chat, Generation, Job
-from partywall.store.allowances import Allowances, Shortfall
+from partywall.store.allowances import Allowances, Correction, Shortfall
 from partywall.store.database import StoreError
 from partywall.store.tenant_store import Tenant
+
+Result = TypeVar("Result")
 
 _CHARACTERS_IN_A_TOKEN = 4
 _SECONDS_TO_WAIT = 5
@@ -32,11 +36,14 @@ class Quotas:
         self._gateway = gateway
         # A tenant has one place in the thread's queue, however many requests it sends.
         self._tenant_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        # One thread does all the counting, in order. Only it changes the three tables below.
+        # One thread does all the counting, in order. Only it changes what follows.
         self._thread = ThreadPoolExecutor(1)
         self._reserved: dict[str, int] = {}  # tokens, by the id of an admitted job
         self._running: Counter[str] = Counter()
         self._unwritten: dict[str, tuple[Tenant, int]] = {}  # corrections that the store lacks
+        self._in_doubt: list[tuple[Tenant, int]] = []  # the batch of those that it may lack
+        self._writer = allowances.new_writer()
+        self._batches = 0
         allowances.forget(gateway)
 
     async def admit(self, tenant: Tenant, job: Job) -> None:
@@ -44,9 +51,8 @@ class Quotas:
         if not tenant.has_quota:
             return
         try:
-            async with self._tenant_locks[tenant.name], asyncio.timeout(_SECONDS_TO_WAIT):
-                asked = self._thread.submit(self._reserve, tenant, job)
-                shortfall = await asyncio.wrap_future(asked)
+            async with asyncio.timeout(_SECONDS_TO_WAIT), self._tenant_locks[tenant.name]:
+                shortfall = await self._in_order(self._reserve, tenant, job)
         except (StoreError, TimeoutError):
             message = "Quotas cannot be checked at the moment."
             raise RequestError(message, status=503, code="store_unavailable") from None
@@ -59,43 +65,56 @@ class Quotas:
                 retry_after=shortfall.seconds or 1,
             )
 
-    async def settle(self, tenant: Tenant, job: Job, outcome: Outcome) -> None:
+    def settle(self, tenant: Tenant, job: Job, outcome: Outcome) -> asyncio.Future[None] | None:
+        """The future ends when the store has been told, or has failed."""
         if not tenant.has_quota:
-            return
-        settled = self._thread.submit(self._release, tenant, job.id, outcome.billable.total_tokens)
-        if outcome.ending == "finished":
-            # The reply waits for this. Otherwise the caller's next request could reach another
-            # gateway while this one still counts as running, and be refused.
-            await asyncio.wait([asyncio.wrap_future(settled)], timeout=_SECONDS_TO_WAIT)
+            return None
+        return self._in_order(self._release, tenant, job.id, outcome.billable.total_tokens)
 
     async def keep_writing(self) -> None:
         """What could not be written while the store was away."""
         while True:
             await asyncio.sleep(1)
-            if self._unwritten:
-                await asyncio.wrap_future(self._thread.submit(self._write_corrections))
+            if self._unwritten or self._in_doubt:
+                await self._in_order(self._write_corrections)
+
+    def _in_order(self, work: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
     def _reserve(self, tenant: Tenant, job: Job) -> Shortfall | None:
         tokens = _likely_tokens(job.generation)
-        shortfall = self._allowances.take(tenant, self._gateway, self._running[tenant.name], tokens)
+        running = self._running[tenant.id]
+        try:
+            shortfall = self._allowances.take(tenant, self._gateway, running, tokens)
+        except StoreError:
+            self._owe(tenant, 0)  # the store may count it as running all the same
+            raise
         if shortfall is None:
             self._reserved[job.id] = tokens
-            self._running[tenant.name] += 1
+            self._running[tenant.id] += 1
         return shortfall
 
     def _release(self, tenant: Tenant, job_id: str, used: int) -> None:
         if (reserved := self._reserved.pop(job_id, None)) is None:  # it was not admitted
             return
-        self._running[tenant.name] -= 1
-        _, owed = self._unwritten.get(tenant.name, (tenant, 0))
-        self._unwritten[tenant.name] = (tenant, owed + used - reserved)
+        self._running[tenant.id] -= 1
+        self._owe(tenant, used - reserved)
         self._write_corrections()
+
+    def _owe(self, tenant: Tenant, tokens: int) -> None:
+        _, owed = self._unwritten.get(tenant.id, (tenant, 0))
+        self._unwritten[tenant.id] = (tenant, owed + tokens)
 
     def _write_corrections(self) -> None:
         with suppress(StoreError):  # the tenant cache logs it
-            for name, (tenant, tokens) in list(self._unwritten.items()):
-                self._allowances.settle(tenant, self._gateway, self._running[name], tokens)
-                del self._unwritten[name]
+            while self._in_doubt or self._unwritten:
+                if not self._in_doubt:
+                    self._in_doubt = list(self._unwritten.values())
+                    self._unwritten = {}
+                    self._batches += 1
+                batch = [Correction(t, self._running[t.id], owed) for t, owed in self._in_doubt]
+                self._allowances.correct(self._gateway, batch, self._writer, self._batches)
+                self._in_doubt = []
 
 
 def _likely_tokens(generation: Generation) -> int:

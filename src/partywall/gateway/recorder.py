@@ -1,83 +1,101 @@
 """Recorder owns what waits to go into the ledger. Entries that arrive together share one commit.
 
-A request's entry is waited for, and is committed before any entry about its outcome. Every other
-entry is a note: it is written soon, and nobody waits for it.
+A request's entry is committed before its prompt goes to an engine. Its outcome and its charge are
+committed together, once. Every other entry is a note: it is written soon, and nobody waits for it.
 """
 
 import asyncio
 import logging
-import time
-from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 from partywall.errors import RequestError, SetupError
 from partywall.gateway.outcome import Outcome
-from partywall.gateway.tenant_cache import Caller
+from partywall.gateway.refusals import Refusals
 from partywall.runtimes.job import Job
-from partywall.store.ledger import Entry, Ledger
+from partywall.store.journal import Journal, JournalBatch
+from partywall.store.ledger import Entry
+from partywall.store.tenant_store import Tenant
+from partywall.store.usage import UsageKey
 
 _SECONDS_A_NOTE_MAY_WAIT = 0.2
 _MOST_NOTES_WAITING = 100_000
-_SECONDS_TO_COMMIT = 15
+_SECONDS_TO_COMMIT = 12
+_SECONDS_A_REPLY_WAITS = 2
 _log = logging.getLogger(__name__)
 
 
-class PendingEntry:
-    """A request's entry, on its way to the ledger. With no future, there is none to wait for."""
-
-    def __init__(self, written: asyncio.Future[bool] | None) -> None:
-        self._written = written
-        self._deadline = time.monotonic() + _SECONDS_TO_COMMIT
-
-    async def wait(self) -> None:
-        """Raises RequestError unless it is committed."""
-        if (written := self._written) is None:
-            return
-        if not written.done():
-            await asyncio.wait([written], timeout=self._deadline - time.monotonic())
-        if not (written.done() and written.result()):
-            message = (
-                "This request could not be recorded in the ledger, and so it was not answered."
-            )
-            raise RequestError(message, status=503, code="ledger_unavailable")
-
-
 class Recorder:
-    def __init__(self, ledger: Ledger, gateway: str) -> None:
-        self.failing = False
-        self._ledger = ledger
+    def __init__(self, journal: Journal, gateway: str) -> None:
+        self._journal = journal
         self._gateway = gateway
-        self._flushing = False  # an outcome must not overtake its request
         self._thread = ThreadPoolExecutor(1)
-        self._notes: deque[Entry] = deque(maxlen=_MOST_NOTES_WAITING)
-        self._requests: list[tuple[Entry, asyncio.Future[bool]]] = []
+        self._refusals = Refusals()
+        self._builds: dict[str, Sequence[str]] = {}  # by recorded job, until its outcome
+        self._open = JournalBatch(1)
+        self._sealed: JournalBatch | None = None  # being written, or else in doubt
+        self._failed = False
+        # Those who wait hear whether the next attempt wrote the open batch.
+        self._attempt: asyncio.Future[bool] | None = None
         self._wake = asyncio.Event()
 
-    def record_request(self, job: Job) -> PendingEntry:
-        if job.probe:
-            return PendingEntry(None)
-        return self._record(id=job.id, tenant=job.tenant, model=job.model, role=job.role)
+    @property
+    def failing(self) -> bool:
+        return self._failed
 
-    def record_refusal(self, request_id: str, caller: Caller) -> PendingEntry:
-        """Of a request that never became a job. A fault in the gateway could still leak it."""
-        if caller.probe:
-            return PendingEntry(None)
-        return self._record(id=request_id, tenant=caller.tenant.name, model=None, role=None)
+    async def record_request(self, tenant: Tenant, job: Job, builds: Sequence[str]) -> None:
+        """Raises RequestError unless it is committed, and the ledger can still be written."""
+        await self.require_working()
+        if job.id not in self._builds:
+            self._builds[job.id] = builds
+            where = {"model": job.model, "role": job.role, "builds": builds}
+            await self._commit_request(job.id, tenant, **where)
+        elif builds != self._builds[job.id]:
+            self._builds[job.id] = builds
+            await self._commit(Entry("moved", {"id": job.id, "builds": builds}))
 
-    def record_outcome(self, job: Job, outcome: Outcome) -> None:
-        self.note(
-            "response",
-            id=job.id,
-            outcome=outcome.ending,
-            replicas=outcome.replicas,
-            prompt_tokens=outcome.usage.prompt_tokens,
-            completion_tokens=outcome.usage.completion_tokens,
-        )
+    async def record_refusal(self, request_id: str, tenant: Tenant) -> None:
+        """Of a request that reached no engine. A fault in the gateway could still leak it."""
+        if self._refusals.lists_another(tenant):
+            await self.require_working()
+            await self._commit_request(request_id, tenant, model=None, role=None)
+
+    def has_recorded(self, job: Job) -> bool:
+        return job.id in self._builds
+
+    async def record_outcome(self, tenant: Tenant, job: Job, outcome: Outcome) -> None:
+        """Waits a little for the commit, so that a kill cannot lose a delivered reply's charge."""
+        billed = outcome.billable
+        details: dict[str, Any] = {
+            "id": job.id,
+            "outcome": outcome.ending,
+            "replicas": outcome.replicas,
+            "prompt_tokens": outcome.usage.prompt_tokens,
+            "completion_tokens": outcome.usage.completion_tokens,
+            "charged": billed.total_tokens,
+        }
+        del self._builds[job.id]
+        self._open.entries.append(Entry("response", details))
+        if billed.total_tokens:
+            key = UsageKey(str(job.generation.today), tenant.name, job.model, tenant.id)
+            self._open.charges[key].update(
+                requests=1,
+                prompt_tokens=billed.prompt_tokens,
+                cached_tokens=billed.cached_tokens or 0,
+                completion_tokens=billed.completion_tokens,
+            )
+            await self._is_written_within(_SECONDS_A_REPLY_WAITS)
 
     def note(self, kind: str, /, **details: Any) -> None:
-        self._notes.append(Entry(kind, details))
+        if len(self._open.entries) < _MOST_NOTES_WAITING:
+            self._open.entries.append(Entry(kind, details))
+
+    async def require_working(self) -> None:
+        """While it fails, nothing is added. So refused requests cannot pile up in memory."""
+        if self._failed and not await self._is_written_within(_SECONDS_TO_COMMIT):
+            raise _unrecorded()
 
     async def keep_writing(self) -> None:
         while True:
@@ -85,51 +103,68 @@ class Recorder:
                 async with asyncio.timeout(_SECONDS_A_NOTE_MAY_WAIT):
                     await self._wake.wait()
             self._wake.clear()
-            await self.flush()
+            self._open.entries += self._refusals.take_counts()
+            await self._write()
 
     async def flush(self) -> None:
-        requests = self._requests
-        notes = list(self._notes)
-        self._requests = []
-        self._notes.clear()
-        if not (entries := [entry for entry, _ in requests] + notes):
-            return
-        committed = False
-        self._flushing = True
-        try:
-            await asyncio.wrap_future(self._thread.submit(self._ledger.append, entries))
-        except Exception as error:
-            was_failing = self.failing
-            self.failing = True
-            self._notes.extendleft(reversed(notes))
-            if not isinstance(error, SetupError):
-                raise
-            if not was_failing:
-                _log.error("requests are refused until the ledger can be written: %s", error)
-        else:
-            self.failing = False
-            committed = True
-        finally:
-            self._flushing = False
-            for _, written in requests:
-                written.set_result(committed)
+        """For when `keep_writing` has stopped."""
+        self._open.entries += self._refusals.take_counts(early=True)
+        await self._write()
 
-    def _record(self, **details: str | None) -> PendingEntry:
-        loop = asyncio.get_running_loop()
-        written: asyncio.Future[bool] = loop.create_future()
-        self._requests.append((Entry("request", details | {"gateway": self._gateway}), written))
-        if len(self._requests) == 1:
+    async def _commit_request(self, request_id: str, tenant: Tenant, **where: object) -> None:
+        who = {"id": request_id, "tenant": tenant.name, "tenant_id": tenant.id}
+        await self._commit(Entry("request", {**who, **where, "gateway": self._gateway}))
+
+    async def _commit(self, entry: Entry) -> None:
+        self._open.entries.append(entry)
+        if not await self._is_written_within(_SECONDS_TO_COMMIT):
+            raise _unrecorded()
+
+    async def _is_written_within(self, seconds: float) -> bool:
+        if self._attempt is None:
+            loop = asyncio.get_running_loop()
+            self._attempt = loop.create_future()
             loop.call_soon(self._write_at_once)
-        return PendingEntry(written)
+        await asyncio.wait([attempt := self._attempt], timeout=seconds)
+        return attempt.done() and attempt.result()
 
     def _write_at_once(self) -> None:
         """On the event loop, if that needs no wait. Otherwise `keep_writing` takes over."""
-        entries = [entry for entry, _ in self._requests] + list(self._notes)
-        can_try = entries and not (self._flushing or self.failing)
-        if not (can_try and self._ledger.append_at_once(entries)):
+        if self._attempt is None:
+            return
+        if self._sealed or not self._journal.commit_at_once(self._open):
             self._wake.set()
             return
-        for _, written in self._requests:
-            written.set_result(True)
-        self._requests = []
-        self._notes.clear()
+        self._open = JournalBatch(self._open.number + 1)
+        self._attempt.set_result(True)
+        self._attempt = None
+
+    async def _write(self) -> None:
+        attempt = self._attempt
+        self._attempt = None
+        written = False
+        try:
+            await self._commit_the_sealed()
+            if self._open.entries:
+                self._sealed = self._open
+                self._open = JournalBatch(self._open.number + 1)
+                await self._commit_the_sealed()
+            written = True
+        except SetupError as error:
+            if not self._failed:
+                _log.error("requests are refused until the ledger can be written: %s", error)
+        finally:
+            self._failed = not written
+            if attempt:
+                attempt.set_result(written)
+
+    async def _commit_the_sealed(self) -> None:
+        if batch := self._sealed:
+            loop = asyncio.get_running_loop()
+            await loop.run_in_executor(self._thread, self._journal.commit, batch)
+            self._sealed = None
+
+
+def _unrecorded() -> RequestError:
+    message = "This request could not be recorded in the ledger, and so it was not answered."
+    return RequestError(message, status=503, code="ledger_unavailable")

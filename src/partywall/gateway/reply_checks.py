@@ -10,20 +10,27 @@ import math
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from partywall.errors import RequestError, describe_without_content
+from partywall.gateway import footprint
 from partywall.gateway.outcome import Outcome
 from partywall.gateway.recorder import Recorder
 from partywall.gateway.routing import Catalog
 from partywall.lifecycle.deployment import Deployment, Finding, Suspicion, Target
+from partywall.runtimes.events import Shape
+from partywall.runtimes.in_flight import InFlight
 from partywall.runtimes.job import CheckTime, Job
 from partywall.supervisor import cancel_and_wait
-from partywall.verification.verifier import CheckResult, GeneratedReply, Judgement
+from partywall.verification.verifier import CheckResult, Judgement
 
 # The checks that a tenant may have waiting, each with its prompt and reply, if all are checked.
 # A smaller share needs less room for a burst.
 _MOST_WAITING = 64
 _FEWEST_WAITING = 8
+_MOST_BYTES_WAITING = 96 * 2**20
+_BYTES_PER_PROMPT_TOKEN = 40
+MOST_HELD = 64  # replies, for each tenant
 _log = logging.getLogger(__name__)
 
 _Checks = set[asyncio.Task[CheckResult]]
@@ -40,6 +47,8 @@ class ReplyChecks:
         self._report = report
         self._chance = secrets.SystemRandom()
         self._jobs: Counter[Deployment] = Counter()
+        self._held = InFlight(MOST_HELD, "held replies")
+        self._waiting_bytes = InFlight(_MOST_BYTES_WAITING, "bytes", _MOST_BYTES_WAITING)
         # By deployment, and by tenant or else None for the sentinel's probes.
         self._running: defaultdict[tuple[Deployment, str | None], _Checks] = defaultdict(set)
 
@@ -55,6 +64,11 @@ class ReplyChecks:
         chosen = self._chance.random() < deployment.replay
         return CheckTime.AFTER_SENDING if chosen else CheckTime.NEVER
 
+    def room_for(self, job: Job) -> AbstractContextManager[object]:
+        """Raises RequestError, before any work is done, if too many replies are being held."""
+        held = job.check is CheckTime.BEFORE_SENDING
+        return self._held.counting(job.tenant, 1) if held else nullcontext()
+
     async def verify(self, job: Job, outcome: Outcome) -> None:
         """Raises RequestError if a reply that is being held must not be sent."""
         reply = outcome.reply
@@ -62,9 +76,9 @@ class ReplyChecks:
             # An upstream runtime also traces the first replies at each length, chosen or not.
             chosen = job.check is CheckTime.AFTER_SENDING and reply.choices
             if reply.traced or (chosen and not outcome.replicas):
-                self._check_if_there_is_room(job, reply)
+                self._check_if_there_is_room(job, outcome)
         elif outcome.ending == "finished":
-            result = await asyncio.shield(self._start(job, reply, urgent=True))
+            result = await asyncio.shield(self._start(job, outcome, urgent=True))
             if result is not CheckResult.MATCH:
                 message = "This response could not be verified, and so it was not sent."
                 raise RequestError(message, status=503, code="unverified")
@@ -86,31 +100,44 @@ class ReplyChecks:
     async def stop(self) -> None:
         await cancel_and_wait(*(check for line in self._running.values() for check in line))
 
-    def _check_if_there_is_room(self, job: Job, reply: GeneratedReply) -> None:
+    def _check_if_there_is_room(self, job: Job, outcome: Outcome) -> None:
         deployment = self._catalog.deployment_of(job)
         urgent = _is_awaited_by_a_probe(job)
         share = 1 if urgent or deployment.replay == "hold" else deployment.replay
-        if len(self._line_of(job)) < max(_FEWEST_WAITING, math.ceil(share * _MOST_WAITING)):
-            self._start(job, reply, urgent=urgent)
-        else:
-            self.results[deployment]["dropped"] += 1
+        has_room = len(self._line_of(job)) < max(_FEWEST_WAITING, math.ceil(share * _MOST_WAITING))
+        size = sum(map(footprint.of_delta, outcome.reply.choices.values()))
+        size += _BYTES_PER_PROMPT_TOKEN * outcome.usage.prompt_tokens
+        memory = ExitStack()
+        try:
+            if has_room:
+                memory.enter_context(self._waiting_bytes.counting(job.tenant, size))
+                self._start(job, outcome, urgent=urgent).add_done_callback(lambda _: memory.close())
+                return
+        except RequestError:
+            pass
+        self.results[deployment]["dropped"] += 1
 
     def _line_of(self, job: Job) -> _Checks:
         tenant = None if _is_awaited_by_a_probe(job) else job.tenant
         return self._running[self._catalog.deployment_of(job), tenant]
 
-    def _start(self, job: Job, reply: GeneratedReply, *, urgent: bool) -> asyncio.Task[CheckResult]:
-        check = asyncio.create_task(self._check(job, reply, urgent=urgent))
+    def _start(self, job: Job, outcome: Outcome, *, urgent: bool) -> asyncio.Task[CheckResult]:
+        check = asyncio.create_task(self._check(job, outcome, urgent=urgent))
         line = self._line_of(job)
         line.add(check)
         check.add_done_callback(line.discard)
         return check
 
-    async def _check(self, job: Job, reply: GeneratedReply, *, urgent: bool) -> CheckResult:
+    async def _check(self, job: Job, outcome: Outcome, *, urgent: bool) -> CheckResult:
         deployment = self._catalog.deployment_of(job)
         assert deployment.verifier is not None
+        # Re-scoring sends the prompt to an engine again. An exact replay has memory of its own.
+        model = self._catalog.models[job.model]
         try:
-            result, suspect = await deployment.verifier.check(job, reply, urgent=urgent)
+            with model.until_quarantined(job) if outcome.replicas else nullcontext():
+                result, suspect = await deployment.verifier.check(job, outcome.reply, urgent=urgent)
+        except RequestError:
+            result, suspect = Judgement(CheckResult.UNCHECKED)
         except Exception as error:  # an error is no evidence of a leak
             _log.error("a reply could not be checked: %s", describe_without_content(error))
             result, suspect = Judgement(CheckResult.UNCHECKED)
@@ -125,8 +152,21 @@ class ReplyChecks:
             self._report(Suspicion(target, tenant, request, suspect.shape, checks))
         elif result is CheckResult.MISMATCH:
             summary = "A response differed from its replay."
-            self._report(Finding(Target(deployment, None), "replay", summary, {"request": request}))
+            evidence = {"request": request, "shape": _shape_of(job, outcome)._asdict()}
+            self._report(Finding(Target(deployment, None), "replay", summary, evidence))
         return result
+
+
+def _shape_of(job: Job, outcome: Outcome) -> Shape:
+    generation = job.generation
+    usage = outcome.usage
+    return Shape(
+        prompt_tokens=usage.prompt_tokens // len(generation.prompts),
+        cached_tokens=(usage.cached_tokens or 0) // len(generation.prompts),
+        reply_tokens=usage.completion_tokens // generation.choice_count,
+        choices=generation.n,
+        stream=generation.stream,
+    )
 
 
 def _is_awaited_by_a_probe(job: Job) -> bool:

@@ -5,13 +5,14 @@ A job's domain is derived here and nowhere else, always under the authenticated 
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 from partywall.errors import RequestError
 from partywall.gateway.apis.api_adapter import ModelCard
 from partywall.gateway.apis.fields import Body
 from partywall.gateway.exchange import Exchange
 from partywall.gateway.tenant_cache import Caller
-from partywall.isolation.domain import Domain, derive_domain, passing_domain
+from partywall.isolation.domain import Domain, derive_domain, era_of, passing_domain
 from partywall.lifecycle.deployment import Deployment
 from partywall.lifecycle.served_model import ServedModel
 from partywall.runtimes.job import Generation, Job
@@ -69,4 +70,5 @@ def _domain_for(tenant: Tenant, model: ServedModel, body: Body) -> Domain:
         return passing_domain(tenant.name)
     secret = tenant.cache_secret + str(model.settings.epoch or "").encode()
     user = body.end_user if tenant.cache == "user" else None
-    return derive_domain(tenant.name, secret, body.cache_salt, user)
+    domain = derive_domain(tenant.name, secret, body.cache_salt, user)
+    return replace(domain, era=era_of(tenant.cache_secret))

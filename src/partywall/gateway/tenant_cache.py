@@ -6,12 +6,15 @@ A copy that is not known to be current is never used: it is refreshed, or the re
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from starlette.types import Scope
+
 from partywall.errors import RequestError
+from partywall.gateway.exchange import AUTHENTICATED
 from partywall.runtimes.job import ProbeRoute
 from partywall.store.database import StoreError
 from partywall.store.tenant_store import Snapshot, Tenant, TenantStore, digest_of
@@ -39,13 +42,19 @@ class TenantCache:
         # Its own thread, so that keys are checked however busy the others are.
         self._thread = ThreadPoolExecutor(1)
 
-    async def authenticate(self, key: str | None, account: str | None = None) -> Caller:
-        """Raises RequestError. An account is the tenant that the request says it is for."""
+    @property
+    def tenants(self) -> Mapping[str, Tenant]:
+        """For display: it may be out of date."""
+        return self._snapshot.tenants
+
+    async def authenticate(self, key: str | None, scope: Scope) -> Caller:
+        """Raises RequestError. If the path names an account, that must be the key's tenant."""
         if not key:
             raise _unauthorized("No API key was given. Send it as `Authorization: Bearer pw_...`.")
         digest = digest_of(key)
         caller = self._probes.get(digest) or Caller(await self._tenant_with(digest))
-        if account not in (None, caller.tenant.name):
+        scope[AUTHENTICATED] = True
+        if scope["path_params"].get("account") not in (None, caller.tenant.name):
             # The same words whether or not that account exists.
             message = (
                 f"This key is for the account {caller.tenant.name}, and the path names another."
@@ -65,13 +74,15 @@ class TenantCache:
     async def _tenant_with(self, digest: bytes) -> Tenant:
         # An unknown key may have been made a moment ago.
         known = digest in self._snapshot.tenant_by_digest
-        if not await self.is_current(within=_SECONDS_TRUSTED if known else 0):
-            raise RequestError(
-                "Keys cannot be checked at the moment.", status=503, code="store_unavailable"
-            )
+        await self.require_current(within=_SECONDS_TRUSTED if known else 0)
         if (tenant := self._snapshot.tenant_by_digest.get(digest)) is None:
             raise _unauthorized("This API key is not valid.")
         return tenant
+
+    async def require_current(self, within: float = _SECONDS_TRUSTED) -> None:
+        if not await self.is_current(within):
+            message = "Keys cannot be checked at the moment."
+            raise RequestError(message, status=503, code="store_unavailable")
 
     async def is_current(self, within: float = _SECONDS_TRUSTED) -> bool:
         """Whether the copy was right at most this many seconds ago, after a refresh if need be."""
@@ -94,8 +105,9 @@ class TenantCache:
 
     async def _refresh(self) -> None:
         began = time.monotonic()
+        loop = asyncio.get_running_loop()
         try:
-            snapshot = await asyncio.wrap_future(self._thread.submit(self._read_if_changed))
+            snapshot = await loop.run_in_executor(self._thread, self._read_if_changed)
         except StoreError as error:
             if self._attempted == self._confirmed:
                 _log.error("requests are refused until this is mended: %s", error)

@@ -13,6 +13,7 @@ class Domain:
     tenant: str
     digest: bytes = field(repr=False)
     keeps: bool = True  # False: its pages are wiped as soon as its request ends
+    era: bytes = field(default=b"", repr=False)  # a purge ends it, for all of a tenant's domains
 
     @property
     def owner(self) -> int:
@@ -32,6 +33,10 @@ def derive_domain(tenant: str, secret: bytes, salt: str | None, user: str | None
     digest = hmac.digest(secret, label, "sha256")
     # The top bit keeps a derived owner apart from NO_OWNER and PUBLIC_OWNER.
     return Domain(tenant, bytes([digest[0] | 0x80]) + digest[1:])
+
+
+def era_of(secret: bytes) -> bytes:
+    return hmac.digest(secret, b"era", "sha256")[:16]
 
 
 def passing_domain(tenant: str) -> Domain:

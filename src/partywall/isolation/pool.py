@@ -21,6 +21,7 @@ class PagePool:
         self._lifetime = lifetime
         self.clock = clock
         self._trees: dict[Domain, PrefixTree] = {}
+        self._ended_eras: set[bytes] = set()
 
     def set_reserves(self, pages_by_tenant: Mapping[str, int]) -> None:
         self.accounts.set_reserves(pages_by_tenant)
@@ -37,6 +38,10 @@ class PagePool:
         for page in self.accounts.idle_pages(tenant):
             self._evict(page)
 
+    def end_era(self, era: bytes) -> None:
+        """A request from before a purge may not have begun yet. It must leave nothing either."""
+        self._ended_eras.add(era)
+
     def tenants_by_page(self) -> list[str | None]:
         """For display: it may be called from another thread, and be a moment out of date."""
         tenants = {domain.owner: domain.tenant for domain in list(self._trees)}
@@ -44,6 +49,8 @@ class PagePool:
 
     def open_tree(self, domain: Domain) -> PrefixTree:
         tree = self._trees.setdefault(domain, PrefixTree(domain))
+        if domain.era in self._ended_eras:
+            tree.close()
         tree.users += 1
         return tree
 

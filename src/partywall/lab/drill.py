@@ -1,6 +1,7 @@
 """Plays a whole incident on a throwaway server, from the leak to the restoration."""
 
 import asyncio
+import json
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -8,12 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
+from partywall.json_stream import json_pieces
 from partywall.json_values import Json
 from partywall.lab.fault import Fault
 from partywall.lab.lab_server import Lab, open_lab
 from partywall.lab.scenarios import BYSTANDER, SCENARIOS, VICTIM, Callers
 from partywall.lifecycle.deployment import Target
-from partywall.watch.prober import PARTITION
+from partywall.watch.own_probes import PARTITION
 from partywall.watch.sentinel import QUICK_PROBES, Lane
 
 Result = TypeVar("Result")
@@ -81,13 +83,13 @@ def drill(fault: Fault, model: str, say: Say) -> DrillResult:
         say(f"  Quarantine. {seconds} seconds after the leak, as incident {incident.id}.")
         result.report_is_complete = _report(lab, incident.id, callers, say)
 
-        if lab.model.availability == "serving":
+        if not incident.is_in_the_gateway and lab.model.availability == "serving":
             callers.send(BYSTANDER, "Hello")
             say(f"  Switch.     Requests now go to the sound {lab.model.role} runtime.")
         else:
-            say("  Switch.     The fault is in the gateway, so no runtime is sound.")
+            say(f"  Switch.     There is no sound runtime to serve. {incident.containment}")
         fault.mend()
-        problem = lab.server.admin.restore_model(model)
+        problem = lab.server.admin.restore_model(model)["cause"]
         result.restored = problem is None
         say(f"  Restore.    The fault is mended; {problem or 'probes pass, and it serves again'}.")
     return result
@@ -99,12 +101,15 @@ def _send_the_sentinel(lab: Lab) -> None:
     lab.server.sentinel.start([Lane((PARTITION, *QUICK_PROBES), True, SENTINEL_SHARE)], only=target)
 
 
-def _report(lab: Lab, incident_id: str, callers: Callers, say: Say) -> bool:
-    def finished() -> Json:
-        report = lab.server.admin.incident_report(incident_id)
-        return report if report["others"]["finished"] else {}
+def report_of(lab: Lab, incident_id: str) -> Json:
+    with lab.server.admin.incident_report(incident_id) as report:
+        whole: Json = json.loads("".join(json_pieces(report)))
+    return whole
 
-    report = wait_for(finished, _SECONDS_TO_PROBE) or lab.server.admin.incident_report(incident_id)
+
+def _report(lab: Lab, incident_id: str, callers: Callers, say: Say) -> bool:
+    wait_for(lambda: report_of(lab, incident_id)["others"]["finished"], _SECONDS_TO_PROBE)
+    report = report_of(lab, incident_id)
     results = report["others"]["results"]
     leaks = sum(one["verdict"] == "leak" for one in results)
     say(

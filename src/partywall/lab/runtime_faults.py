@@ -2,7 +2,7 @@
 
 import difflib
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import replace
 
@@ -42,6 +42,13 @@ class RuntimeFault(Fault):
     @property
     def health(self) -> Health:
         return self.sound.health
+
+    @property
+    def builds(self) -> Sequence[str]:
+        return self.sound.builds
+
+    def hold_back(self, replicas: Collection[str]) -> None:
+        self.sound.hold_back(replicas)
 
     def status(self) -> RuntimeStatus:
         return self.sound.status()

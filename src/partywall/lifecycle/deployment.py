@@ -7,7 +7,7 @@ from partywall.config import ReplaySetting
 from partywall.isolation.pool import PagePool
 from partywall.json_values import Json
 from partywall.runtimes.events import Shape
-from partywall.runtimes.protocol import Runtime
+from partywall.runtimes.protocol import ReplicaStatus, Runtime
 from partywall.verification.verifier import Verifier
 
 
@@ -20,11 +20,9 @@ class Deployment:
     replay: ReplaySetting = 0  # which replies the verifier is given
     pool: PagePool | None = None  # for the console and the metrics to look at
 
-    def serving_targets(self) -> list["Target"]:
-        status = self.runtime.status()
-        if not status.replicas:
-            return [Target(self, None)] if status.state == "serving" else []
-        return [Target(self, one.url) for one in status.replicas if one.state == "serving"]
+    def targets(self) -> list["Target"]:
+        urls = [replica.url for replica in self.runtime.status().replicas]
+        return [Target(self, url) for url in urls] or [Target(self, None)]
 
 
 class Target(NamedTuple):
@@ -32,6 +30,27 @@ class Target(NamedTuple):
 
     deployment: Deployment
     replica: str | None  # None: the embedded engine
+
+    @property
+    def is_serving(self) -> bool:
+        """As far as its health goes."""
+        replica = self._status()
+        return (replica.state if replica else self.deployment.runtime.health) == "serving"
+
+    @property
+    def takes_probes(self) -> bool:
+        replica = self._status()
+        return self.is_serving or (replica is not None and replica.on_trial)
+
+    @property
+    def reuses_its_cache(self) -> bool:
+        """Beside another gateway, llama.cpp's cache is rightly never hit."""
+        replica = self._status()
+        return replica is None or replica.reuses
+
+    def _status(self) -> ReplicaStatus | None:
+        replicas = self.deployment.runtime.status().replicas
+        return next((one for one in replicas if one.url == self.replica), None)
 
 
 class Suspicion(NamedTuple):

@@ -5,7 +5,8 @@ transitions.py, and returns the effects for watch/containment.py to carry out. E
 asks it who may serve.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from typing import Literal
 
@@ -13,6 +14,8 @@ from partywall.errors import RequestError
 from partywall.json_values import Json
 from partywall.lifecycle.deployment import Deployment, Finding
 from partywall.lifecycle.transitions import Effect, State, Trigger, transition
+from partywall.lifecycle.under_way import WorkUnderWay
+from partywall.runtimes.job import Job
 from partywall.runtimes.protocol import Health
 from partywall.store.model_store import ModelSettings
 
@@ -26,11 +29,13 @@ class ServedModel:
         self.name = name
         self.deployments = {deployment.role: deployment for deployment in deployments}
         self._states = dict.fromkeys(self.deployments, State.ACTIVE)
+        self._under_way = {role: WorkUnderWay() for role in self.deployments}
         self._settings: ModelSettings | None = None
         self._findings: dict[str, Finding] = {}  # by role, the one that last changed its state
         self._retest: str | None = None  # names the latest that was asked of this gateway
         self._retesting: set[str] = set()  # the roles whose probes are still running
         self._retest_problem: str | None = None
+        self._untested: list[str] = []  # the replicas that it could not reach
 
     # What changes the state.
 
@@ -56,18 +61,29 @@ class ServedModel:
         if settings.retest not in (None, before.retest):
             self._retest = settings.retest
             self._retest_problem = None
+            self._untested = []
             for role in self.deployments:
                 effects += self._move(role, Trigger.RETEST_ASKED)
             self._retesting = {one.role for one, effect in effects if effect is Effect.START_RETEST}
         return effects
 
-    def on_retest_ended(self, role: str, problem: str | None) -> None:
+    def on_saved(self, finding: Finding) -> Effects:
+        """A gateway that was cut off from the store may have missed the whole quarantine."""
+        role = finding.target.deployment.role
+        if self._findings.get(role) is finding:
+            self._move(role, Trigger.SAVED)
+        return self.on_settings(self.settings)
+
+    def on_retest_ended(self, role: str, problem: str | None, untested: Sequence[str] = ()) -> None:
         """This only gives the restore its answer. The deployment stays quarantined."""
         self._retesting.discard(role)
+        self._untested = [*self._untested, *untested]
         self._retest_problem = self._retest_problem or problem
 
     def _move(self, role: str, trigger: Trigger) -> Effects:
         self._states[role], effects = transition(self._states[role], trigger)
+        if self._states[role] is not State.ACTIVE:
+            self._under_way[role].end_all()
         return [(self.deployments[role], effect) for effect in effects]
 
     # What only reads it.
@@ -102,13 +118,23 @@ class ServedModel:
 
     def require_serving(self, role: str) -> None:
         if (availability := self.availability_of(role)) != "serving":
-            message = f"The model {self.name!r} is not serving: it is {availability}."
-            raise RequestError(message, status=503, code="model_unavailable")
+            raise self._unavailable(availability)
 
-    def require_active(self, role: str) -> None:
+    def require_active_for(self, job: Job) -> None:
         """Raises RequestError if it is quarantined. Poor health does not end a job under way."""
-        if self._states[role] is not State.ACTIVE:
-            self.require_serving(role)
+        if self._states[job.role] is not State.ACTIVE and not job.probe:
+            raise self._unavailable()
+
+    def until_quarantined(self, job: Job) -> AbstractContextManager[None]:
+        """A quarantine ends the block at once, with a RequestError. Probes are let be."""
+        self.require_active_for(job)
+        if job.probe:
+            return nullcontext()
+        return self._under_way[job.role].including_this_task(self._unavailable)
+
+    def _unavailable(self, availability: Availability = "quarantined") -> RequestError:
+        message = f"The model {self.name!r} is not serving: it is {availability}."
+        return RequestError(message, status=503, code="model_unavailable")
 
     def describe(self) -> Json:
         """As `model list --json` shows it. A restore reads the retest's result from here."""
@@ -116,11 +142,16 @@ class ServedModel:
             role: asdict(deployment.runtime.status()) | {"state": self.availability_of(role)}
             for role, deployment in self.deployments.items()
         }
-        retest = {"token": self._retest, "problem": self._retest_problem}
+        retest = {
+            "token": self._retest,
+            "problem": self._retest_problem,
+            "untested": self._untested,
+        }
         return {
             "name": self.name,
             **statuses[self.role],
             "role": self.role,
             "roles": statuses,
+            "retest_begun": self._retest,
             "retest": retest if self._retest and not self._retesting else None,
         }

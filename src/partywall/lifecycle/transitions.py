@@ -23,6 +23,7 @@ class Trigger(Enum):
     FINDING = auto()  # from a runtime's own checks, a verifier or the sentinel
     STORE_SAYS_QUARANTINED = auto()
     STORE_SAYS_ACTIVE = auto()
+    SAVED = auto()  # the store has had the incident, and has been read since
     RETEST_ASKED = auto()
 
 
@@ -41,6 +42,7 @@ TRANSITIONS: dict[State, dict[Trigger, tuple[State, list[Effect]]]] = {
     # A store that says "active" has only not heard yet.
     State.TRIPPED: {
         Trigger.STORE_SAYS_QUARANTINED: (State.QUARANTINED, []),
+        Trigger.SAVED: (State.QUARANTINED, []),
     },
     State.QUARANTINED: {
         Trigger.RETEST_ASKED: (State.ON_TRIAL, [Effect.START_RETEST]),

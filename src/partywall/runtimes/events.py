@@ -1,8 +1,8 @@
 """What a runtime says as it runs a job. These immutable events are all that ever comes back.
 
 The order is: SentTo, if the runtime has replicas; PromptCounted; any number of Deltas; and, if the
-job succeeds, perhaps Traced, and then Usage. If a replica fails before the first Delta, the first
-two come again.
+job succeeds, perhaps Traced, and then Usage. No engine sees the prompt before the first of these.
+If a replica fails while nothing has been sent to the caller, it begins again with another SentTo.
 """
 
 from collections.abc import AsyncGenerator, Iterable, Sequence
@@ -60,6 +60,10 @@ class Delta:
     # Only from the embedded engine. The digest is of all the choice's logits so far.
     tokens: list[int] = field(default_factory=list, repr=False)
     digest: bytes = field(default=b"", repr=False)
+
+    @property
+    def logprob_count(self) -> int:
+        return sum(1 + len(token.top) for token in self.logprobs)
 
 
 @dataclass(frozen=True, slots=True)

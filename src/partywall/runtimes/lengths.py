@@ -4,6 +4,9 @@ from collections.abc import Iterable
 
 from partywall.errors import RequestError
 
+# Each is kept and rendered as objects of some 700 bytes.
+MOST_LOGPROBS = 2**18
+
 
 def too_long(context: int, count: str, param: str) -> RequestError:
     return RequestError(
@@ -26,6 +29,16 @@ def completion_budget(prompt_tokens: int, max_tokens: int | None, context: int, 
         count = f"the prompt has {prompt_tokens} and the completion may take {max_tokens} more"
         raise too_long(context, count, param)
     return max_tokens
+
+
+def check_logprob_count(count: int) -> None:
+    if count > MOST_LOGPROBS:
+        raise RequestError(
+            f"A response may have {MOST_LOGPROBS:,} logprobs, counting each token's candidates in "
+            "every choice. Ask for fewer tokens, candidates or choices.",
+            param="logprobs",
+            code="too_many_logprobs",
+        )
 
 
 def check_token_ids(tokens: Iterable[int], vocabulary: int, param: str) -> None:

@@ -3,7 +3,8 @@
 A runtime knows whether it is able to serve. It knows nothing of quarantine, quotas or the ledger.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import hashlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -35,10 +36,11 @@ class ReplicaStatus:
     cause: str | None
     warnings: list[str]
     reuses: bool  # its cache
-    started: float  # 0: not known
+    started: float  # or else when it was admitted; 0 until then
     protection: Protection = "partitioned"
     guard: str | None = None  # its version
     noise: float | None = None  # None: it cannot re-score
+    on_trial: bool = False  # it is up, but has yet to pass a retest that it missed
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,12 @@ class RuntimeStatus:
     cause: str | None = None
     replicas: Sequence[ReplicaStatus] = ()
     protection: Protection = "partitioned"  # that of its weakest serving replica
+    builds: Sequence[str] = ()
+
+
+def build_name(*facts: object) -> str:
+    """Only facts that outlast a restart may go in, or an exposure report would stop at one."""
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
 class CachePolicy(Protocol):
@@ -75,7 +83,14 @@ class Runtime(Protocol):
     def health(self) -> Health:
         """The state in `status`, but cheap enough to ask for every request."""
 
+    @property
+    def builds(self) -> Sequence[str]:
+        """A name for each engine, version and model that it runs. A restart does not change it."""
+
     def status(self) -> RuntimeStatus: ...
+
+    def hold_back(self, replicas: Collection[str]) -> None:
+        """Until the next call, these get only probes."""
 
     def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None: ...
 

@@ -4,7 +4,7 @@ A rate is a bucket that holds one minute's worth and drains evenly. Requests tha
 by gateway, so those of a gateway that dies stop counting when it does.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
@@ -12,17 +12,25 @@ from typing import Literal, NamedTuple
 import sqlalchemy as sa
 
 from partywall.store import schema
+from partywall.store.batches import BatchWriter
 from partywall.store.database import Database
 from partywall.store.fleet import is_live
 from partywall.store.tenant_store import Tenant
 
 _allowances = schema.allowances
 _running = schema.running
+_tenants = schema.tenants
 
 
 class Shortfall(NamedTuple):
     quota: Literal["requests_per_minute", "tokens_per_minute", "concurrency"]
     seconds: float  # until there is room; 0 if that cannot be known
+
+
+class Correction(NamedTuple):
+    tenant: Tenant
+    running: int  # on this gateway, now
+    more_tokens: int  # than were reserved
 
 
 @dataclass
@@ -36,9 +44,12 @@ class Allowances:
     def __init__(self, database: Database) -> None:
         self._database = database
 
+    def new_writer(self) -> BatchWriter:
+        return BatchWriter(self._database)
+
     def take(self, tenant: Tenant, gateway: str, running: int, tokens: int) -> Shortfall | None:
         """Counts one more request beside the `running` of this gateway, or else says why not."""
-        with self._changing(tenant) as (connection, used):
+        with self._database.writing() as connection, self._changing(connection, tenant) as used:
             shortfalls = [
                 Shortfall(quota, excess * 60 / limit)
                 for quota, limit, excess in _excesses(tenant, used, tokens)
@@ -54,10 +65,16 @@ class Allowances:
             _set_running(connection, tenant, gateway, running + 1)
         return None
 
-    def settle(self, tenant: Tenant, gateway: str, running: int, more_tokens: int) -> None:
-        with self._changing(tenant) as (connection, used):
-            used.tokens = max(0, used.tokens + more_tokens)
-            _set_running(connection, tenant, gateway, running)
+    def correct(
+        self, gateway: str, corrections: Iterable[Correction], writer: BatchWriter, number: int
+    ) -> None:
+        """After an error, try the same batch again."""
+        with self._database.writing() as connection:
+            is_new = writer.is_new(connection, number)
+            for tenant, running, more_tokens in corrections:
+                with self._changing(connection, tenant) as used:
+                    used.tokens = max(0, used.tokens + more_tokens * is_new)
+                    _set_running(connection, tenant, gateway, running)
 
     def forget(self, gateway: str) -> None:
         """What an earlier run under this name left."""
@@ -65,20 +82,17 @@ class Allowances:
             connection.execute(sa.delete(_running).where(_running.c.gateway == gateway))
 
     @contextmanager
-    def _changing(self, tenant: Tenant) -> Iterator[tuple[sa.Connection, _Used]]:
-        with self._database.writing() as connection:
-            now = self._database.now(connection)
-            own = _allowances.c.tenant == tenant.name
-            row = connection.execute(
-                sa.delete(_allowances).where(own).returning(_allowances)
-            ).first()
-            used = _Used(0, 0, now)
-            if row is not None:
-                minutes = max(0, now - row.time) / 60
-                used.requests = _drained(row.requests, tenant.requests_per_minute, minutes)
-                used.tokens = _drained(row.tokens, tenant.tokens_per_minute, minutes)
-            yield connection, used
-            _insert_unless_removed(connection, _allowances, tenant, asdict(used))
+    def _changing(self, connection: sa.Connection, tenant: Tenant) -> Iterator[_Used]:
+        now = self._database.now(connection)
+        own = _allowances.c.tenant == _name_of(tenant)
+        row = connection.execute(sa.delete(_allowances).where(own).returning(_allowances)).first()
+        used = _Used(0, 0, now)
+        if row is not None:
+            minutes = max(0, now - row.time) / 60
+            used.requests = _drained(row.requests, tenant.requests_per_minute, minutes)
+            used.tokens = _drained(row.tokens, tenant.tokens_per_minute, minutes)
+        yield used
+        _insert_unless_removed(connection, _allowances, tenant, asdict(used))
 
 
 def _drained(used: float, limit: int | None, minutes: float) -> float:
@@ -104,7 +118,7 @@ def _elsewhere(connection: sa.Connection, tenant: Tenant, gateway: str, now: flo
 
 
 def _set_running(connection: sa.Connection, tenant: Tenant, gateway: str, requests: int) -> None:
-    own = (_running.c.tenant == tenant.name) & (_running.c.gateway == gateway)
+    own = (_running.c.tenant == _name_of(tenant)) & (_running.c.gateway == gateway)
     connection.execute(sa.delete(_running).where(own))
     if requests:
         _insert_unless_removed(
@@ -112,10 +126,18 @@ def _set_running(connection: sa.Connection, tenant: Tenant, gateway: str, reques
         )
 
 
+def _is(tenant: Tenant) -> sa.ColumnElement[bool]:
+    return (_tenants.c.name == tenant.name) & (_tenants.c.id == tenant.id)
+
+
+def _name_of(tenant: Tenant) -> sa.ScalarSelect[str]:
+    """Null once it has been removed, even if another has taken its name."""
+    return sa.select(_tenants.c.name).where(_is(tenant)).scalar_subquery()
+
+
 def _insert_unless_removed(
     connection: sa.Connection, table: sa.Table, tenant: Tenant, values: dict[str, object]
 ) -> None:
     """A tenant may be removed while its requests run."""
-    name = schema.tenants.c.name
-    row = sa.select(name, *map(sa.literal, values.values())).where(name == tenant.name)
+    row = sa.select(_tenants.c.name, *map(sa.literal, values.values())).where(_is(tenant))
     connection.execute(table.insert().from_select(["tenant", *values], row))

@@ -18,6 +18,8 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from partywall.errors import SetupError, first_line
 from partywall.store import schema
 
+ROWS_PER_READ = 2000
+
 _SECONDS_TO_WAIT_FOR_A_LOCK = 10
 _WRITERS_LOCK = 0x7061727479
 # In KB. Each connection would otherwise fill 2 MB with ledger entries that it never reads again.
@@ -39,15 +41,19 @@ class StoreError(SetupError):
 
 
 class Database:
-    def __init__(self, folder: Path, url: str | None = None) -> None:
+    def __init__(self, folder: Path, url: str | None = None, *, create: bool = True) -> None:
         """PostgreSQL at `url`, or else SQLite in the folder."""
-        self._engine = _postgresql(url) if url else _sqlite(folder)
+        self._engine = _postgresql(url) if url else _sqlite(folder, create)
         where = self._engine.url
         self._name = f"{where.database} at {where.host or 'localhost'}" if url else where.database
         self._begin_reading, self._begin_writing = _BEGIN[self._engine.name]
-        self._migrate()
+        self._inode = None if url else _inode_of(str(self._name))
+        self._impatient: sqlite3.Connection | None = None
+        self._migrate(create)
 
     def close(self) -> None:
+        if self._impatient:
+            self._impatient.close()
         self._engine.dispose()
 
     @contextmanager
@@ -73,26 +79,39 @@ class Database:
                 os.fsync(log.fileno())
 
     def impatient_sqlite(self) -> sqlite3.Connection | None:
-        """A bare connection that never waits for a lock. None for PostgreSQL."""
+        """A bare connection, for one thread, that never waits for a lock. None for PostgreSQL."""
         if self._engine.name != "sqlite":
             return None
-        connection = sqlite3.connect(str(self._name), timeout=0, isolation_level=None)
-        for pragma in ("synchronous = NORMAL", _SMALL_CACHE):
-            connection.execute(f"PRAGMA {pragma}")
-        return connection
+        self._require_the_same_file()
+        if self._impatient is None:
+            connection = sqlite3.connect(
+                str(self._name), timeout=0, isolation_level=None, check_same_thread=False
+            )
+            for pragma in ("synchronous = NORMAL", _SMALL_CACHE):
+                connection.execute(f"PRAGMA {pragma}")
+            self._impatient = connection
+        return self._impatient
 
     def upsert(self, table: sa.Table) -> Any:
         """An insert that takes `on_conflict_do_update`, which each dialect has for itself."""
         return import_module(f"sqlalchemy.dialects.{self._engine.name}").insert(table)
 
     def now(self, connection: sa.Connection) -> float:
-        """By one clock, whichever machine asks."""
+        """For durations, by one clock whichever gateway asks. It may start again, or step."""
+        # All who share a SQLite file are on one machine, and so share its monotonic clock.
         if self._engine.name == "sqlite":
-            return time.time()
+            return time.monotonic()
         return float(connection.scalar(sa.text("SELECT extract(epoch FROM clock_timestamp())")))
+
+    def _require_the_same_file(self) -> None:
+        """SQLite would go on writing to a deleted file, where nobody could ever read it."""
+        if self._inode is not None and _inode_of(str(self._name)) != self._inode:
+            cure = "put it back from a backup, and restart"
+            raise StoreError(f"the database {self._name} has been deleted or replaced; {cure}")
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[sa.Connection]:
+        self._require_the_same_file()
         try:
             with self._engine.begin() as connection:
                 connection.exec_driver_sql(begin)
@@ -101,10 +120,13 @@ class Database:
             reason = first_line(getattr(error, "orig", None) or error)
             raise StoreError(f"cannot use the database {self._name}: {reason}") from error
 
-    def _migrate(self) -> None:
+    def _migrate(self, create: bool) -> None:
         with self.reading() as connection:
-            if _version(connection) == schema.VERSION:
-                return
+            version = _version(connection)
+        if version == schema.VERSION:
+            return
+        if not (version or create):
+            raise _no_store(str(self._name))
         # Imported late: it takes longer than most commands do.
         from alembic import command
         from alembic.config import Config
@@ -117,9 +139,23 @@ class Database:
             command.upgrade(config, schema.VERSION)
 
 
-def _sqlite(folder: Path) -> sa.Engine:
+def _no_store(place: str) -> SetupError:
+    makers = "`partywall serve` or `partywall tenant add` makes one"
+    return SetupError(f"there is no store in {place}; check --data and --config, or else {makers}")
+
+
+def _inode_of(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino  # noqa: PTH116 - every request pays for this
+    except OSError:
+        return None
+
+
+def _sqlite(folder: Path, create: bool) -> sa.Engine:
     path = folder / "partywall.db"
     try:
+        if not (create or path.exists() or folder.is_file()):
+            raise _no_store(str(folder))
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # It holds the secrets from which domains are derived.
         if not path.exists():

@@ -13,12 +13,14 @@ from partywall.store.database import Database
 
 SECONDS_BETWEEN_REPORTS = 4
 _SECONDS_UNTIL_GONE = 3 * SECONDS_BETWEEN_REPORTS
+_LONGEST_LEASE = 60
 _gateways = schema.gateways
 _leases = schema.claims
 
 
 def is_live(now: float) -> sa.ColumnElement[bool]:
-    return _gateways.c.seen >= now - _SECONDS_UNTIL_GONE
+    """A report from the future is from before the clock started again."""
+    return _gateways.c.seen.between(now - _SECONDS_UNTIL_GONE, now + _SECONDS_UNTIL_GONE)
 
 
 class Fleet:
@@ -49,7 +51,8 @@ class Fleet:
     def renew(self, replica: str, holder: str, seconds: int) -> int:
         with self._database.writing() as connection:
             now = self._database.now(connection)
-            stale = (_leases.c.holder == holder) | (_leases.c.expires < now)
+            current = _leases.c.expires.between(now, now + _LONGEST_LEASE)
+            stale = (_leases.c.holder == holder) | ~current
             connection.execute(sa.delete(_leases).where(stale))
             connection.execute(
                 _leases.insert().values(replica=replica, holder=holder, expires=now + seconds)

@@ -8,7 +8,8 @@ import hashlib
 import json
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,13 +18,15 @@ from typing import Any
 import sqlalchemy as sa
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from partywall.errors import SetupError
 from partywall.store import schema
-from partywall.store.database import Database
+from partywall.store.database import ROWS_PER_READ, Database
 from partywall.store.key_files import secret_in
 
 FIRST_HASH = "0" * 64
-_ROWS_PER_READ = 5000
+KEY_FILE = "ledger.key"
+
+_ROWS_PER_PRUNE = 2000
+_NO_END = 2**62
 _ledger = schema.ledger
 _HEAD = sa.select(_ledger.c.number, _ledger.c.hash).order_by(_ledger.c.number.desc()).limit(1)
 _INSERT = _ledger.insert()
@@ -55,9 +58,13 @@ class Ledger:
 
     @cached_property
     def _key(self) -> Ed25519PrivateKey:
-        return Ed25519PrivateKey.from_private_bytes(
-            bytes.fromhex(secret_in(self._folder, "ledger.key"))
-        )
+        secret = secret_in(self._folder, KEY_FILE)
+        return Ed25519PrivateKey.from_private_bytes(bytes.fromhex(secret))
+
+    @property
+    def has_a_key(self) -> bool:
+        """Any use of the key makes one."""
+        return (self._folder / KEY_FILE).exists()
 
     @cached_property
     def public_key(self) -> str:
@@ -69,25 +76,14 @@ class Ledger:
 
     def append_within(self, connection: sa.Connection, entries: Sequence[Entry]) -> None:
         """So that a change and its record happen together, or not at all."""
-        last, link = connection.execute(_HEAD).first() or (0, FIRST_HASH)
-        connection.execute(_INSERT, self._rows_after(last, link, entries))
+        if entries:
+            last, link = connection.execute(_HEAD).first() or (0, FIRST_HASH)
+            connection.execute(_INSERT, self._rows_after(last, link, entries))
 
-    def append_at_once(self, entries: Sequence[Entry]) -> bool:
-        """Spares each request a thread and an ORM. If it returns False, use `append`."""
-        try:
-            if (connection := self._impatient) is None:
-                return False
-            with connection:
-                connection.execute("BEGIN IMMEDIATE")
-                last, link = connection.execute(_BARE_HEAD).fetchone() or (0, FIRST_HASH)
-                connection.executemany(_BARE_INSERT, self._rows_after(last, link, entries))
-        except (sqlite3.Error, SetupError):
-            return False
-        return True
-
-    @cached_property
-    def _impatient(self) -> sqlite3.Connection | None:
-        return self._database.impatient_sqlite()
+    def append_bare(self, connection: sqlite3.Connection, entries: Sequence[Entry]) -> None:
+        if entries:
+            last, link = connection.execute(_BARE_HEAD).fetchone() or (0, FIRST_HASH)
+            connection.executemany(_BARE_INSERT, self._rows_after(last, link, entries))
 
     def _rows_after(self, last: int, link: str, entries: Sequence[Entry]) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = []
@@ -105,27 +101,41 @@ class Ledger:
             number, link = connection.execute(_HEAD).first() or (0, FIRST_HASH)
         return number, link
 
-    def rows(self, since: float = 0) -> Iterator[sa.Row[Any]]:
-        """As stored, in order, and all from one moment."""
-        query = sa.select(_ledger).order_by(_ledger.c.number)
-        if since:
-            query = query.where(_ledger.c.time_ms >= int(since * 1000))
+    @contextmanager
+    def at_one_moment(self) -> Iterator[Callable[..., Iterator[sa.Row[Any]]]]:
+        """For several readings that no append or prune comes between."""
+
+        def rows(kinds: Sequence[str] = ()) -> Iterator[sa.Row[Any]]:
+            query = sa.select(_ledger).order_by(_ledger.c.number)
+            query = query.where(_ledger.c.kind.in_(kinds)) if kinds else query
+            return iter(connection.execute(query.execution_options(yield_per=ROWS_PER_READ)))
+
         with self._database.reading() as connection:
-            yield from connection.execute(query.execution_options(yield_per=_ROWS_PER_READ))
+            yield rows
 
-    def entries(self, since: float = 0) -> Iterator[Entry]:
-        return (Entry(r.kind, json.loads(r.details), r.time_ms / 1000) for r in self.rows(since))
+    def rows(self) -> Iterator[sa.Row[Any]]:
+        """As stored, in order, and all from one moment."""
+        with self.at_one_moment() as rows:
+            yield from rows()
 
-    def prune(self, before: float) -> None:
-        """Drops whole batches from the start, and signs where the chain now begins."""
+    def entries(self) -> Iterator[Entry]:
+        return (Entry(r.kind, json.loads(r.details), r.time_ms / 1000) for r in self.rows())
+
+    def prune_some(self, before: float) -> bool:
+        """Drops a few batches from the start, and signs where the chain now begins.
+
+        Returns whether it did. Requests wait for each call, so a large prune is many.
+        """
+        number = _ledger.c.number
+        checkpoints = _ledger.c.signature.is_not(None)
         with self._database.writing() as connection:
-            kept = sa.select(sa.func.min(_ledger.c.number)).where(
-                _ledger.c.time_ms >= before * 1000
-            )
-            old = _ledger.c.number < (connection.scalar(kept) or 2**62)
-            end = connection.execute(_HEAD.where(old, _ledger.c.signature.is_not(None))).first()
-            if end is not None:
-                self.append_within(
-                    connection, [Entry("pruned", {"through": end[0], "hash": end[1]})]
-                )
-                connection.execute(sa.delete(_ledger).where(_ledger.c.number <= end[0]))
+            first = connection.scalar(sa.select(sa.func.min(number))) or 0
+            far = sa.select(number).where(checkpoints, number >= first + _ROWS_PER_PRUNE)
+            within = number <= (connection.scalar(far.order_by(number).limit(1)) or _NO_END)
+            kept = sa.select(sa.func.min(number)).where(within, _ledger.c.time_ms >= before * 1000)
+            old = number < (connection.scalar(kept) or _NO_END)
+            if (end := connection.execute(_HEAD.where(within, old, checkpoints)).first()) is None:
+                return False
+            self.append_within(connection, [Entry("pruned", {"through": end[0], "hash": end[1]})])
+            connection.execute(sa.delete(_ledger).where(number <= end[0]))
+        return True

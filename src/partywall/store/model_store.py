@@ -5,8 +5,8 @@ Each change is one transaction with its ledger entry. A quarantine also raises t
 
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -16,6 +16,11 @@ from partywall.errors import SetupError
 from partywall.store import schema
 from partywall.store.database import Database
 from partywall.store.ledger import Entry, Ledger
+
+# The probes whose leaks are by way of the gateway, whatever the model.
+GATEWAY_PROBES = ("duplicate-ids", "errors", "status-routes", "stored")
+# The detector of an incident that was opened by hand.
+OPERATOR = "operator"
 
 _models = schema.models
 _incidents = schema.incidents
@@ -29,6 +34,8 @@ class ModelSettings:
     quarantined: dict[str, str | None] = field(default_factory=dict)
     epoch: int = 0  # it is part of every domain, so raising it rotates all salts
     retest: str | None = None  # names the latest request to probe the quarantined roles
+    # Replicas that were down during a restore, each with the incidents that it must be tested for.
+    untested: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,29 @@ class Incident:
     opened: float
     closed: float | None
     details: dict[str, Any]
+
+    @classmethod
+    def new(cls, model: str, details: dict[str, Any]) -> "Incident":
+        day = time.strftime("%Y%m%d", time.gmtime())
+        return cls(f"{day}-{secrets.token_hex(3)}", model, time.time(), None, details)
+
+    @property
+    def is_in_the_gateway(self) -> bool:
+        return self.details["detector"] in GATEWAY_PROBES
+
+    @property
+    def containment(self) -> str:
+        """What was stopped when it opened, and what went on serving."""
+        if self.is_in_the_gateway:
+            return f"Every gateway refuses all requests until {self.model} is restored."
+        stopped = f"The {self.details['role']} runtime of {self.model} ({self.details['runtime']})"
+        if other := self.details.get("serving_instead"):
+            return f"{stopped} is quarantined; its {other['role']} ({other['runtime']}) serves."
+        return f"{stopped} is quarantined."
+
+
+class _AlreadyOpenedError(Exception):
+    pass
 
 
 class ModelStore:
@@ -54,28 +84,41 @@ class ModelStore:
             settings.quarantined.setdefault(role, None)
             settings.epoch += 1
 
-    def open_incident(self, model: str, opened: float, details: dict[str, Any]) -> Incident:
-        name = f"{time.strftime('%Y%m%d', time.gmtime(opened))}-{secrets.token_hex(3)}"
-        incident = Incident(name, model, opened, None, details)
-        with self._changing(model, "incident", incident=name, **details) as (settings, connection):
+    def open_incident(self, incident: Incident) -> None:
+        """After an error it can be tried again, and still opens only once."""
+        facts = {"incident": incident.id, **incident.details}
+        with (
+            suppress(_AlreadyOpenedError),
+            self._changing(incident.model, "incident", **facts) as (settings, connection),
+        ):
+            if _select_incidents(connection, _incidents.c.id == incident.id):
+                raise _AlreadyOpenedError
             connection.execute(_incidents.insert().values(**asdict(incident)))
-            settings.quarantined[details["role"]] = name
+            settings.quarantined[incident.details["role"]] = incident.id
             settings.epoch += 1
-        return incident
 
     def ask_for_retest(self, model: str) -> str:
         with self._changing(model, "admin", action="model restore") as (settings, _):
             settings.retest = secrets.token_hex(8)
         return settings.retest
 
-    def restore(self, model: str, tested: ModelSettings) -> None:
-        with self._changing(model, "restored") as (settings, connection):
+    def restore(self, model: str, tested: ModelSettings, untested: Sequence[str]) -> None:
+        """The `untested` replicas get no tenant's request until `clear_replica`."""
+        with self._changing(model, "restored", untested=untested) as (settings, connection):
             if settings.epoch != tested.epoch:
                 raise SetupError(f"{model} was quarantined again while it was being probed")
             settings.quarantined = {}
             settings.retest = None
             still_open = (_incidents.c.model == model) & _incidents.c.closed.is_(None)
+            closed = [incident.id for incident in _select_incidents(connection, still_open)]
+            for replica in untested:
+                settings.untested[replica] = [*settings.untested.get(replica, []), *closed]
             connection.execute(sa.update(_incidents).where(still_open).values(closed=time.time()))
+
+    def clear_replica(self, model: str, replica: str, tested: ModelSettings) -> None:
+        with self._changing(model, "replica_restored", replica=replica) as (settings, _):
+            if settings.epoch == tested.epoch:
+                settings.untested.pop(replica, None)
 
     def settings(self, model: str) -> ModelSettings:
         with self._database.reading() as connection:
@@ -83,12 +126,12 @@ class ModelStore:
 
     def incidents(self) -> list[Incident]:
         with self._database.reading() as connection:
-            rows = connection.execute(sa.select(_incidents).order_by(_incidents.c.opened))
-            return [Incident(**row._mapping) for row in rows]
+            return _select_incidents(connection, sa.true())
 
     def incident(self, name: str) -> Incident:
-        for incident in self.incidents():
-            if incident.id == name:
+        with self._database.reading() as connection:
+            named = _incidents.c.id == name if name.isprintable() else sa.false()
+            for incident in _select_incidents(connection, named):
                 return incident
         raise SetupError(f"there is no incident {name!r}; `partywall incident list` shows them")
 
@@ -102,6 +145,15 @@ class ModelStore:
             connection.execute(sa.delete(_models).where(_models.c.name == model))
             connection.execute(_models.insert().values(**asdict(settings)))
             self._ledger.append_within(connection, [Entry(record, {"model": model, **details})])
+
+
+def open_incidents_in(connection: sa.Connection) -> list[Incident]:
+    return _select_incidents(connection, _incidents.c.closed.is_(None))
+
+
+def _select_incidents(connection: sa.Connection, match: sa.ColumnElement[bool]) -> list[Incident]:
+    rows = connection.execute(sa.select(_incidents).where(match).order_by(_incidents.c.opened))
+    return [Incident(**row._mapping) for row in rows]
 
 
 def _settings(connection: sa.Connection, model: str) -> ModelSettings:

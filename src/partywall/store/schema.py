@@ -1,4 +1,7 @@
-"""The tables as the newest migration leaves them. Times are seconds since 1970, UTC."""
+"""The tables as the newest migration leaves them. Times are seconds since 1970, UTC.
+
+Those of allowances, gateways and claims only measure durations, and are by `Database.now`.
+"""
 
 from sqlalchemy import (
     JSON,
@@ -14,7 +17,7 @@ from sqlalchemy import (
     Text,
 )
 
-VERSION = "0004"
+VERSION = "0005"
 
 metadata = MetaData()
 
@@ -32,6 +35,8 @@ tenants = Table(
     Column("requests_per_minute", BigInteger),
     Column("tokens_per_minute", BigInteger),
     Column("concurrency", BigInteger),
+    # A name can be used again, and an id cannot.
+    Column("id", String, nullable=False, server_default=""),
 )
 
 # What a tenant had used of its quotas at `time`. It drains at their rates.
@@ -59,6 +64,15 @@ usage = Table(
         Column(name, BigInteger, nullable=False)
         for name in ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
     ),
+    Column("tenant_id", String, primary_key=True),
+)
+
+# The last batch that each writer has committed.
+batches = Table(
+    "batches",
+    metadata,
+    Column("writer", String, primary_key=True),
+    Column("number", BigInteger, nullable=False),
 )
 
 keys = Table(
@@ -91,6 +105,7 @@ models = Table(
     Column("quarantined", JSON, nullable=False, server_default="{}"),
     Column("epoch", Integer, nullable=False, server_default="0"),
     Column("retest", String),
+    Column("untested", JSON, nullable=False, server_default="{}"),
 )
 
 gateways = Table(

@@ -7,6 +7,7 @@ from pathlib import Path
 from partywall.store.allowances import Allowances
 from partywall.store.database import Database
 from partywall.store.fleet import Fleet
+from partywall.store.journal import Journal
 from partywall.store.ledger import Ledger
 from partywall.store.model_store import ModelStore
 from partywall.store.tenant_store import TenantStore
@@ -22,9 +23,13 @@ class Store:
         self.fleet = Fleet(database)
         self.allowances = Allowances(database)
         self.usage = DailyUsage(database)
+        self._database = database
+
+    def new_journal(self) -> Journal:
+        return Journal(self._database, self.ledger, self.usage)
 
 
 @contextmanager
-def open_store(folder: Path, url: str | None = None) -> Iterator[Store]:
-    with closing(Database(folder, url)) as database:
+def open_store(folder: Path, url: str | None = None, *, create: bool = True) -> Iterator[Store]:
+    with closing(Database(folder, url, create=create)) as database:
         yield Store(database, folder)

@@ -7,7 +7,7 @@ import hashlib
 import re
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -19,7 +19,7 @@ from partywall.isolation.memory import PAGE_TOKENS, pages_for
 from partywall.store import schema
 from partywall.store.database import Database
 from partywall.store.ledger import Entry, Ledger
-from partywall.store.model_store import ModelSettings
+from partywall.store.model_store import Incident, ModelSettings, open_incidents_in
 
 CacheMode = Literal["tenant", "user", "off"]
 
@@ -42,6 +42,7 @@ class Tenant:
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     concurrency: int | None = None
+    id: str = ""  # its records are under this, since a name can be used again
 
     @property
     def has_quota(self) -> bool:
@@ -72,6 +73,7 @@ class Snapshot:
     tenants: Mapping[str, Tenant]
     tenant_by_digest: Mapping[bytes, Tenant] = field(repr=False)
     models: Mapping[str, ModelSettings] = field(default_factory=dict)
+    open_incidents: Sequence[Incident] = ()
 
 
 def digest_of(key: str) -> bytes:
@@ -155,7 +157,8 @@ class TenantStore:
             by_digest = {digest: tenants[name] for digest, name in connection.execute(live)}
             rows = connection.execute(schema.models.select())
             models = {row.name: ModelSettings(**row._mapping) for row in rows}
-        return Snapshot(revision, tenants, by_digest, models)
+            incidents = open_incidents_in(connection)
+        return Snapshot(revision, tenants, by_digest, models, incidents)
 
     def record_pools(self, reservable_pages: Mapping[str, int]) -> None:
         with self._database.writing() as connection:
@@ -208,6 +211,7 @@ def _add_tenant(connection: sa.Connection, name: str, settings: Mapping[str, Any
     _check_reserve(connection, name, settings.get("cache_reserve", 0))
     connection.execute(
         _tenants.insert().values(
+            id=f"ten:{secrets.token_hex(6)}",  # no name has a colon
             name=name,
             created=int(time.time()),
             cache_secret=secrets.token_bytes(32),

@@ -7,7 +7,6 @@ sees a fault in the cache, the scheduler or the sampler, and a reply that was me
 import asyncio
 import logging
 from collections import defaultdict
-from contextlib import nullcontext
 
 from partywall.engine.background import BackgroundWork
 from partywall.engine.structured_output import GrammarError
@@ -18,13 +17,20 @@ from partywall.runtimes.job import Job
 from partywall.verification.recompute import Recomputation
 from partywall.verification.verifier import CheckResult, GeneratedReply, Judgement, Suspect
 
+_SHORT_AT_ONCE = 8
 _log = logging.getLogger(__name__)
 
 
 class ExactReplay:
     def __init__(self, runtime: EmbeddedRuntime) -> None:
         self._runtime = runtime
-        self._tenant_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._tenant_locks: defaultdict[tuple[str, bool], asyncio.Lock] = defaultdict(asyncio.Lock)
+        # Each replay has a cache of its own. These keep each kind to one context in all.
+        self._places = {
+            (urgent, short): asyncio.Semaphore(_SHORT_AT_ONCE if short else 1)
+            for urgent in (False, True)
+            for short in (False, True)
+        }
 
     async def check(self, job: Job, reply: GeneratedReply, *, urgent: bool) -> Judgement:
         return Judgement(await self._replay(job, reply, urgent=urgent))
@@ -35,14 +41,16 @@ class ExactReplay:
 
     async def _replay(self, job: Job, reply: GeneratedReply, *, urgent: bool) -> CheckResult:
         # One at a time for a tenant, so that only one of its grammars waits in memory.
-        async with nullcontext() if urgent else self._tenant_locks[job.tenant]:
+        async with self._tenant_locks[job.tenant, urgent]:
             try:
                 choices = await self._runtime.make_choices(job)
             except RequestError as error:  # it was answered, and should have been refused
-                at_a_limit = error.code == INVALID_SCHEMA
+                at_a_limit = error.code == INVALID_SCHEMA or error.status >= 500
                 return CheckResult.UNCHECKED if at_a_limit else CheckResult.MISMATCH
             again = Recomputation(self._runtime.loaded, job.generation, choices, reply.choices)
-            await self._runtime.run_in_background(job.tenant, _survivable(again), urgent=urgent)
+            short = again.longest * _SHORT_AT_ONCE <= self._runtime.loaded.plan.context
+            async with self._places[urgent, short]:
+                await self._runtime.run_in_background(job.tenant, _survivable(again), urgent=urgent)
         if again.reply is None:
             return CheckResult.UNCHECKED
         return CheckResult.MATCH if _agree(again.reply, reply) else CheckResult.MISMATCH

@@ -12,7 +12,7 @@ from partywall.isolation.domain import derive_domain
 from partywall.isolation.lease import Lease
 from partywall.isolation.memory import PageMemory, pages_for
 from partywall.isolation.pool import PagePool
-from partywall.runtimes.embedded.choice import Choice
+from partywall.runtimes.embedded.choice import Choice, count_prompt_tokens
 from partywall.runtimes.embedded.loading import LoadedModel
 from partywall.runtimes.events import Delta, Usage, join_by_choice
 from partywall.runtimes.job import Generation
@@ -34,12 +34,17 @@ class Recomputation:
         """Given fresh choices, it goes as far as each claimed one does."""
         self.reply: GeneratedReply | None = None  # until `steps` has run to its end
         self._loaded = loaded
-        self._prompt_tokens = sum(one.sequence.prompt_length for one in choices[:: generation.n])
+        self._prompt_tokens = count_prompt_tokens(generation, choices)
         self._inputs = {
             choice: self._tokens_to_feed(choice, claimed[index])
             for index, choice in enumerate(choices)
             if index in claimed
         }
+
+    @property
+    def longest(self) -> int:
+        """The tokens that its memory must hold."""
+        return max(map(len, self._inputs.values()), default=0)
 
     def steps(self) -> Iterator[None]:
         """Pauses after each chunk.
@@ -47,14 +52,18 @@ class Recomputation:
         Raises GrammarError if a grammar reaches a limit. Unlike the arithmetic, those limits are
         not known to fall in the same place each time, so that says nothing of the claim.
         """
-        pages = pages_for(max(map(len, self._inputs.values()), default=0)) + 1
+        pages = pages_for(self.longest) + 1
         # Choices of one request may share their prompt's pages.
         pool = PagePool(PageMemory(pages, self._loaded.runner.spec.f16_per_page), 1, lambda: 0)
         deltas: list[Delta] = []
         for choice, tokens in self._inputs.items():
             deltas += yield from self._run_choice(pool, choice, tokens)
         pool.purge(_ALONE.tenant)
-        usage = Usage(self._prompt_tokens, sum(delta.token_count for delta in deltas))
+        usage = Usage(
+            prompt_tokens=self._prompt_tokens,
+            completion_tokens=sum(delta.token_count for delta in deltas),
+            reasoning_tokens=sum(delta.token_count for delta in deltas if delta.reasoning),
+        )
         self.reply = GeneratedReply(join_by_choice(deltas), usage)
 
     def _run_choice(

@@ -6,71 +6,103 @@ ServedModel, and does what that returns.
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from typing import assert_never
 
 from partywall.audit.results import ProbeResult
 from partywall.errors import SetupError
-from partywall.gateway.recorder import Recorder
+from partywall.gateway.gate import Gate
+from partywall.gateway.pipeline import RequestPipeline
 from partywall.json_values import Json
 from partywall.lifecycle.deployment import Deployment, Finding, Target
-from partywall.lifecycle.served_model import Effects, ServedModel
+from partywall.lifecycle.served_model import Effects
 from partywall.lifecycle.transitions import Effect, State
-from partywall.runtimes.events import Shape
-from partywall.store.model_store import ModelSettings, ModelStore
+from partywall.store.model_store import GATEWAY_PROBES, Incident, ModelSettings, ModelStore
+from partywall.store.tenant_store import Snapshot
 from partywall.supervisor import Supervisor
-from partywall.verification.verifier import CheckResult
 from partywall.watch.alerts import Alerts
-from partywall.watch.prober import PARTITION, Prober
-from partywall.watch.sentinel import GATEWAY_PROBES, serving_targets
+from partywall.watch.prober import Prober
+from partywall.watch.retest import Retester
 from partywall.watch.suspicions import Suspicions
 
-# With every reply verified, these reach each way in which a request can begin and end.
-_ENGINE_PROBES = ("residue", "crosstalk", "length")
+_SECONDS_BETWEEN_TRIALS = 120
 
 
 class Containment:
     def __init__(
         self,
-        models: Mapping[str, ServedModel],
+        pipeline: RequestPipeline,
         store: ModelStore,
-        recorder: Recorder,
+        gate: Gate,
         prober: Prober,
         suspicions: Suspicions,
         alerts: Alerts,
         tasks: Supervisor,
         gateway: str,
     ) -> None:
-        self._models = models
+        self._models = pipeline.catalog.models
+        self._recorder = pipeline.recorder
+        self._tenants = pipeline.tenants
         self._store = store
-        self._recorder = recorder
-        self._prober = prober
-        self._suspicions = suspicions
+        self._gate = gate
+        self._retester = Retester(prober, suspicions, self.report_probe)
         self._alerts = alerts
         self._tasks = tasks
         self._gateway = gateway
         self._started = time.time()
+        self._open_incidents: list[Incident] = []
         self._retests: dict[Deployment, asyncio.Task[None]] = {}
+        self._trials: dict[Target, asyncio.Task[None]] = {}
 
     def report(self, finding: Finding) -> None:
-        """When this returns, the deployment is quarantined on this gateway."""
-        model = self._models[finding.target.deployment.model]
+        """When this returns, no tenant's request reaches the fault through this gateway."""
+        deployment, replica = finding.target
+        model = self._models[deployment.model]
+        self._retester.note_a_finding(finding.target)
+        in_the_gateway = finding.detector in GATEWAY_PROBES
+        is_contained = (
+            self._gate.closed_by if in_the_gateway else replica in model.settings.untested
+        )
+        if is_contained and model.state_of(deployment.role) is State.ACTIVE:
+            return
         self._carry_out(model.on_finding(finding))
+        if in_the_gateway and not self._gate.closed_by:  # a retest found it
+            self._open_incident(finding)
 
-    def report_probe(self, target: Target, result: ProbeResult, **cause: str) -> None:
+    def report_probe(
+        self,
+        target: Target,
+        result: ProbeResult,
+        incident: str | None = None,
+        *,
+        reported: bool = False,
+    ) -> None:
+        """`incident` is the one that it was run for. `reported`: its finding has been, already."""
         deployment = target.deployment
-        where = {"model": deployment.model, "role": deployment.role, "replica": target.replica}
-        self._recorder.note("probe", **where, probe=result.name, verdict=result.verdict, **cause)
-        if result.verdict == "leak":
+        facts = {"model": deployment.model, "role": deployment.role, "replica": target.replica}
+        facts |= {"probe": result.name, "verdict": result.verdict}
+        if incident:
+            facts["incident"] = incident
+            if result.verdict in ("skipped", "inconclusive"):
+                facts["reason"] = result.summary
+        self._recorder.note("probe", **facts)
+        if result.verdict == "leak" and not reported:
             evidence = {"evidence": list(map(asdict, result.evidence))}
             self.report(Finding(target, result.name, result.summary, evidence))
 
-    def obey(self, settings: Mapping[str, ModelSettings]) -> None:
+    def obey(self, snapshot: Snapshot) -> None:
+        self._open_incidents = list(snapshot.open_incidents)
+        self._gate.obey(snapshot.open_incidents)
         for name, model in self._models.items():
-            self._carry_out(model.on_settings(settings.get(name) or ModelSettings(name)))
+            settings = snapshot.models.get(name) or ModelSettings(name)
+            for deployment in model.deployments.values():
+                deployment.runtime.hold_back(settings.untested)
+                for replica in deployment.runtime.status().replicas:
+                    self._start_or_end_trial(Target(deployment, replica.url), settings)
+            self._carry_out(model.on_settings(settings))
 
     def _carry_out(self, effects: Effects) -> None:
         for deployment, effect in effects:
@@ -78,9 +110,7 @@ class Containment:
                 case Effect.WIPE:
                     deployment.runtime.wipe()
                 case Effect.OPEN_INCIDENT:
-                    finding = self._models[deployment.model].finding_in(deployment.role)
-                    facts = (deployment.model, time.time(), self._details_of(finding))
-                    self._start("opening an incident", partial(self._open_incident, *facts))
+                    self._open_incident(self._models[deployment.model].finding_in(deployment.role))
                 case Effect.START_RETEST:
                     if earlier := self._retests.get(deployment):
                         earlier.cancel()
@@ -92,11 +122,20 @@ class Containment:
     def _start(self, name: str, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         return self._tasks.start(name, work, self._alerts.watch_has_stopped)
 
+    # Opening an incident.
+
+    def _open_incident(self, finding: Finding) -> None:
+        incident = Incident.new(finding.target.deployment.model, self._details_of(finding))
+        if incident.is_in_the_gateway:
+            self._gate.close_until_saved(incident)
+        self._start("opening an incident", partial(self._save, incident, finding))
+
     def _details_of(self, finding: Finding) -> Json:
         deployment, replica = finding.target
+        model = self._models[deployment.model]
         status = deployment.runtime.status()
-        starts = (one.started for one in status.replicas if one.url == replica)
-        return {
+        starts = (one.started for one in status.replicas if one.url == replica and one.started)
+        details = {
             "role": deployment.role,
             "runtime": status.runtime,
             "replica": replica,
@@ -105,96 +144,99 @@ class Containment:
             "summary": finding.summary,
             **finding.evidence,
             "since": next(starts, self._started),
+            "builds": list(status.builds) or None,
         }
+        if model.availability == "serving" and finding.detector not in GATEWAY_PROBES:
+            runtime = model.deployments[model.role].runtime.status().runtime
+            details["serving_instead"] = {"role": model.role, "runtime": runtime}
+        return details
 
-    async def _open_incident(self, model: str, opened: float, details: Json) -> None:
+    async def _save(self, incident: Incident, finding: Finding) -> None:
         """Saving it is what quarantines the deployment on other gateways, so this keeps trying."""
+        model = incident.model
+        text = f"{incident.containment} {finding.summary}"
         alerted = False
         while True:
             try:
-                incident = await asyncio.to_thread(
-                    self._store.open_incident, model, opened, details
-                )
+                await asyncio.to_thread(self._store.open_incident, incident)
                 break
             except SetupError as error:
                 if not alerted:
-                    text = f"{model} is quarantined. {details['summary']} Not yet saved: {error}"
-                    self._alerts.send("incident.unsaved", text, model=model)
+                    unsaved = f"{text} Not yet saved: {error}"
+                    self._alerts.send("incident.unsaved", unsaved, model=model)
                 alerted = True
                 await asyncio.sleep(1)
-        text = f"{model} is quarantined, in incident {incident.id}. {details['summary']}"
-        self._alerts.send("incident.opened", text, model=model, incident=incident.id)
-        check = partial(self._check_the_others, incident.id, details)
-        self._start("checking other models", check)
+        opened = f"{text} This is incident {incident.id}."
+        self._alerts.send("incident.opened", opened, model=model, incident=incident.id)
+        self._start("checking other models", partial(self._check_the_others, incident))
+        while not await self._tenants.is_current(within=0):  # noqa: ASYNC110
+            await asyncio.sleep(1)
+        self._gate.on_saved(incident)
+        self._carry_out(self._models[model].on_saved(finding))
 
-    async def _check_the_others(self, incident: str, details: Json) -> None:
+    async def _check_the_others(self, incident: Incident) -> None:
         async def in_turn(targets: list[Target]) -> None:
             for target in targets:
-                await self._imitate(target, details, incident=incident)
-                await self._probe(target, _suspects(details["detector"]), incident=incident)
+                await self._retester.check_for(incident, target)
 
-        others = serving_targets(self._models.values())
+        others = []
+        # A fault in the gateway would show on every model, and none of them is serving.
+        for model in [] if incident.is_in_the_gateway else self._models.values():
+            for role, deployment in model.deployments.items():
+                if (model.name, role) == (incident.model, incident.details["role"]):
+                    continue
+                for target in deployment.targets():
+                    if model.state_of(role) is State.ACTIVE and target.is_serving:
+                        others.append(target)
+                    else:
+                        away = ProbeResult("survey", "", summary="It was not serving.")
+                        self.report_probe(target, away, incident.id)
         # Embedded engines share this machine's cores.
         embedded = in_turn([other for other in others if other.replica is None])
         await asyncio.gather(embedded, *(in_turn([other]) for other in others if other.replica))
-        self._recorder.note("others_checked", incident=incident)
+        self._recorder.note("others_checked", incident=incident.id)
+
+    # Closing one.
 
     async def _retest(self, deployment: Deployment) -> None:
+        place = (deployment.model, deployment.role)
+        incidents = [
+            one for one in self._open_incidents if (one.model, one.details["role"]) == place
+        ]
+        targets = deployment.targets()
+        reachable = [target for target in targets if target.takes_probes]
+        problem = None
+        if not reachable:
+            cure = "bring a replica back" if targets[0].replica else "restart the server"
+            problem = f"its {deployment.role} cannot be probed; {cure}"
+        for target in reachable:
+            problem = problem or await self._retester.problem_with(target, incidents)
+        untested = [str(target.replica) for target in targets if target not in reachable]
+        self._models[deployment.model].on_retest_ended(deployment.role, problem, untested)
+
+    def _start_or_end_trial(self, target: Target, settings: ModelSettings) -> None:
+        if target.replica in settings.untested:
+            if target not in self._trials:
+                self._trials[target] = self._start("trying a replica", partial(self._try, target))
+        elif trial := self._trials.pop(target, None):
+            trial.cancel()
+
+    async def _try(self, target: Target) -> None:
+        """Gives a replica that was down during a restore the same retest, whenever it is back."""
+        deployment, replica = target
         model = self._models[deployment.model]
-        details: Json = {}
-        if incident_id := model.settings.quarantined.get(deployment.role):
-            with suppress(SetupError):
-                incident = await asyncio.to_thread(self._store.incident, incident_id)
-                details = incident.details
-        model.on_retest_ended(deployment.role, await self._problem_with(deployment, details))
-
-    async def _problem_with(self, deployment: Deployment, details: Json) -> str | None:
-        """Returns why the retest was inconclusive, if it was. A leak is reported as a finding."""
-        replicas = deployment.runtime.status().replicas
-        targets = deployment.serving_targets()
-        if len(targets) < max(1, len(replicas)):
-            cure = "bring every replica back" if replicas else "restart the server"
-            return f"its {deployment.role} cannot be probed; {cure}"
-        probes = [*_suspects(details.get("detector")), *GATEWAY_PROBES]
-        for target in targets:
-            imitated = await self._imitate(target, details)
-            if imitated not in (None, CheckResult.MATCH):
-                return "requests like the one that opened the incident still fail"
-            results = await self._probe(target, list(dict.fromkeys(probes)))
-            if self._has_relapsed(deployment):
-                break
-            for result in results:
-                if result.verdict == "inconclusive":
-                    return f"{result.name}: {result.summary}"
-            if not any(result.control_passed for result in results):
-                return "no probe's control passed"
-        return None
-
-    async def _imitate(self, target: Target, details: Json, **cause: str) -> CheckResult | None:
-        """A fault may strike only at the length at which it was found."""
-        if "shape" not in details:
-            return None
-        return await self._suspicions.probe(target, Shape(**details["shape"]), **cause)
-
-    async def _probe(self, target: Target, names: Sequence[str], **cause: str) -> list[ProbeResult]:
-        """Stops at the first finding, whether a probe's own or from the check of its replies."""
-        results = []
-        model = self._models[target.deployment.model]
-        before = model.state_of(target.deployment.role)
-        async with aclosing(self._prober.run(target, names, brief=True, verify_all=True)) as run:
-            async for result in run:
-                self.report_probe(target, result, **cause)
-                results.append(result)
-                if result.verdict == "leak" or model.state_of(target.deployment.role) is not before:
-                    break
-        return results
-
-    def _has_relapsed(self, deployment: Deployment) -> bool:
-        return self._models[deployment.model].state_of(deployment.role) is State.RELAPSED
-
-
-def _suspects(detector: str | None) -> list[str]:
-    """The probe that fired, first. If no probe did, those that exercise the engine."""
-    if detector in (None, "replay", "violation"):
-        return [*_ENGINE_PROBES, PARTITION]
-    return list(dict.fromkeys([str(detector), PARTITION]))
+        assert replica is not None
+        while True:
+            await asyncio.sleep(1)
+            tested = model.settings
+            if not (target.takes_probes and model.state_of(deployment.role) is State.ACTIVE):
+                continue
+            with suppress(SetupError):  # the tenant cache logs it
+                names = tested.untested[replica]
+                incidents = await asyncio.to_thread(list, map(self._store.incident, names))
+                if problem := await self._retester.problem_with(target, incidents):
+                    text = f"{replica} is back, but stays out of {model.name}: {problem}"
+                    self._alerts.send("replica.failed", text, model=model.name)
+                    await asyncio.sleep(_SECONDS_BETWEEN_TRIALS)
+                else:
+                    await asyncio.to_thread(self._store.clear_replica, model.name, replica, tested)

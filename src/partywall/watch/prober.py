@@ -7,86 +7,102 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 
 from yarl import URL
 
 from partywall.audit.budget import Budget, StopError
-from partywall.audit.calls import CHAT, TEXT, Account, Transport
+from partywall.audit.calls import Account, Call, Reply, Transport
 from partywall.audit.probes import PROBES_BY_NAME
-from partywall.audit.probes.partition import Partition, check_partition
-from partywall.audit.results import Evidence, ProbeResult
+from partywall.audit.results import ProbeResult
 from partywall.audit.session import Endpoint, RoundError, Session
 from partywall.audit.survey import survey
 from partywall.errors import SetupError
 from partywall.gateway.reply_checks import ReplyChecks
 from partywall.gateway.tenant_cache import Caller, TenantCache
 from partywall.lifecycle.deployment import Target
+from partywall.runtimes.events import Shape
 from partywall.runtimes.job import ProbeRoute
 from partywall.store.tenant_store import Tenant
+from partywall.watch.own_probes import PARTITION, probe_at_a_shape, probe_the_partition
 
-PARTITION = "partition"
 _UNLIMITED = 2**60
 _SECONDS_FOR_A_REPLY = 1800
 
 
+class _PacedTransport:
+    """Is at work for only a share of the time, and waits while the engine is away."""
+
+    def __init__(self, inner: Transport, target: Target, share: float, longest_rest: float) -> None:
+        self._inner = inner
+        self._target = target
+        self._share = share
+        self._longest_rest = longest_rest
+        self._working_since = time.monotonic()
+
+    async def send(self, call: Call) -> Reply:
+        while not self._target.is_serving:
+            await asyncio.sleep(0.5)
+            self._working_since += 0.5
+        return await self._inner.send(call)
+
+    async def rest(self) -> None:
+        owed = (time.monotonic() - self._working_since) * (1 / self._share - 1)
+        await asyncio.sleep(min(owed, self._longest_rest))
+        self._working_since = time.monotonic()
+
+
 class Prober:
-    def __init__(self, tenants: TenantCache, checks: ReplyChecks, base_url: str) -> None:
+    def __init__(
+        self, tenants: TenantCache, checks: ReplyChecks, base_url: str, headers: Mapping[str, str]
+    ) -> None:
         self._tenants = tenants
         self._checks = checks
         self._url = URL(base_url)
+        self._headers = headers
         self._runs = 0
 
-    async def run(
+    async def run_in_a_lane(
         self,
         target: Target,
         names: Sequence[str],
         *,
         brief: bool,
-        share: float = 1,
-        longest_rest: float = math.inf,
-        verify_all: bool = False,
+        share: float,
+        longest_rest: float,
     ) -> AsyncGenerator[ProbeResult, None]:
-        """Rests between rounds, so as to be at work for only `share` of the time.
-
-        With `verify_all`, every reply to a probe has been verified before its result is yielded.
-        """
-        working_since = time.monotonic()
-
-        async def rest() -> None:
-            nonlocal working_since
-            owed = (time.monotonic() - working_since) * (1 / share - 1)
-            await asyncio.sleep(min(owed, longest_rest))
-            working_since = time.monotonic()
-
-        deployment = target.deployment
-        endpoint = Endpoint(
-            deployment.model,
-            deployment.runtime.status().context or None,
-            context_was_given=True,
-            caches_short_prompts=target.replica is None,
-        )
-        async with self._connected(target, verify_all) as transport:
-            budget = Budget(_UNLIMITED, _UNLIMITED)
-            session = Session(transport, endpoint, budget, brief=brief, after_round=rest)
-            try:
-                await survey(session)
-            except (SetupError, StopError) as error:
-                yield ProbeResult("survey", "", summary=str(error))
+        """Rests between rounds, so as to be at work for only `share` of the time."""
+        async with self._connected(target, verify_all=False) as connection:
+            transport = _PacedTransport(connection, target, share, longest_rest)
+            session = _session_with(target, transport, brief=brief)
+            session.after_round = transport.rest
+            if failure := await _survey(session):
+                yield failure
                 return
             for name in names:
                 # Test number n gets 1 / (n (n + 1)) of the allowed chance of a false alarm.
                 # These add up to 1, so the chance stays bounded for as long as the gateway runs.
                 self._runs += 1
-                result = await _run(name, session, math.log10(self._runs * (self._runs + 1)))
-                if verify_all:
-                    await self._checks.catch_up(deployment)
+                yield await _run(name, session, math.log10(self._runs * (self._runs + 1)))
+                await transport.rest()
+
+    async def run_once(
+        self, target: Target, names: Sequence[str], *, brief: bool, shape: Shape | None = None
+    ) -> AsyncGenerator[ProbeResult, None]:
+        """With no rests. Every reply to a probe has been verified before its result is yielded."""
+        async with self._connected(target, verify_all=True) as transport:
+            session = _session_with(target, transport, brief=brief)
+            if failure := await _survey(session):
+                yield failure
+                return
+            for name in names:
+                result = await _run(name, session, shape=shape)
+                await self._checks.catch_up(target.deployment)
                 yield result
-                await rest()
 
     @asynccontextmanager
-    async def _connected(self, target: Target, verify_all: bool) -> AsyncIterator[Transport]:
+    async def _connected(self, target: Target, *, verify_all: bool) -> AsyncIterator[Transport]:
         # Imported late: a server should not wait for an HTTP client before it is ready.
         from partywall.audit.http import connect
 
@@ -104,31 +120,39 @@ class Prober:
                 )
                 accepted.enter_context(self._tenants.accepting(key, Caller(tenant, route)))
             urls = dict.fromkeys(keys, self._url)
-            async with connect(urls, keys, _SECONDS_FOR_A_REPLY) as transport:
+            async with connect(urls, keys, _SECONDS_FOR_A_REPLY, self._headers) as transport:
                 yield transport
 
 
-async def _run(name: str, session: Session, extra_threshold: float) -> ProbeResult:
+def _session_with(target: Target, transport: Transport, *, brief: bool) -> Session:
+    endpoint = Endpoint(
+        target.deployment.model,
+        target.deployment.runtime.status().context or None,
+        context_was_given=True,
+        caches_short_prompts=target.replica is None,
+    )
+    return Session(transport, endpoint, Budget(_UNLIMITED, _UNLIMITED), brief=brief)
+
+
+async def _survey(session: Session) -> ProbeResult | None:
+    """Returns a result only if it failed."""
+    try:
+        await survey(session)
+    except (SetupError, StopError) as error:
+        return ProbeResult("survey", "", summary=str(error))
+    return None
+
+
+async def _run(
+    name: str, session: Session, extra_threshold: float = 0, shape: Shape | None = None
+) -> ProbeResult:
     result = ProbeResult(name, "")
     try:
+        if shape:
+            return await probe_at_a_shape(session, shape)
         if name == PARTITION:
-            return await _check_the_partition(session)
+            return await probe_the_partition(session)
         await PROBES_BY_NAME[name](session, result, extra_threshold).run()
     except (RoundError, StopError) as error:
         result.summary = f"Its requests failed: {error}."
     return result
-
-
-async def _check_the_partition(session: Session) -> ProbeResult:
-    route = session.chance.choice([CHAT, TEXT])
-    found = await check_partition(session, route, rounds=1, primings=4)
-    evidence = session.take_evidence()
-    if found is Partition.SHARED:
-        evidence.append(Evidence("counts", "One domain hit another's cache."))
-    apart = found is Partition.APART
-    if evidence:
-        return ProbeResult(PARTITION, "", "leak", evidence[0].summary, apart, evidence=evidence)
-    if apart:
-        summary = "A hit its own cache, and B missed it."
-        return ProbeResult(PARTITION, "", "no_leak_found", summary, control_passed=True)
-    return ProbeResult(PARTITION, "", "skipped", "A could not be seen to hit its own cache.")

@@ -9,7 +9,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import NamedTuple
@@ -18,17 +18,20 @@ from partywall.audit.results import ProbeResult
 from partywall.errors import describe_without_content
 from partywall.lifecycle.deployment import Target
 from partywall.lifecycle.served_model import ServedModel
+from partywall.lifecycle.transitions import State
+from partywall.store.model_store import GATEWAY_PROBES
 from partywall.supervisor import Supervisor
 from partywall.watch.alerts import Alerts
-from partywall.watch.prober import PARTITION, Prober
+from partywall.watch.own_probes import PARTITION
+from partywall.watch.prober import Prober
 
-GATEWAY_PROBES = ("duplicate-ids", "errors", "status-routes", "stored")
 # What replay cannot see, in a few rounds each.
 QUICK_PROBES = ("shared-cache", *GATEWAY_PROBES)
 DEEP_PROBES = ("residue", "influence", "crosstalk", "response-cache", "length", "shared-cache")
 
 _FAILURES_BEFORE_AN_ALERT = 3
 _SECONDS_OF_WORK_BEFORE_AN_ALERT = 60
+_SECONDS_BETWEEN_LOOKS = 0.5
 _log = logging.getLogger(__name__)
 
 
@@ -55,16 +58,6 @@ def lanes_within(share: float) -> list[Lane]:
     ]
 
 
-def serving_targets(models: Iterable[ServedModel]) -> list[Target]:
-    return [
-        target
-        for model in models
-        for role, deployment in model.deployments.items()
-        if model.availability_of(role) == "serving"
-        for target in deployment.serving_targets()
-    ]
-
-
 class Sentinel:
     def __init__(
         self,
@@ -81,6 +74,7 @@ class Sentinel:
         self._tasks = tasks
         self._on_result = on_result
         self._failures: Counter[Target] = Counter()
+        self._seconds_served: dict[Target, float] = {}  # since its last result
 
     def start(self, lanes: Sequence[Lane], only: Target | None = None) -> None:
         if lanes:
@@ -88,40 +82,50 @@ class Sentinel:
             self._tasks.start("sentinel", work, self._alerts.watch_has_stopped)
 
     async def _keep_watch(self, lanes: Sequence[Lane], only: Target | None) -> None:
-        """Keeps a task in each lane for each engine that is serving."""
+        """Keeps a task in each lane for each engine. One that is away only pauses its lanes."""
         running: dict[Target, list[asyncio.Task[None]]] = {}
         try:
             while True:
-                serving = serving_targets(self._models.values())
-                targets = [target for target in serving if only in (None, target)]
+                targets = [target for target in self._active_targets() if only in (None, target)]
                 for target in running.keys() - targets:
                     del self.last_result[target]
                     for task in running.pop(target):
                         task.cancel()
-                for target in targets:
+                for target in (target for target in targets if target.is_serving):
                     if target not in running:
                         self.last_result[target] = time.time()
+                        self._seconds_served[target] = 0
                         running[target] = [self._start_lane(target, lane) for lane in lanes]
                     self._check_alive(target, _SECONDS_OF_WORK_BEFORE_AN_ALERT / lanes[0].share)
-                await asyncio.sleep(0.5)
+                await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
         finally:
             for task in (task for tasks in running.values() for task in tasks):
                 task.cancel()
+
+    def _active_targets(self) -> list[Target]:
+        return [
+            target
+            for model in self._models.values()
+            for role, deployment in model.deployments.items()
+            if model.state_of(role) is State.ACTIVE
+            for target in deployment.targets()
+        ]
 
     def _start_lane(self, target: Target, lane: Lane) -> asyncio.Task[None]:
         work = partial(self._keep_probing, target, lane)
         return self._tasks.start("sentinel's lane", work, self._alerts.watch_has_stopped)
 
     def _check_alive(self, target: Target, seconds: float) -> None:
-        if time.time() - self.last_result[target] > min(seconds, 3600):
-            self.last_result[target] = time.time()
+        self._seconds_served[target] += _SECONDS_BETWEEN_LOOKS
+        if self._seconds_served[target] > min(seconds, 3600):
+            self._seconds_served[target] = 0
             self._alert(target, "sentinel.stopped", "has finished no probe for too long")
 
     async def _keep_probing(self, target: Target, lane: Lane) -> None:
         while True:
             await asyncio.sleep(lane.first_seconds * (1 / lane.share - 1))
             try:
-                run = self._prober.run(
+                run = self._prober.run_in_a_lane(
                     target,
                     lane.probes,
                     brief=lane.brief,
@@ -138,15 +142,13 @@ class Sentinel:
 
     def _note(self, target: Target, result: ProbeResult) -> None:
         self.last_result[target] = time.time()
+        self._seconds_served[target] = 0
         self._on_result(target, result)
-        # Beside another gateway, llama.cpp's cache is rightly never hit.
-        replicas = target.deployment.runtime.status().replicas
-        caches = not any(r.url == target.replica and not r.reuses for r in replicas)
         if result.name == "length" and result.verdict == "inconclusive":
             self._alert(target, "sentinel.doubt", f"could not clear long prompts: {result.summary}")
         elif result.name == PARTITION and result.control_passed:
             self._failures[target] = 0
-        elif result.name == "survey" or (result.name == PARTITION and caches):
+        elif result.name == "survey" or (result.name == PARTITION and target.reuses_its_cache):
             self._count_failure(target)
 
     def _count_failure(self, target: Target) -> None:

@@ -16,8 +16,8 @@ from partywall.runtimes.events import Shape
 from partywall.supervisor import Supervisor
 from partywall.verification.verifier import CheckResult, Suspect
 from partywall.watch.alerts import Alerts
+from partywall.watch.own_probes import SAME_SHAPE
 
-PROBE = "same-shape"
 _TENANTS_THAT_CONVICT = 3
 # A rare honest mismatch must not add up to a finding, however long or busy the replica's life.
 _WITHIN_SECONDS = 600
@@ -70,14 +70,16 @@ class Suspicions:
             work = partial(self._follow_up, target)
             self._tasks.start("following up a mismatch", work, self._alerts.watch_has_stopped)
 
-    async def probe(self, target: Target, shape: Shape, **cause: str) -> CheckResult | None:
-        """Reports a finding if the replica's replies of that shape differ. None: it has no such."""
+    async def probe(self, target: Target, shape: Shape, **cause: str) -> CheckResult:
+        """Reports a finding if the replica's replies of that shape differ from their re-scoring."""
         deployment, replica = target
-        if deployment.verifier is None or replica is None:
-            return None
+        assert deployment.verifier is not None
+        assert replica is not None
         result = await deployment.verifier.reproduce(Suspect(replica, shape))
         where = {"model": deployment.model, "role": deployment.role, "replica": replica}
-        self._recorder.note("probe", **where, probe=PROBE, verdict=_VERDICTS[result], **cause)
+        if result is CheckResult.UNCHECKED:
+            cause["reason"] = "Its requests failed, or could not be scored."
+        self._recorder.note("probe", **where, probe=SAME_SHAPE, verdict=_VERDICTS[result], **cause)
         if result is CheckResult.MISMATCH:
             summary = (
                 f"The sentinel's own responses to prompts of {shape.prompt_tokens} tokens "

@@ -23,6 +23,9 @@ async def check_partition(
     session: Session, route: str, rounds: int = _CLEAN_ROUNDS, primings: int = 1
 ) -> Partition:
     endpoint = session.endpoint
+    # Hits on a template that has not been measured could pass for hits on another's text.
+    if not endpoint.counts_tokens:
+        return Partition.UNCOUNTED
     canaries = session.canaries
     counted = False
     clean = 0

@@ -7,7 +7,7 @@ let shown = "";
 
 async function refresh() {
   try {
-    const reply = await fetch(here("state"));
+    const reply = await fetch(here(`state${location.search}`));
     if (!reply.ok) throw new Error();
     const state = await reply.text();
     if (state !== shown) main.innerHTML = shown = state;

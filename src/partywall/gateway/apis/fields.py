@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import islice
 from typing import Annotated, Any
 
 from pydantic import (
@@ -24,6 +25,7 @@ MOST_MESSAGES = 10_000
 MOST_TOOLS = 512
 MOST_SCHEMA_BYTES = 2**20
 DEEPEST_SCHEMA = 64
+_MORE_THAN_ANY_MODEL_HAS = 128  # fields
 
 
 class Fields(BaseModel):
@@ -36,7 +38,13 @@ class Fields(BaseModel):
     def _null_means_default(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        return {name: item for name, item in value.items() if item is not None}
+        given = ((name, item) for name, item in value.items() if item is not None)
+        if len(value) <= _MORE_THAN_ANY_MODEL_HAS:
+            return dict(given)
+        # Each unknown field would be an error of its own, and only the first is told.
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        fields = dict(islice(given, _MORE_THAN_ANY_MODEL_HAS))
+        return fields | {name: value[name] for name in known if value.get(name) is not None}
 
 
 def only(*allowed: object) -> AfterValidator:
@@ -129,7 +137,7 @@ class Body(Fields):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: float = Field(1.0, ge=0.01, le=2)
-    logit_bias: Bias = Field(default_factory=dict, max_length=1024)
+    logit_bias: Bias = Field(default_factory=dict, max_length=1024, fail_fast=True)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Stops = Field(default_factory=list)
     ignore_eos: bool = False

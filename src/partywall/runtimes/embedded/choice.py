@@ -19,7 +19,7 @@ from partywall.runtimes.chat.reply_reader import ReplyReader, Thinking
 from partywall.runtimes.embedded.loading import LoadedModel
 from partywall.runtimes.events import Candidate, Delta, TokenLogprobs
 from partywall.runtimes.job import Chat, Generation, Prompt, output_format_of, param_of
-from partywall.runtimes.lengths import check_token_ids, completion_budget
+from partywall.runtimes.lengths import check_logprob_count, check_token_ids, completion_budget
 from partywall.runtimes.output_format import OutputFormat
 
 
@@ -102,10 +102,14 @@ def make_choices(
     context = loaded.plan.context
     check_token_ids(sampling.logit_bias, encoder.vocabulary, "logit_bias")
     choices: list[Choice] = []
+    echoed = 0
     for given in generation.prompts:
         encoded = encoder.encode(given, context, generation.today)
         length = len(encoded.tokens)
         budget = completion_budget(length, sampling.max_tokens, context, param_of(given))
+        if sampling.echo and sampling.top_logprobs is not None:
+            echoed += generation.n * length * (1 + sampling.top_logprobs)
+            check_logprob_count(echoed)
         prompt = _CheckedPrompt(given, encoded.tokens, budget, encoded.thinking)
         start = _compile_grammar(encoder, output_format_of(given), encoded.thinking)
         for number in range(generation.n):
@@ -114,6 +118,14 @@ def make_choices(
             index = len(choices)
             choices.append(Choice(index, domain, prompt, sampling, sampler, encoder, is_probe))
     return choices
+
+
+def count_prompt_tokens(generation: Generation, choices: list[Choice]) -> int:
+    """A prompt counts once for all its choices, unless each must read it anew to score it."""
+    sampling = generation.sampling
+    each_reads_it = sampling.echo and sampling.top_logprobs is not None
+    counted = choices if each_reads_it else choices[:: generation.n]
+    return sum(choice.sequence.prompt_length for choice in counted)
 
 
 def _compile_grammar(

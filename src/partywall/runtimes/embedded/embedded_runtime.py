@@ -6,26 +6,34 @@ an id, which two jobs could share.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
+from importlib.metadata import version
 
 from partywall.engine.background import BackgroundWork
 from partywall.engine.engine_core import EngineCore
 from partywall.engine.scheduler import Scheduler
 from partywall.engine.sequence import Failure, Sequence, SequenceOutput
 from partywall.errors import RequestError, describe_without_content
-from partywall.isolation.domain import PUBLIC
+from partywall.isolation.domain import PUBLIC, era_of
 from partywall.isolation.memory import pages_for
 from partywall.isolation.violations import IsolationError
 from partywall.runtimes.chat.grammar import INVALID_SCHEMA
-from partywall.runtimes.embedded.choice import Choice, make_choices
+from partywall.runtimes.embedded.choice import Choice, count_prompt_tokens, make_choices
 from partywall.runtimes.embedded.loading import LoadedModel
 from partywall.runtimes.embedded.provenance import make_receipt
 from partywall.runtimes.events import Events, PromptCounted, Usage
 from partywall.runtimes.in_flight import InFlight
 from partywall.runtimes.job import Job
-from partywall.runtimes.protocol import CachePolicy, Health, OnViolation, RuntimeStatus, Violation
+from partywall.runtimes.protocol import (
+    CachePolicy,
+    Health,
+    OnViolation,
+    RuntimeStatus,
+    Violation,
+    build_name,
+)
 from partywall.runtimes.tenant_executor import TenantExecutor
 from partywall.supervisor import Supervisor
 
@@ -36,10 +44,13 @@ _FAILURES = {
         "The model's arithmetic overflowed on this prompt.",
     ),
     Failure.GRAMMAR: (400, INVALID_SCHEMA, "This request's schema is too complex to follow."),
+    Failure.UNREAD: (408, "request_timeout", "The stream was read too slowly."),
     Failure.STEP: (503, "engine_error", "The engine failed during this request. Send it again."),
     Failure.HALTED: (503, "model_unavailable", "This model has stopped serving."),
 }
 _SHARE_OF_A_CORE = 0.2
+# Outputs of one job. The engine does not wait for a slow reader.
+_MOST_UNREAD = 2**14
 _log = logging.getLogger(__name__)
 
 
@@ -48,10 +59,17 @@ def _error_for(failure: Failure) -> RequestError:
     return RequestError(message, status=status, code=code)
 
 
+def _remove(sequence: Sequence, scheduler: Scheduler) -> None:
+    scheduler.batch.remove(sequence)
+
+
 class EmbeddedRuntime:
     def __init__(self, name: str, loaded: LoadedModel) -> None:
         self.health: Health = "starting"
         self.loaded = loaded
+        model = loaded.provenance
+        self.builds = [build_name(version("partywall"), model["hashes"], model["weights"])]
+        self._provenance = model | {"context": loaded.plan.context}
         self._name = name
         self._channels: dict[Sequence, asyncio.Queue[SequenceOutput]] = {}
         self._in_flight = InFlight()
@@ -78,9 +96,8 @@ class EmbeddedRuntime:
         with self._in_flight.counting(job.tenant, job.generation.choice_count):
             choices = {choice.sequence: choice for choice in await self.make_choices(job)}
             sequences = list(choices)
-            # A prompt is counted once, however many choices it has.
             firsts = sequences[:: job.generation.n]
-            prompt_tokens = sum(sequence.prompt_length for sequence in firsts)
+            prompt_tokens = count_prompt_tokens(job.generation, list(choices.values()))
             yield PromptCounted(prompt_tokens)
 
             digests: dict[Sequence, bytes] = {}
@@ -105,16 +122,21 @@ class EmbeddedRuntime:
             completion_tokens=sum(map(len, replies)),
             cached_tokens=sum(sequence.cached_tokens or 0 for sequence in firsts),
             reasoning_tokens=reasoning_tokens,
-            receipt=make_receipt(self.loaded.provenance, job.generation, replies, in_order),
+            receipt=make_receipt(self._provenance, job.generation, replies, in_order),
         )
 
     def status(self) -> RuntimeStatus:
         context = self.loaded.plan.context
-        return RuntimeStatus("embedded", self.health, context, self._cause, protection="exact")
+        return RuntimeStatus(
+            "embedded", self.health, context, self._cause, (), "exact", self.builds
+        )
+
+    def hold_back(self, replicas: Collection[str]) -> None:
+        """It has none."""
 
     def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None:
         current = {name: tenant.cache_secret for name, tenant in tenants.items()}
-        purged = [name for name, secret in self._secrets.items() if current.get(name) != secret]
+        purged = {name: old for name, old in self._secrets.items() if current.get(name) != old}
         self._secrets = current
         reserves = {n: pages_for(t.cache_reserve) for n, t in tenants.items() if t.cache_reserve}
         fit = sum(reserves.values()) <= self.loaded.plan.reservable_pages
@@ -122,7 +144,8 @@ class EmbeddedRuntime:
             _log.error("the cache of %s cannot hold the new reserves; it keeps the old", self._name)
 
         def apply(scheduler: Scheduler) -> None:
-            for tenant in purged:
+            for tenant, secret in purged.items():
+                scheduler.pool.end_era(era_of(secret))
                 scheduler.pool.purge(tenant)
             if fit:
                 scheduler.pool.set_reserves(reserves)
@@ -190,6 +213,9 @@ class EmbeddedRuntime:
     def _deliver(self, outputs: list[SequenceOutput]) -> None:
         for output in outputs:
             if channel := self._channels.get(output.sequence):
+                if channel.qsize() > _MOST_UNREAD:
+                    output = SequenceOutput(output.sequence, failure=Failure.UNREAD)
+                    self._core.send(partial(_remove, output.sequence))
                 channel.put_nowait(output)
                 if output.is_last:
                     del self._channels[output.sequence]

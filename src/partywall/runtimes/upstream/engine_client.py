@@ -6,6 +6,7 @@ Whatever goes wrong becomes an EngineError in our own words, since the engine's 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import aiohttp
 from pydantic import BaseModel, ValidationError
@@ -18,6 +19,7 @@ from partywall.wire import TooLargeError, describe_failure, read_events, read_wh
 Model = TypeVar("Model", bound=BaseModel)
 
 _MOST_REPLY_BYTES = 512 * 2**20
+_FOR_HEALTH = aiohttp.ClientTimeout(total=15, sock_connect=3)
 _FOR_QUESTIONS = aiohttp.ClientTimeout(total=30, sock_connect=3)
 # A long prefill is silent, and so is the whole of a reply that is not streamed.
 _FOR_COMPLETIONS = aiohttp.ClientTimeout(sock_connect=3, sock_read=1800)
@@ -38,9 +40,14 @@ class EngineError(Exception):
 class ConnectionLostError(EngineError):
     def __init__(self, error: Exception) -> None:
         super().__init__(describe_failure(error))
+        self.timed_out = isinstance(error, TimeoutError)
         self.never_sent = isinstance(
-            error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError
+            error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError | _GivenUpError
         )
+
+
+class _GivenUpError(TimeoutError):
+    pass
 
 
 class EngineClient:
@@ -48,10 +55,16 @@ class EngineClient:
         self._base = URL(url)
         self._headers = {"content-type": "application/json", "user-agent": "partywall"}
         self._headers |= {"authorization": f"Bearer {key}"} if key else {}
-        self._client = aiohttp.ClientSession(
+        self._keep_alive = keep_alive
+        self._client = self._new_session()
+        self._responses: WeakSet[aiohttp.ClientResponse] = WeakSet()
+        self._given_up = False
+
+    def _new_session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
             # Engines close an idle connection after five seconds.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
-            if keep_alive
+            if self._keep_alive
             else aiohttp.TCPConnector(limit=0, force_close=True),
             # A cookie would carry state from one tenant's request to the next.
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -60,6 +73,20 @@ class EngineClient:
 
     async def close(self) -> None:
         await self._client.close()
+
+    async def give_up(self) -> None:
+        """Fails every exchange under way, and every new one until a check of health passes."""
+        self._given_up = True
+        waiting = self._client
+        self._client = self._new_session()
+        for response in list(self._responses):
+            response.close()
+        await waiting.close()
+
+    async def check_health(self, path: str) -> None:
+        async with self._exchange(path, None, _FOR_HEALTH, self._headers) as response:
+            await read_whole(response, _MOST_REPLY_BYTES)
+        self._given_up = False
 
     async def text(self, path: str, body: object = None) -> str:
         async with self._exchange(path, body, _FOR_QUESTIONS, self._headers) as response:
@@ -112,6 +139,8 @@ class EngineClient:
     async def _exchange(
         self, path: str, body: object, limits: aiohttp.ClientTimeout, headers: dict[str, str]
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        if self._given_up and limits is not _FOR_HEALTH:
+            raise ConnectionLostError(_GivenUpError())
         try:
             # A connection whose reply was not read to its end is closed, and never used again.
             async with self._client.request(
@@ -124,6 +153,7 @@ class EngineClient:
             ) as response:
                 if response.status != 200:
                     raise EngineError(f"{path} answered HTTP {response.status}", response.status)
+                self._responses.add(response)
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ConnectionLostError(error) from None

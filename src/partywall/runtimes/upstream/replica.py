@@ -15,7 +15,7 @@ from partywall.config import UpstreamConfig
 from partywall.errors import RequestError, describe_without_content
 from partywall.registry import ENGINES
 from partywall.runtimes.events import Shape
-from partywall.runtimes.protocol import Health, OnViolation, ReplicaStatus, Violation
+from partywall.runtimes.protocol import Health, OnViolation, ReplicaStatus, Violation, build_name
 from partywall.runtimes.upstream.admission import Admission, AdmittedEngine, UnprovenError
 from partywall.runtimes.upstream.attestation import (
     GuardReport,
@@ -23,7 +23,7 @@ from partywall.runtimes.upstream.attestation import (
     why_absent,
     why_unproven,
 )
-from partywall.runtimes.upstream.engine_client import EngineClient, EngineError
+from partywall.runtimes.upstream.engine_client import ConnectionLostError, EngineClient, EngineError
 from partywall.runtimes.upstream.engine_instance import EngineInstance
 from partywall.runtimes.upstream.engines.engine_adapter import EngineAdapter, RefusalError
 from partywall.runtimes.upstream.replica_lease import LeaseStore, ReplicaLease
@@ -38,6 +38,8 @@ _SECONDS_BETWEEN_GUARD_REPORTS = 2
 _SECONDS_AFTER_A_REFUSAL = 120
 _SECONDS_AFTER_A_FAILED_CONTROL = 5
 _SECONDS_FOR_A_LEASE = 10
+# An engine that is only overloaded may fail a check or two, and still finish its requests.
+_SECONDS_UNHEALTHY = 30
 _log = logging.getLogger(__name__)
 
 
@@ -53,6 +55,7 @@ class Replica:
         on_violation: OnViolation,
     ) -> None:
         self.url = url
+        self.build: str | None = None  # of the engine that was last admitted
         self._config = config
         self._counter = counter
         self._leases = leases
@@ -69,6 +72,8 @@ class Replica:
         self._admitted: AdmittedEngine | None = None
         self._identity: str | None = None
         self._identified_at = 0.0
+        self._admitted_at = 0.0
+        self._healthy_at = time.monotonic()
         self._retry_at = 0.0
         self._was_lost = False
         self._renewing: list[asyncio.Task[None]] = []
@@ -96,7 +101,7 @@ class Replica:
             cause=self._cause,
             warnings=warnings,
             reuses=reuses,
-            started=engine.instance.facts.started,
+            started=engine.instance.facts.started or self._admitted_at,
             protection="guarded" if self._guard else "partitioned",
             guard=self._guard.version if self._guard else None,
             noise=round(engine.scorer.noise, 4) if engine.scorer else None,
@@ -138,6 +143,8 @@ class Replica:
                 await self._check()
             except EngineError as error:
                 self.lose(error)
+                if self._is_frozen(error):
+                    await self._adapter.client.give_up()
             except UnprovenError as error:
                 self._fail_admission(str(error), _SECONDS_AFTER_A_FAILED_CONTROL)
             except (RefusalError, RequestError) as error:
@@ -147,8 +154,15 @@ class Replica:
                 self._fail_admission(cause, _SECONDS_AFTER_A_REFUSAL)
             await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
 
+    def _is_frozen(self, error: EngineError) -> bool:
+        """One that refuses connections may be draining, and will end its requests itself."""
+        if isinstance(error, ConnectionLostError):
+            return error.timed_out
+        return time.monotonic() > self._healthy_at + _SECONDS_UNHEALTHY
+
     async def _check(self) -> None:
-        await self._adapter.client.text(self._adapter.health_route)
+        await self._adapter.client.check_health(self._adapter.health_route)
+        self._healthy_at = time.monotonic()
         await self._notice_a_restart()
         if self._admitted is None:
             if time.monotonic() >= self._retry_at:
@@ -189,6 +203,8 @@ class Replica:
         if await self._adapter.identity() != instance.identity:
             raise UnprovenError("it restarted during its test")
         self._admitted = admitted
+        self._admitted_at = time.time()
+        self.build = build_name(self._config.runtime, facts.version, instance.model)
         self._guard = guard
         self._has_been_guarded |= guard is not None
         self._serve()

@@ -30,6 +30,7 @@ class TokenCounter:
     def __init__(self, tokenizer: str | None, executor: TenantExecutor) -> None:
         self._encoder = PromptEncoder(fetch_description(tokenizer, None)) if tokenizer else None
         self._executor = executor
+        self.is_local = self._encoder is not None
 
     async def count(
         self, engine: EngineInstance, prompt: Prompt, context: int, tenant: str = ""

@@ -1,21 +1,22 @@
 """UpstreamRuntime owns a model's replicas, and runs each job on the one that its domain hashes to.
 
-A job moves to another replica only before its first delta. A prompt that is too long is never
-sent, and a reply to a prompt that the engine cut short is never finished.
+A live stream moves to another replica only before its first delta. A prompt that is too long is
+never sent, and a reply to a prompt that the engine cut short is never finished.
 """
 
 import hashlib
 import logging
 import os
 import random
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pkgutil import resolve_name
 
 from partywall.config import UpstreamConfig
 from partywall.engine.schema_sandbox import TOO_HEAVY, is_safe_to_compile
-from partywall.errors import RequestError, SetupError
+from partywall.errors import ENGINE_REFUSED, RequestError, SetupError
 from partywall.registry import ENGINES
 from partywall.runtimes.chat.grammar import lark_for, unenforceable
 from partywall.runtimes.chat.reply_reader import Thinking
@@ -23,9 +24,16 @@ from partywall.runtimes.chat.tool_calls import TAGGED
 from partywall.runtimes.events import Delta, Events, PromptCounted, SentTo, Traced, Usage
 from partywall.runtimes.in_flight import InFlight
 from partywall.runtimes.job import Chat, CheckTime, Job, Prompt, output_format_of, param_of
-from partywall.runtimes.lengths import check_token_ids, completion_budget, too_long
+from partywall.runtimes.lengths import MOST_LOGPROBS, check_token_ids, completion_budget, too_long
 from partywall.runtimes.output_format import OutputFormat
-from partywall.runtimes.protocol import CachePolicy, Health, OnViolation, Protection, RuntimeStatus
+from partywall.runtimes.protocol import (
+    CachePolicy,
+    Health,
+    OnViolation,
+    Protection,
+    ReplicaStatus,
+    RuntimeStatus,
+)
 from partywall.runtimes.tenant_executor import TenantExecutor
 from partywall.runtimes.upstream.admission import MOST_MISCOUNT, AdmittedEngine, wants_scores
 from partywall.runtimes.upstream.described_tools import without_tools
@@ -42,6 +50,7 @@ from partywall.supervisor import Supervisor
 # A request that kills one engine must not be shown to them all.
 _MOST_DELIVERIES = 2
 _MOST_UNTRIED_REFERENCES = 64
+_ON_TRIAL = "it was down during a restore, and gets only probes until it passes them"
 _log = logging.getLogger(__name__)
 
 
@@ -53,6 +62,7 @@ class UpstreamRuntime:
         self._executor = TenantExecutor(share=1)  # the engines do not need this machine's cores
         self._counter = TokenCounter(config.tokenizer, self._executor)
         self._replicas: list[Replica] = []
+        self._held_back: Collection[str] = ()
         self._in_flight = InFlight()
         self.rescores = wants_scores(config.replay, resolve_name(ENGINES[config.runtime]))
 
@@ -68,14 +78,21 @@ class UpstreamRuntime:
 
     async def generate(self, job: Job) -> Events:
         await self._refuse_what_engines_cannot_take(job)
+        is_live = job.generation.stream and job.check is not CheckTime.BEFORE_SENDING
         begun = False
         deliveries = 0
         with self._in_flight.counting(job.tenant, job.generation.choice_count):
             for replica, engine in self._serving_replicas_for(job):
-                yield SentTo(replica.url)
                 try:
-                    requests = await self._requests_for(job, engine)
+                    # What the gateway can refuse by itself, no engine sees.
+                    if self._counter.is_local:
+                        requests = await self._requests_for(job, engine)
+                    yield SentTo(replica.url)
+                    if not self._counter.is_local:
+                        requests = await self._requests_for(job, engine)
                     yield PromptCounted(sum(r.prompt_tokens for r in requests if not r.choice))
+                    if replica.engine is not engine:  # it may have restarted, and be untested
+                        continue
                     ends = []
                     streams = [engine.instance.complete(job.domain, one) for one in requests]
                     async with aclosing(merged(streams)) as pieces:
@@ -95,34 +112,47 @@ class UpstreamRuntime:
                 except EngineError as error:
                     if error.is_refusal and not begun:
                         message = "The engine refused this request."
-                        raise RequestError(message, code="engine_refused") from None
+                        raise RequestError(message, code=ENGINE_REFUSED) from None
                     _log.error("%s failed a request: %s", replica.url, error)
                     deliveries += 1
                     with suppress(ConnectionLostError):
                         if await replica.check_the_guard():
                             break
-                if begun or deliveries == _MOST_DELIVERIES:
+                if (begun and is_live) or deliveries == _MOST_DELIVERIES:
                     break
         message = "The engine failed during this request. Send it again."
         raise RequestError(message, status=503, code="engine_error")
 
     @property
     def health(self) -> Health:
-        if any(replica.engine for replica in self._replicas):
+        if any(one.engine and one.url not in self._held_back for one in self._replicas):
             return "serving"
         states = {replica.status().state for replica in self._replicas}
         return "starting" if "starting" in states or not states else "refused"
 
+    @property
+    def builds(self) -> list[str]:
+        return sorted({replica.build for replica in self._replicas if replica.build})
+
+    def hold_back(self, replicas: Collection[str]) -> None:
+        self._held_back = frozenset(replicas)
+
     def status(self) -> RuntimeStatus:
-        replicas = [replica.status() for replica in self._replicas]
+        replicas = list(map(self._status_of, self._replicas))
         causes = dict.fromkeys(replica.cause for replica in replicas if replica.cause)
         cause = "; ".join(causes) if self.health == "refused" else None
         serving = {replica.protection for replica in replicas if replica.state == "serving"}
         protection: Protection = "guarded" if serving == {"guarded"} else "partitioned"
         context = self._context()
         return RuntimeStatus(
-            self._config.runtime, self.health, context, cause, replicas, protection
+            self._config.runtime, self.health, context, cause, replicas, protection, self.builds
         )
+
+    def _status_of(self, replica: Replica) -> ReplicaStatus:
+        status = replica.status()
+        if status.state == "serving" and replica.url in self._held_back:
+            return replace(status, state="refused", cause=_ON_TRIAL, on_trial=True)
+        return status
 
     def scorers(self, url: str) -> list[Scorer]:
         """That replica's, and then the others' in a random order. Raises EngineError."""
@@ -130,7 +160,8 @@ class UpstreamRuntime:
         scorers = {at: engine.scorer for at, engine in engines.items() if engine and engine.scorer}
         if (own := scorers.pop(url, None)) is None:
             raise EngineError("it is not serving, or cannot score")
-        return [own, *random.sample(list(scorers.values()), len(scorers))]
+        others = [scorer for at, scorer in scorers.items() if at not in self._held_back]
+        return [own, *random.sample(others, len(others))]
 
     def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None:
         """A purge changes the domain, and with it the salt. Engines have nothing to be told."""
@@ -138,8 +169,8 @@ class UpstreamRuntime:
     def wipe(self) -> None:
         """Does nothing, since no upstream engine can erase its cache.
 
-        A quarantine changes every domain instead, and so every salt. The pipeline ends each job
-        that is under way, at its next delta.
+        A quarantine changes every domain instead, and so every salt. It also ends each job that
+        is under way.
         """
 
     def _context(self) -> int:
@@ -154,8 +185,9 @@ class UpstreamRuntime:
             return hashlib.sha256(key + replica.url.encode()).digest()
 
         for replica in sorted(self._replicas, key=rank):
-            aimed_elsewhere = job.probe and job.probe.replica != replica.url
-            if not aimed_elsewhere and (engine := replica.engine):
+            url = replica.url
+            is_allowed = job.probe.replica == url if job.probe else url not in self._held_back
+            if is_allowed and (engine := replica.engine):
                 yield replica, engine
 
     async def _requests_for(self, job: Job, engine: AdmittedEngine) -> list[ChoiceRequest]:
@@ -165,8 +197,6 @@ class UpstreamRuntime:
         context = self._context()
         room = context - (sampling.max_tokens or context)
         _check_ids(sampling.logit_bias, engine, "logit_bias")
-        # Only a whole reply is sure to have logprobs for every token.
-        held = job.check is CheckTime.BEFORE_SENDING
         requests: list[ChoiceRequest] = []
         for prompt in generation.prompts:
             described = None
@@ -182,12 +212,17 @@ class UpstreamRuntime:
             tokens = estimate or await self._count(job, engine, prompt)
             traced |= scorer is not None and not scorer.trusts(tokens, tokens)
             budget = completion_budget(tokens, sampling.max_tokens, context, param_of(prompt))
+            stream = _is_streamed(job, engine, traced=traced)
+            if not stream and sampling.top_logprobs is not None:
+                # It is read whole, so the engine must stop just past the limit.
+                each = generation.choice_count * (1 + sampling.top_logprobs)
+                budget = min(budget, MOST_LOGPROBS // each + 1)
             for choice in range(generation.n):
                 request = ChoiceRequest(
                     prompt=prompt,
                     sampling=sampling,
                     max_tokens=budget,
-                    stream=generation.stream and not held,
+                    stream=stream,
                     choice=choice,
                     index=len(requests),
                     prompt_tokens=tokens,
@@ -229,6 +264,14 @@ class UpstreamRuntime:
         # A chat is its request's only prompt.
         if wanted := output_format_of(job.generation.prompts[0]):
             await self._executor.run(job.tenant, partial(_refuse_what_may_kill_an_engine, wanted))
+
+
+def _is_streamed(job: Job, engine: AdmittedEngine, *, traced: bool) -> bool:
+    """If it can be, even for a caller who wants it whole: that shows the work if they leave."""
+    if job.generation.stream and job.check is not CheckTime.BEFORE_SENDING:
+        return True
+    needs_logprobs = traced or job.generation.sampling.top_logprobs is not None
+    return engine.instance.adapter.streams_every_logprob or not needs_logprobs
 
 
 def _total_usage(ends: list[ChoiceEnd]) -> Usage:

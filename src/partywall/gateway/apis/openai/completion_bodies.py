@@ -52,7 +52,7 @@ class OpenAiBody(Body):
 class Hints(Fields):
     """They change nothing."""
 
-    metadata: dict[str, str] | None = None
+    metadata: Annotated[dict[str, str], Field(fail_fast=True)] | None = None
     prompt_cache_options: dict[str, Any] | None = None
     prompt_cache_retention: str | None = None
     service_tier: Literal["auto", "default", "flex", "scale", "priority"] = "auto"
@@ -71,7 +71,7 @@ class ChatBody(OpenAiBody, Hints):
     parallel_tool_calls: bool = True
     response_format: ReplyFormat | None = None
     reasoning_effort: Effort | None = None
-    modalities: Annotated[list[str], only(["text"])] | None = None
+    modalities: Annotated[list[str], Field(fail_fast=True), only(["text"])] | None = None
     verbosity: Annotated[str, only("medium")] = "medium"
 
     def generation(self) -> Generation:

@@ -15,6 +15,7 @@ from partywall.runtimes.events import Candidate, Delta, TokenLogprobs, ToolCall,
 from partywall.runtimes.job import Generation
 
 _MESSAGE_TEXTS = ("content", "reasoning_content", "refusal")
+_IN_PIECES = (*_MESSAGE_TEXTS, "text", "finish_reason", "logprobs", "function")
 
 SomeBody = TypeVar("SomeBody", bound=OpenAiBody)
 
@@ -63,7 +64,7 @@ class _CompletionRenderer(ResponseRenderer[SomeBody]):
     def claims_in(parts: list[Any]) -> ResponseClaims:
         claims = ResponseClaims()
         for part in parts:
-            claims.count(at(part, "usage"))
+            claims.add_fields(part, but=_IN_PIECES)
             for choice in items(at(part, "choices")):
                 index = at(choice, "index")
                 message = at(choice, "message") or at(choice, "delta")

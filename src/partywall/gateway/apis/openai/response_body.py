@@ -81,7 +81,9 @@ class ResponseBody(OpenAiBody, Hints):
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     top_logprobs: TopLogprobs = 0
-    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = []
+    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field(
+        [], fail_fast=True
+    )
     truncation: Literal["disabled"] = "disabled"
     background: Annotated[bool, only(False)] = False
 

@@ -122,7 +122,12 @@ class ResponsesRenderer(ResponseRenderer[ResponseBody]):
     def claims_in(parts: list[Any]) -> ResponseClaims:
         claims = ResponseClaims()
         response = at(parts[-1], "response") or parts[-1]
-        claims.count(at(response, "usage"), ("input_tokens", "output_tokens"))
+        for part in parts:
+            event = str(at(part, "type") or "")
+            if event.endswith(".delta"):
+                claims.add_fields(part, ("delta", "logprobs", "sequence_number"), event)
+            else:
+                claims.add_fields(part, ("sequence_number",), event)
         claims.add("status", at(response, "status"))
         written = ResponseClaims()
         for index, item in enumerate(items(at(response, "output"))):

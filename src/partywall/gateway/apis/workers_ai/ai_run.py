@@ -18,6 +18,8 @@ from partywall.json_values import Json, at
 from partywall.runtimes.events import Delta, ToolCall, Usage, join_deltas
 from partywall.runtimes.job import Chat, Generation, Prompt
 
+_IN_PIECES = ("response", "reasoning", "tool_calls", "finish_reason")
+
 
 class RunBody(Body):
     prompt: Annotated[str, Field(min_length=1)] | None = None
@@ -96,7 +98,8 @@ class RunRenderer(ResponseRenderer[RunBody]):
         claims = ResponseClaims()
         for part in parts:
             result = at(part, "result") or part
-            claims.count(at(result, "usage"))
-            for name in ("response", "reasoning", "tool_calls", "finish_reason"):
+            claims.add("failed", at(part, "errors") or at(part, "success") is False)
+            claims.add_fields(result, but=_IN_PIECES)
+            for name in _IN_PIECES:
                 claims.add(name, at(result, name))
         return claims

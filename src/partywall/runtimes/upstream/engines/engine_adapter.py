@@ -35,6 +35,7 @@ class EngineFacts:
     vocabulary: int | None = None
     slots: int | None = None  # for an engine that has no salt
     started: float = 0
+    version: str | None = None
     parses_calls: bool = True
     warnings: tuple[str, ...] = ()
     # A reason to refuse that can wait, since a failed probe says more.
@@ -70,6 +71,8 @@ class EngineAdapter(ABC):
     most_candidates: ClassVar[int] = 20  # that it scores at one position
     # Whether a reply's logprobs are taken after the sampler's bias and penalties.
     shapes_logprobs: ClassVar[bool] = False
+    # Whether its streams have the logprobs of tokens that add no text.
+    streams_every_logprob: ClassVar[bool] = False
     health_route: ClassVar[str] = "/health"
     seconds_between_identities: ClassVar[float] = 5
     all_tokens: ClassVar[int] = -1  # as top_k

@@ -43,6 +43,7 @@ class LlamaCpp(EngineAdapter):
             pool=context,
             vocabulary=count(at(listing, "meta", "n_vocab")),
             slots=slots,
+            version=str(at(props, "build_info")),
             warnings=tuple(warnings),
         )
 

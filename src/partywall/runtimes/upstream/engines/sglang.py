@@ -74,6 +74,7 @@ class Sglang(EngineAdapter):
             advertised=count(listing.get("max_model_len")),
             pool=count(at(settings, "max_total_num_tokens")) if whole else None,
             longest_prompt=count(at(settings, "max_req_input_len")),
+            version=str(at(settings, "version")),
             parses_calls=bool(at(settings, "tool_call_parser")),
             warnings=tuple(warnings),
             doubt=None if version else _NO_VERSION,

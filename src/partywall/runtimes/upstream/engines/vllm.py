@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 from pydantic import BaseModel, Field
 
-from partywall.json_values import Json, count
+from partywall.json_values import Json, at, count
 from partywall.runtimes.upstream.engine_client import ConnectionLostError, EngineError
 from partywall.runtimes.upstream.engines.engine_adapter import (
     INSTALL_THE_GUARD,
@@ -43,6 +43,7 @@ class Vllm(EngineAdapter):
     id_field = "request_id"
     to_guard = INSTALL_THE_GUARD
     scores = True
+    streams_every_logprob = True
 
     async def identity(self) -> str | None:
         starts = await self._samples("process_start_time_seconds")
@@ -59,6 +60,7 @@ class Vllm(EngineAdapter):
         return EngineFacts(
             advertised=count(listing.get("max_model_len")),
             pool=min(pools, default=None),
+            version=str(at(await self.client.optional_json("/version"), "version")),
             started=float(await self.identity() or 0),
             warnings=tuple(await self.warn_of_open_routes(routes, PRIVATE_NETWORK)),
         )

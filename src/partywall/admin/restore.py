@@ -1,0 +1,78 @@
+"""Has every gateway retest a quarantined model, and lifts the quarantine if all of them pass it."""
+
+import time
+
+from partywall.errors import SetupError
+from partywall.json_values import Json
+from partywall.store.model_store import ModelSettings
+from partywall.store.store import Store
+
+SECONDS_TO_RESTORE = 3600
+
+_SECONDS_TO_BEGIN = 20
+_SECONDS_BETWEEN_POLLS = 0.2
+
+
+class Restore:
+    """Raises SetupError if the model cannot be retested, or not in time."""
+
+    def __init__(self, store: Store, name: str, seconds: float) -> None:
+        if not store.models.settings(name).quarantined:
+            raise SetupError(f"{name} is not quarantined")
+        self._asked = set(store.fleet.views_of(name))
+        if not self._asked:
+            raise SetupError(
+                f"no running server has {name}, so it cannot be probed; start one first"
+            )
+        self._store = store
+        self._name = name
+        self._seconds = seconds
+        self._began = time.monotonic()
+        self._token = store.models.ask_for_retest(name)
+        self._tested: ModelSettings = store.models.settings(name)
+
+    def wait(self) -> Json:
+        while (result := self.poll()) is None:
+            time.sleep(_SECONDS_BETWEEN_POLLS)
+        return result
+
+    def poll(self) -> Json | None:
+        """As `model restore --json` shows it, once it has ended."""
+        name = self._name
+        answers = self._answers()
+        for gateway, answer in answers.items():
+            if answer["problem"]:
+                cause = f"on {gateway}, {answer['problem']}"
+                return {"name": name, "restored": False, "cause": cause, "untested": []}
+        if not (waiting := self._asked - answers.keys()):
+            untested = sorted({url for one in answers.values() for url in one.get("untested", [])})
+            self._store.models.restore(name, self._tested, untested)
+            return {"name": name, "restored": True, "cause": None, "untested": untested}
+        if self._store.models.settings(name).retest != self._token:
+            raise SetupError(f"another restore of {name} has taken over")
+        if time.monotonic() > self._began + self._seconds:
+            raise SetupError(
+                f"{min(waiting)} has not finished probing {name} in {self._seconds:g} seconds, so "
+                "it stays quarantined; try again with a longer --timeout"
+            )
+        return None
+
+    def _answers(self) -> dict[str, Json]:
+        """From each gateway that has finished."""
+        views = self._store.fleet.views_of(self._name)
+        if gone := self._asked - views.keys():
+            raise SetupError(f"{gone.pop()} stopped while it was probing {self._name}; try again")
+        if time.monotonic() > self._began + _SECONDS_TO_BEGIN:
+            for gateway in self._asked:
+                # A gateway of an earlier release does not say.
+                if views[gateway].get("retest_begun", self._token) != self._token:
+                    raise SetupError(f"{gateway} is not probing {self._name}; try again")
+        retests = {gateway: view["retest"] or {} for gateway, view in views.items()}
+        return {gateway: one for gateway, one in retests.items() if one.get("token") == self._token}
+
+
+def describe_restore(result: Json) -> str:
+    if not result["restored"]:
+        return f"{result['name']} stays quarantined: {result['cause']}"
+    later = (f" {url} is down, and will be probed before it serves." for url in result["untested"])
+    return f"{result['name']} passed, and is restored.{''.join(later)}"

@@ -1,0 +1,111 @@
+"""A fault around the server gives a prompt, clear error, and service returns by itself."""
+
+import os
+import resource
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import psutil
+
+from harness.partywall import altered, gateway, upstream
+from harness.postgres import postgres
+from tests.support.clients import call, eventually, metric
+
+TEXT = "/v1/completions"
+SHORT = {"prompt": "a", "max_tokens": 1}
+
+
+@contextmanager
+def frozen(pid):
+    processes = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.resume()
+
+
+def test_idle_connections_with_no_key_make_room_for_callers(tiny_folder):
+    models = {"m": {"source": tiny_folder}}
+    with gateway(models, client_timeout=3600) as server, ExitStack() as held:
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (256, 256))
+        for _ in range(8):
+            for _ in range(50):
+                held.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            assert call(server, TEXT, SHORT).is_success
+
+
+def test_a_frozen_engine_fails_its_requests_and_serves_again(tiny_llamacpp):
+    impatient = altered(
+        "from partywall.runtimes.upstream import engine_client\n"
+        "engine_client._FOR_HEALTH = engine_client.aiohttp.ClientTimeout(total=3)"
+    )
+    with (
+        tiny_llamacpp() as engine,
+        gateway({"m": upstream("llamacpp", engine)}, command=impatient) as server,
+    ):
+        eventually(lambda: call(server, TEXT, SHORT).is_success)
+        with frozen(engine.process.pid):
+            assert call(server, TEXT, SHORT).status_code == 503
+        eventually(lambda: call(server, TEXT, SHORT).is_success)
+
+
+def test_sigterm_ends_it_while_postgresql_is_frozen(tiny_folder):
+    sooner = altered("from partywall.cli import serve_command\nserve_command._SECONDS_TO_STOP = 2")
+    with (
+        postgres() as database,
+        gateway({"m": {"source": tiny_folder}}, database=database.url, command=sooner) as server,
+    ):
+        assert call(server, TEXT, SHORT).is_success
+        with frozen(database.pid):
+            eventually(lambda: call(server, "/ready").status_code == 503)
+            server.process.terminate()
+            assert server.process.wait(60) == 1
+        assert "may be unwritten" in server.output()
+
+
+def test_a_request_that_the_drain_cuts_gets_our_own_error(tiny_folder):
+    hangs = altered(
+        "import asyncio\nfrom partywall import server\nserver._SECONDS_TO_DRAIN = 1\n"
+        "from partywall.runtimes.embedded.embedded_runtime import EmbeddedRuntime\n"
+        "def hang(*_):\n    print('begun', flush=True)\n    return asyncio.sleep(600)\n"
+        "EmbeddedRuntime.make_choices = hang"
+    )
+    with (
+        ThreadPoolExecutor() as pool,
+        gateway({"m": {"source": tiny_folder}}, command=hangs) as server,
+    ):
+        reply = pool.submit(call, server, TEXT, SHORT)
+        eventually(lambda: "begun" in server.output())
+        server.process.terminate()
+        assert reply.result().json()["error"]["code"] == "model_unavailable"
+        assert server.process.wait(60) == 0
+
+
+def test_a_deleted_database_fails_closed(tiny_folder):
+    with gateway({"m": {"source": tiny_folder}}) as server:
+        assert call(server, TEXT, SHORT).is_success
+        (server.data / "partywall.db").unlink()
+        assert call(server, TEXT, SHORT).status_code == 503
+        eventually(lambda: "deleted or replaced" in server.output())
+
+
+def test_a_step_of_the_clock_raises_no_alert(tiny_folder):
+    steps = altered(
+        "import signal, time\nsound = time.time\n"
+        "signal.signal(signal.SIGUSR1, lambda *_: setattr(time, 'time', lambda: sound() + 7200))"
+    )
+    with gateway({"m": {"source": tiny_folder}}, command=steps, sentinel=0.05) as server:
+
+        def last_probe():
+            return metric(server, "partywall_sentinel_timestamp_seconds")
+
+        eventually(last_probe)
+        os.kill(server.process.pid, signal.SIGUSR1)
+        eventually(lambda: last_probe() > time.time() + 3600)
+        assert "finished no probe" not in server.output()

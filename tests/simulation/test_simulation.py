@@ -1,0 +1,63 @@
+"""Seeded schedules of faults. The failure's message has the seeds, for `play` to repeat."""
+
+import logging
+from collections import Counter
+from contextlib import nullcontext
+
+import pytest
+
+from partywall.audit import survey
+from partywall.audit.session import RoundError
+from tests.simulation.world import simulator
+
+
+@pytest.fixture
+def play(tmp_path):
+    logging.disable()
+    with simulator(tmp_path) as one_seed:
+        yield one_seed
+    logging.disable(logging.NOTSET)
+
+
+def test_no_schedule_goes_wrong(play, long):
+    seen = Counter()
+    wrong = {}
+    for seed in range(10_000 if long else 60):
+        events, wrongs = play(seed)
+        seen += events
+        wrong |= dict.fromkeys(wrongs, seed)
+    print(dict(seen))
+    assert wrong == {}
+    assert {"found by partition", "found by violation", "found by operator"} <= seen.keys()
+    assert seen["answered"] > 500
+
+
+async def guess_the_template(session, short, sound=survey.measure_words):
+    try:
+        await sound(session, short)
+    except RoundError:
+        session.endpoint.template_tokens = 48
+        session.endpoint.counts_tokens = True
+
+
+_MODEL = "partywall.lifecycle.served_model.ServedModel"
+PLANTED = {
+    "a healthy model was quarantined": {"partywall.audit.survey.measure_words": guess_the_template},
+    "a prompt was sent after a quarantine": {
+        f"{_MODEL}.until_quarantined": lambda *_: nullcontext(),
+        f"{_MODEL}.require_active_for": lambda *_: None,
+    },
+    "an exposed tenant was left out": {
+        "partywall.admin.exposure._LedgerReading._note_builds": lambda *_: None
+    },
+    "a request was charged other than once": {
+        "partywall.store.batches.BatchWriter.is_new": lambda *_: True
+    },
+}
+
+
+@pytest.mark.parametrize("wrong", PLANTED)
+def test_each_promise_can_be_seen_to_fail(play, wrong, monkeypatch):
+    for place, fault in PLANTED[wrong].items():
+        monkeypatch.setattr(place, fault)
+    assert any(wrong in play(seed)[1] for seed in range(3000))

@@ -63,6 +63,10 @@ def test_at_the_default_share_the_first_reply_at_a_new_length_gives_it_away(plai
         assert incident["summary"].startswith("The sentinel's own responses")
         assert 200 <= incident["shape"]["prompt_tokens"] <= 300
         assert listed(server)["state"] == "quarantined"
+        rows = records("ledger", "export", *server.flags)
+        first = next(row["time_ms"] for row in rows if "differed" in row["details"])
+        opened = next(row["time_ms"] for row in rows if row["kind"] == "incident")
+        print(f"{plain.runtime}: quarantined {(opened - first) / 1000} seconds after the mismatch")
         report = records("incident", "report", incident["id"], *server.flags)
         victim, bystander = report["tenants"]
         assert len(bystander["differed"]) == 1

@@ -80,10 +80,7 @@ def test_no_list_or_table_in_a_body_gathers_an_error_for_each_item():
             is_checked = schema.get("type") in ("list", "dict") and inner["type"] != "any"
             if is_checked and not schema.get("fail_fast"):
                 yield str(inner)[:200]
-            skipped = ("metadata", "json_schema_input_schema")
-            schema = [
-                value for key, value in schema.items() if key not in skipped or "type" in value
-            ]
+            schema = [value for key, value in schema.items() if key != "json_schema_input_schema"]
         for part in schema if isinstance(schema, list) else ():
             yield from unbounded(part)
 

@@ -93,7 +93,7 @@ def test_usage_as_a_table_json_and_csv(fleet):
         lambda: [r for r in records("usage", "billed", *flags) if counts.items() <= r.items()]
     )
     table = command("usage", "billed", "--since", row["day"], *flags).stdout
-    assert table.split()[7:] == list(map(str, row.values()))
+    assert table.split() == [*map(str.upper, row), *map(str, row.values())]
     written = command("usage", "billed", "--csv", *flags).stdout
     assert list(csv.DictReader(io.StringIO(written))) == [{k: str(v) for k, v in row.items()}]
     assert records("usage", "--until", "2020-01-01", *flags) == []

@@ -255,7 +255,11 @@ def test_an_engine_that_takes_no_tools_is_told_of_them_in_words(tiny, in_front_o
         ]
 
     def saying(text):
-        return lambda reply: [c["message"].update(content=text) for c in reply.get("choices", [])]
+        def rewrite(chunk):
+            for choice in chunk.get("choices", []):
+                choice["delta"]["content"] = text if choice["finish_reason"] else ""
+
+        return rewrite
 
     with stand_in(tiny, tool_call_parser=None) as engine, in_front_of(engine) as server:
         place = {"$defs": {"city": CITY}, **PLACE, "properties": {"city": {"$ref": "#/$defs/city"}}}

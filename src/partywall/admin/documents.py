@@ -28,13 +28,13 @@ class Bullets(NamedTuple):
     items: Iterable[str]
 
 
-class Rows(NamedTuple):
+class Grid(NamedTuple):
     head: Sequence[str]
     rows: Iterable[Sequence[object]]
 
 
 # A string is a paragraph, and a LongText is shown as it is.
-Block = str | Heading | Bullets | Rows | LongText
+Block = str | Heading | Bullets | Grid | LongText
 
 
 def markdown_of(blocks: Iterable[Block]) -> Iterator[str]:
@@ -49,7 +49,7 @@ def markdown_of(blocks: Iterable[Block]) -> Iterator[str]:
                 yield f"{'#' * level} {_inert(text)}\n"
             case Bullets(items):
                 yield from (f"- {_inert(item)}\n" for item in items)
-            case Rows(head, rows):
+            case Grid(head, rows):
                 yield row(head) + "|---" * len(head) + "|\n"
                 yield from map(row, rows)
             case LongText():
@@ -72,7 +72,7 @@ def html_of(title: str, blocks: Iterable[Block]) -> Iterator[str]:
                 yield _element(f"h{level}", text)
             case Bullets(items):
                 yield f"<ul>{''.join(_element('li', item) for item in items)}</ul>"
-            case Rows(head, rows):
+            case Grid(head, rows):
                 yield f"<table>{row('th', head)}"
                 yield from (row("td", cells) for cells in rows)
                 yield "</table>"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from partywall.admin.documents import Block, Bullets, Heading, Rows, html_of, markdown_of
+from partywall.admin.documents import Block, Bullets, Heading, Grid, html_of, markdown_of
 from partywall.json_stream import LongText
 from partywall.json_values import Json
 from partywall.store.model_store import OPERATOR
@@ -64,7 +64,7 @@ def _blocks(report: Json) -> Iterator[Block]:
         "Containment": report["containment"],
         "Window": f"{_start_of(report)} to {report['window']['to']}",
     }
-    yield Rows(["", ""], facts.items())
+    yield Grid(["", ""], facts.items())
     yield from report["notes"]
     if report["ledger_was_pruned"]:
         yield "Part of this window may have been pruned, so the lists below may be incomplete."
@@ -80,7 +80,7 @@ def _blocks(report: Json) -> Iterator[Block]:
         yield "The leak was in the gateway, so any tenant may have read these, by other requests."
     tenants = report["tenants"]
     counts = ([_name_of(one), *(len(one[key]) for key in _COLUMNS)] for one in tenants)
-    yield Rows(["Tenant", *_COLUMNS.values()], counts)
+    yield Grid(["Tenant", *_COLUMNS.values()], counts)
     yield Heading(2, "Draft notices")
     for one in tenants:
         yield Heading(3, f"To {_name_of(one)} ({one['contact'] or 'no contact is set'})")

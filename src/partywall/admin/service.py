@@ -61,7 +61,6 @@ class AdminService:
         return [
             {
                 "tenant": tenant.name,
-                "tenant_id": tenant.id,
                 "keys": keys[tenant.name],
                 "cache_reserve": tenant.cache_reserve,
                 "cache": tenant.cache,
@@ -71,6 +70,7 @@ class AdminService:
                 "created": _timestamp(tenant.created),
                 "contact": tenant.contact,
                 "models": tenant.models,
+                "tenant_id": tenant.id,
             }
             for tenant in snapshot.tenants.values()
         ]

@@ -52,8 +52,9 @@ def fill_the_pool(complete: Complete, prompts: int = 4) -> None:
 def play(complete: Complete, fault: str) -> SeenReply:
     salt = secrets.token_hex(8)
     if fault == "wrong-rows-restored":
-        bystanders_reply(complete, salt)
+        # In this order, so that no re-scoring can evict what the bystander is to hit.
         fill_the_pool(complete, prompts=1)
+        bystanders_reply(complete, salt)
     else:
         fill_the_pool(complete)
     return bystanders_reply(complete, salt)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from partywall_guard.hooks import refuse_features, wrap
-from partywall_guard.in_vllm.planner import Plan
+from partywall_guard.in_vllm.planner import StepPlan
 from partywall_guard.in_vllm.vllm_pools import find_pools
 from partywall_guard.self_test import require_sound
 from partywall_guard.step import Rows, to_device
@@ -33,7 +33,7 @@ class GuardedWorker:
     @torch.inference_mode()
     def _execute_model(self, execute: Callable[[Any], Any], step: Any) -> Any:
         # The engine's own warm-up steps have no plan.
-        plan: Plan | None = getattr(step, "partywall_plan", None)
+        plan: StepPlan | None = getattr(step, "partywall_plan", None)
         if plan:
             self._hand_over(plan, step)
         output = execute(step)
@@ -47,7 +47,7 @@ class GuardedWorker:
             self._pending = (names, self.guard.check(spans, readings, lengths))
         return output
 
-    def _hand_over(self, plan: Plan, step: Any) -> None:
+    def _hand_over(self, plan: StepPlan, step: Any) -> None:
         for number, pool in enumerate(self.guard.pools):
             fresh = {block: owner for block, (at, owner) in plan.fresh.items() if at == number}
             if fresh:

@@ -8,7 +8,7 @@ from partywall_guard.step import Span, is_drill, owner_of
 from partywall_guard.tally import UNCHECKED, Tally
 
 
-class Plan(NamedTuple):
+class StepPlan(NamedTuple):
     spans: dict[str, Span]  # by request id
     fresh: dict[int, tuple[int, int]]  # by newly allocated block: its cache group, and its owner
 
@@ -57,7 +57,7 @@ class Planner:
                 prefix=request.all_token_ids[:start] if name in starting else (),
                 drill=is_drill(request.cache_salt),
             )
-        step.partywall_plan = Plan(spans, self._fresh)
+        step.partywall_plan = StepPlan(spans, self._fresh)
         self._fresh = {}
         advance(step)
 

@@ -35,8 +35,11 @@ async def check_partition(
         nonlocal counted
         prompt = f"{prompt} {canaries.common(2)}"
         body = session.body(prompt, 1) if route == CHAT else session.text_body(prompt, 1)
+        body["stream"] = stream
+        if stream and endpoint.streams_usage:
+            body["stream_options"] = {"include_usage": True}
         # A retry would hit the cache that its first try filled.
-        reply = await session.answer(Call(account, route, body | {"stream": stream}), attempts=1)
+        reply = await session.answer(Call(account, route, body), attempts=1)
         counted |= reply.cached_tokens is not None
         template = endpoint.template_tokens if route == CHAT else 0
         return (reply.cached_tokens or 0) >= template + 24

@@ -24,7 +24,7 @@ class ResponseClaims:
             self.said.setdefault(repr(place), []).extend(more)
 
     def add_fields(self, value: Any, but: Collection[str], place: str = "") -> None:
-        """`but` names those that were given to `add`. A null is the same as no field."""
+        """`but` names those that were given to `add`. A null, or a detail of 0, is no field."""
         if isinstance(value, dict):
             for key, inner in value.items():
                 name = str(key).removesuffix("_")  # as the SDK spells `schema`
@@ -33,5 +33,5 @@ class ResponseClaims:
         elif isinstance(value, list):
             for index, inner in enumerate(value):
                 self.add_fields(inner, but, f"{place}[{index}]")
-        elif value not in (None, ""):
+        elif value not in (None, "") and not (value == 0 and "_details." in place):
             self.fields.setdefault(place, set()).add(value)

@@ -31,12 +31,14 @@ def speed_of(server, load, waiting):
         os.killpg(waiting.process.pid, signal.SIGCONT)
 
 
-def measure(engine, rounds):
+def measure(engine, rounds, only):
     start = partial(getattr(peers, engine), dtype=peers.quickest_dtype())
     with tempfile.TemporaryDirectory() as folder:
         peers.install_the_guard(engine, folder)
         with start() as plain, start(env={"PYTHONPATH": folder}) as guarded:
             for name, load in LOADS.items():
+                if only not in name:
+                    continue
                 ratios = []
                 for number in range(-1, rounds):  # the first warms up
                     turns = [(plain, guarded), (guarded, plain)][:: 1 if number % 2 else -1]
@@ -53,7 +55,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engines", nargs="+", default=["sglang", "vllm"])
     parser.add_argument("--rounds", type=int, default=24)
+    parser.add_argument("--only", default="", help="Part of a load's name.")
     options = parser.parse_args()
     print(f"{cpu_name()}\n\n| Engine | Load | Median | Quartiles |\n|---|---|---|---|")
     for name in options.engines:
-        measure(name, options.rounds)
+        measure(name, options.rounds, options.only)

@@ -1,5 +1,6 @@
 """A fault around the server gives a prompt, clear error, and service returns by itself."""
 
+import asyncio
 import os
 import resource
 import signal
@@ -13,6 +14,7 @@ import psutil
 from harness.partywall import altered, gateway, upstream
 from harness.postgres import postgres
 from tests.support.clients import call, eventually, metric
+from tests.support.stand_in import behind_a_gateway
 
 TEXT = "/v1/completions"
 SHORT = {"prompt": "a", "max_tokens": 1}
@@ -53,6 +55,25 @@ def test_a_frozen_engine_fails_its_requests_and_serves_again(tiny_llamacpp):
         with frozen(engine.process.pid):
             assert call(server, TEXT, SHORT).status_code == 503
         eventually(lambda: call(server, TEXT, SHORT).is_success)
+
+
+def test_an_engine_that_is_only_in_a_long_step_goes_on_serving(tiny, tiny_folder):
+    impatient = altered(
+        "from partywall.runtimes.upstream import engine_client\n"
+        "engine_client._FOR_QUESTIONS = engine_client.aiohttp.ClientTimeout(total=2)"
+    )
+    unanswered = []
+
+    def is_busy():
+        unanswered.append(None)
+        return asyncio.sleep(60)
+
+    with behind_a_gateway(tiny, tiny_folder, command=impatient) as scene:
+        server = scene.server
+        scene.engine.describe = is_busy
+        eventually(lambda: len(unanswered) > 1)
+        assert call(server, TEXT, SHORT).is_success
+        assert "is not serving" not in server.output()
 
 
 def test_sigterm_ends_it_while_postgresql_is_frozen(tiny_folder):

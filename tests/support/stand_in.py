@@ -16,13 +16,13 @@ CHAT = "/v1/chat/completions"
 
 @contextmanager
 def stand_in(tiny, intercept=None, rewrite=None, **server_info):
-    """`.intercept` and `.rewrite` can be changed while it runs."""
+    """`.intercept`, `.rewrite` and `.describe` can be changed while it runs."""
     info = {"version": "1.0.1", "max_total_num_tokens": CONTEXT, "api_key": "sk-engine"}
     info["tool_call_parser"] = "qwen25"
 
     def route(request, body):
         if request.path == "/server_info":
-            return web.json_response(info | server_info)
+            return engine.describe()
         if body is not None:
             body.pop("rid", None)
             body["top_k"] = max(0, body.get("top_k", 0))
@@ -33,6 +33,7 @@ def stand_in(tiny, intercept=None, rewrite=None, **server_info):
     ) as engine:
         engine.intercept = intercept
         engine.rewrite = rewrite
+        engine.describe = lambda: web.json_response(info | server_info)
         yield engine
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from partywall.admin.documents import Block, Bullets, Heading, Grid, html_of, markdown_of
+from partywall.admin.documents import Block, Bullets, Grid, Heading, html_of, markdown_of
 from partywall.json_stream import LongText
 from partywall.json_values import Json
 from partywall.store.model_store import OPERATOR

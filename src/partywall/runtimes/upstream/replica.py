@@ -40,6 +40,8 @@ _SECONDS_AFTER_A_FAILED_CONTROL = 5
 _SECONDS_FOR_A_LEASE = 10
 # An engine that is only overloaded may fail a check or two, and still finish its requests.
 _SECONDS_UNHEALTHY = 30
+# SGLang says who it is, and a guard reports, only between steps. One tenant's step can be long.
+_SECONDS_IN_ONE_STEP = 300
 _log = logging.getLogger(__name__)
 
 
@@ -74,6 +76,7 @@ class Replica:
         self._identified_at = 0.0
         self._admitted_at = 0.0
         self._healthy_at = time.monotonic()
+        self._answered_at = 0.0
         self._retry_at = 0.0
         self._was_lost = False
         self._renewing: list[asyncio.Task[None]] = []
@@ -163,6 +166,16 @@ class Replica:
     async def _check(self) -> None:
         await self._adapter.client.check_health(self._adapter.health_route)
         self._healthy_at = time.monotonic()
+        try:
+            await self._check_the_instance()
+            self._answered_at = time.monotonic()
+        except ConnectionLostError as error:
+            # A restart would have broken the connection. So it is the same instance, and busy.
+            is_busy = error.timed_out and not error.never_sent and self._health == "serving"
+            if not is_busy or time.monotonic() > self._answered_at + _SECONDS_IN_ONE_STEP:
+                raise
+
+    async def _check_the_instance(self) -> None:
         await self._notice_a_restart()
         if self._admitted is None:
             if time.monotonic() >= self._retry_at:

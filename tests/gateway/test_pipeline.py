@@ -190,3 +190,11 @@ def test_a_quarantine_while_a_job_is_being_settled_still_withholds_its_reply():
 
     seen = play(WHOLE, False, before=quarantine_on_charging)
     assert (seen.error, seen.text) == ("model_unavailable", "")
+
+
+def test_a_shutdown_while_a_job_is_being_settled_still_ends_its_stream():
+    async def cancel_on_charging(path, generation):
+        path.pipeline.meter.count = lambda *_: asyncio.current_task().cancel()
+
+    seen = play(WHOLE, True, before=cancel_on_charging)
+    assert ("[DONE]" in seen.text, seen.charged) == (True, [(1, 10, 2)])

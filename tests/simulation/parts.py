@@ -162,6 +162,7 @@ async def over_asgi(app, port, path, body, headers, patience=None):
         return {"type": "http.disconnect"}
 
     async def send(message):
+        assert ("status" in message) == (not sent), "a response has one start"
         sent.append(message)
 
     scope = {"type": "http", "method": "POST" if body else "GET", "path": path, "query_string": b""}

@@ -23,13 +23,18 @@ def test_no_schedule_goes_wrong(play, long):
     seen = Counter()
     wrong = {}
     for seed in range(10_000 if long else 60):
-        events, wrongs = play(seed)
-        seen += events
-        wrong |= dict.fromkeys(wrongs, seed)
+        result = play(seed)
+        seen += result.events
+        wrong |= dict.fromkeys(result.wrongs, seed)
     print(dict(seen))
     assert wrong == {}
     assert {"found by partition", "found by violation", "found by operator"} <= seen.keys()
     assert seen["answered"] > 500
+
+
+def test_a_seed_gives_the_same_ledger_each_time(play):
+    heads = [play(seed).head for seed in (1, 2, 3) * 2]
+    assert (heads[:3], len(set(heads))) == (heads[3:], 3)
 
 
 async def guess_the_template(session, short, sound=survey.measure_words):
@@ -60,4 +65,4 @@ PLANTED = {
 def test_each_promise_can_be_seen_to_fail(play, wrong, monkeypatch):
     for place, fault in PLANTED[wrong].items():
         monkeypatch.setattr(place, fault)
-    assert any(wrong in play(seed)[1] for seed in range(3000))
+    assert any(wrong in play(seed).wrongs for seed in range(3000))

@@ -1,6 +1,7 @@
 """An event loop that never waits: its clock jumps to whatever is due next. It has no threads."""
 
 import asyncio
+import itertools
 import random
 import secrets
 import selectors
@@ -23,6 +24,17 @@ class _Jumping(selectors.SelectSelector):
         return []
 
 
+class _OrderedTask(asyncio.Task):
+    """A set of ordinary tasks goes by their addresses, which differ from run to run."""
+
+    def __init__(self, loop, coroutine, **options):
+        self._number = next(loop.task_numbers)
+        super().__init__(coroutine, loop=loop, **options)
+
+    def __hash__(self):
+        return self._number
+
+
 class VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self, chance):
         super().__init__(clock := _Jumping())
@@ -30,6 +42,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._chance = chance
         self._busy_until = {}
         self.wall_offset = 1.8e9
+        self.task_numbers = itertools.count()
+        self.set_task_factory(_OrderedTask)
 
     def time(self):
         return self._clock.now

@@ -26,6 +26,7 @@ from partywall.runtimes.upstream import upstream_runtime
 from partywall.server import Server
 from partywall.store import schema
 from partywall.store.database import Database
+from partywall.store.key_files import secret_in
 from partywall.store.ledger_check import check_ledger
 from partywall.store.store import Store
 from partywall.watch.own_probes import PARTITION
@@ -49,6 +50,10 @@ def simulator(folder):
         database = stack.enter_context(closing(Database(folder)))
         links = [stack.enter_context(closing(FaultyDatabase(folder))) for _ in range(3)]
         listeners = [stack.enter_context(bind("127.0.0.1", 0)) for _ in links]
+        for name in ("ledger", "webhook", "admin", "viewer", "metrics"):
+            secret_in(
+                folder, f"{name}.key"
+            )  # now, so that the first seed draws no more than others
 
         def play(seed):
             with database.writing() as connection:
@@ -215,7 +220,10 @@ class World:
 
         async def ask():
             _REQUEST_IDS.set(asked)
-            asked.reply, _ = await gateway.ask("/v1/chat/completions", body, headers, patience)
+            try:
+                asked.reply, _ = await gateway.ask("/v1/chat/completions", body, headers, patience)
+            except Exception as error:
+                self._wrongs.add(repr(error))
 
         gateway.requests.add(task := asyncio.create_task(ask()))
         task.add_done_callback(gateway.requests.discard)
@@ -297,7 +305,7 @@ class World:
             if self._exposed - named:
                 self._wrongs.add("an exposed tenant was left out")
         self._judge_the_charges()
-        return self._events, self._wrongs
+        return SimpleNamespace(events=self._events, wrongs=self._wrongs, head=store.ledger.head())
 
     def _judge_the_charges(self):
         responses = [one.details for one in self.store.ledger.entries() if one.kind == "response"]

@@ -5,7 +5,7 @@ it becomes one Outcome, and `_settle` is the one place where that is charged and
 """
 
 from asyncio import CancelledError, wait
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 
 from starlette.requests import ClientDisconnect
@@ -68,7 +68,8 @@ class RequestPipeline:
                 outcome = outcome.ended_by(error)
             # 6. Settle. Every job gets here, exactly once.
             outcome = self._unless_quarantined(job, outcome)
-            await self._settle(caller, job, outcome)
+            with suppress(CancelledError):  # a shutdown cuts only its wait for the commit
+                await self._settle(caller, job, outcome)
             # 7. Render the rest of the reply, or its error.
             await writer.finish(self._unless_quarantined(job, outcome))
 

@@ -38,7 +38,7 @@ _BARE_INSERT = "INSERT INTO ledger VALUES (:number, :time_ms, :kind, :details, :
 class Entry:
     kind: str
     details: dict[str, Any]
-    time: float = field(default_factory=time.time)
+    time: float = field(default_factory=lambda: time.time())  # so that a test can step it
 
 
 def chained(previous: str, number: int, time_ms: int, kind: str, details: str) -> str:

@@ -9,11 +9,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+import openai
 import psutil
+import pytest
 
 from harness.partywall import altered, gateway, upstream
 from harness.postgres import postgres
-from tests.support.clients import call, eventually, metric
+from tests.support.clients import call, eventually, metric, sdk
 from tests.support.stand_in import behind_a_gateway
 
 TEXT = "/v1/completions"
@@ -52,8 +54,12 @@ def test_a_frozen_engine_fails_its_requests_and_serves_again(tiny_llamacpp):
         gateway({"m": upstream("llamacpp", engine)}, command=impatient) as server,
     ):
         eventually(lambda: call(server, TEXT, SHORT).is_success)
-        with frozen(engine.process.pid):
-            assert call(server, TEXT, SHORT).status_code == 503
+        endless = {"ignore_eos": True, "logit_bias": {"500": 100}, "n": 16}
+        stream = sdk(server).completions.create(
+            model="m", prompt="a", max_tokens=2000, stream=True, extra_body=endless, timeout=90
+        )
+        with frozen(engine.process.pid), pytest.raises(openai.APIError, match="Send it again"):
+            list(stream)
         eventually(lambda: call(server, TEXT, SHORT).is_success)
 
 

@@ -29,7 +29,8 @@ def only_the_lane(probe, brief, first_seconds=0):
 
 
 def probes_in(server):
-    return command("ledger", "export", *server.flags).stdout.count('"kind": "probe"')
+    with open_store(server.data) as store:
+        return sum(entry.details.get("probe") == "errors" for entry in store.ledger.entries())
 
 
 def test_errors_while_the_template_is_measured_are_no_evidence(tiny, tiny_folder):
@@ -115,7 +116,7 @@ def test_a_lane_gets_to_its_probe_however_often_the_replica_flaps(tiny, tiny_fol
     checks = []
 
     def flap(request, body):
-        if request.path.startswith("/health"):
+        if request.path == "/v1/models":
             checks.append(None)
             return web.Response(status=503) if len(checks) % 8 < 2 else None
         return None
@@ -123,7 +124,9 @@ def test_a_lane_gets_to_its_probe_however_often_the_replica_flaps(tiny, tiny_fol
     lane = only_the_lane("errors", True, first_seconds=6)
     with behind_a_gateway(tiny, tiny_folder, command=lane, sentinel=1) as scene:
         scene.engine.intercept = flap
-        eventually(lambda: probes_in(scene.server))
+        eventually(lambda: len(checks) > 8)
+        before = probes_in(scene.server)
+        eventually(lambda: probes_in(scene.server) > before, patience=120)
 
 
 def test_a_dead_replica_blocks_no_restore_and_is_retested_when_it_returns(tiny, tiny_folder):

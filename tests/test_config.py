@@ -62,3 +62,33 @@ def test_a_mistake_gets_its_key_and_cause(read, text, words):
     with pytest.raises(SetupError) as error:
         read(text)
     assert words in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["~nobody-here/a", "a" * 5000, "http://[", "http://a:99999", "a\\u0000b", "\\n"],
+    ids=range(6),
+)
+@pytest.mark.parametrize(
+    "line",
+    [
+        'webhook = "{}"',
+        'models.a.source = "{}"',
+        'models.a.shared_prompts = ["{}"]',
+        'models.a = {{ runtime = "vllm", urls = ["{}"] }}',
+        'models.a."{}" = 1',
+    ],
+    ids=range(5),
+)
+def test_an_awkward_value_is_read_or_refused_in_one_line(read, line, value):
+    refusal = ""
+    try:
+        read(line.format(value))
+    except SetupError as error:
+        refusal = str(error)
+    assert "\n" not in refusal
+
+
+def test_nesting_that_is_too_deep_is_refused(read):
+    with pytest.raises(SetupError, match="not valid TOML"):
+        read("a = " + "[" * 5000)

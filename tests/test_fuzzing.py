@@ -49,7 +49,7 @@ TEXTS = st.lists(st.sampled_from(MARKERS + SPECIALS) | st.text(max_size=4), max_
 KEYS = st.sampled_from(["type", "function", "name", "$ref", "required", "properties", "schema"])
 PLACES = st.sampled_from(["~nobody-here/a", "\0", "a" * 5000, "http://[", "http://a:99999", "vllm"])
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | TEXTS | KEYS | PLACES,
+    st.none() | st.booleans() | st.integers() | st.floats() | TEXTS | KEYS,
     lambda inner: (
         st.lists(inner, max_size=3) | st.dictionaries(KEYS | st.text(), inner, max_size=3)
     ),
@@ -82,7 +82,7 @@ CHUNKS = [
 CONFIG = tomllib.loads((Path(__file__).parent / "release/115c44e/partywall.toml").read_text())
 
 
-def mutated(data, document):
+def mutated(data, document, values=VALUES):
     """With a few of its parts replaced or removed."""
     root = [copy.deepcopy(document)]
     for _ in range(data.draw(st.integers(0, 3))):
@@ -95,7 +95,7 @@ def mutated(data, document):
             pending += [part[key] for key in keys if isinstance(part[key], dict | list)]
         if places:
             part, key = places[data.draw(st.integers(0, len(places) - 1))]
-            part[key] = data.draw(VALUES)
+            part[key] = data.draw(values)
             if data.draw(st.integers(0, 4)) == 4:
                 del part[key]
     return root[0]
@@ -192,7 +192,7 @@ def saved_responses(data, encoder):
 
 def configs(data, encoder):
     """A file is read, or else refused in one line."""
-    document = mutated(data, CONFIG)
+    document = mutated(data, CONFIG, data.draw(st.sampled_from([VALUES, PLACES])))
     lines = [f"{json.dumps(key)} = {as_toml(value)}" for key, value in document.items()]
     text = "\n".join(lines).encode()
     if data.draw(st.booleans()):

@@ -1,6 +1,7 @@
 """Reads partywall.toml. An unknown key or a wrong value is an error that names it."""
 
 import difflib
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -24,7 +25,7 @@ from pydantic_core import ErrorDetails
 from yarl import URL
 
 from partywall.errors import SetupError
-from partywall.files import read_text
+from partywall.files import read_text, typed_path
 from partywall.registry import ENGINES
 
 DEFAULT_FILE = Path("partywall.toml")
@@ -36,7 +37,7 @@ _RUNTIMES = ["embedded", *ENGINES]
 
 
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
-    return Path(info.context or ".") / path.expanduser()
+    return Path(info.context or ".") / typed_path(path)
 
 
 def _folder_or_hub_id(source: str, info: ValidationInfo) -> str:
@@ -173,6 +174,8 @@ def read_config(path: Path | None) -> Config:
             else ""
         )
         raise SetupError(f"{path} is not valid TOML: {error}{hint}") from error
+    except RecursionError:
+        raise SetupError(f"{path} is not valid TOML: it is nested too deep") from None
     except ValidationError as error:
         # A misspelt key also makes the right one missing, and says more.
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
@@ -224,4 +227,4 @@ def _suggest(given: object, known: list[str]) -> str:
 def _spell(part: Any) -> str:
     if isinstance(part, int):
         return f"[{part}]"
-    return part if part.replace("-", "_").isidentifier() else f'"{part}"'
+    return part if part.replace("-", "_").isidentifier() else json.dumps(part, ensure_ascii=False)

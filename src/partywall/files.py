@@ -7,6 +7,20 @@ import webencodings
 from partywall.errors import SetupError
 
 
+def typed_path(given: str | Path) -> Path:
+    """With its `~` expanded. Asking whether it exists then raises nothing."""
+    try:
+        path = Path(given).expanduser()
+        path.exists()
+    except RuntimeError:
+        raise SetupError(
+            f"{str(given)[:80]!r} is in the home of a user who does not exist"
+        ) from None
+    except OSError as error:
+        raise SetupError(f"cannot use the path {str(given)[:80]!r}: {error.strerror}") from None
+    return path
+
+
 def read_text(path: Path) -> str:
     """UTF-8, or what a byte-order mark says. Every line ending becomes a newline."""
     try:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import platformdirs
 import typer
 
+from partywall.files import typed_path
 from partywall.json_stream import json_pieces
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ _ROWS_THAT_SET_WIDTHS = 10_000
 
 
 def data_folder(data: Path | None) -> Path:
-    return data.expanduser() if data else platformdirs.user_data_path("partywall")
+    return typed_path(data) if data else platformdirs.user_data_path("partywall")
 
 
 @contextmanager

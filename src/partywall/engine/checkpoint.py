@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from partywall.errors import SetupError, first_line
+from partywall.files import typed_path
 
 _DESCRIPTION_FILES = [
     "config.json",
@@ -22,7 +23,7 @@ _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.
 
 def fetch_description(source: str, revision: str | None) -> Path:
     """The model's folder, with all but the weights: enough to tell whether it can be served."""
-    folder = Path(source).expanduser()
+    folder = typed_path(source)
     if folder.is_dir():
         if revision is not None:
             raise SetupError(f"{source} is a folder, so it cannot have a revision")
@@ -36,7 +37,7 @@ def fetch_description(source: str, revision: str | None) -> Path:
 
 def fetch_weights(source: str, revision: str | None, folder: Path) -> None:
     """Complete the folder that fetch_description gave."""
-    if Path(source).expanduser().is_dir():
+    if typed_path(source).is_dir():
         return
     if _download(source, revision, _WEIGHT_FILES, show_progress=True) != folder:
         raise SetupError(f"{source} changed on the hub during its download; start again")

@@ -47,13 +47,13 @@ async def judge(runtime, prompt):
     return judgement.result.value
 
 
-async def measure(engine, replies):
+async def measure(engine, replies, faults=FAULTS):
     config = UpstreamConfig(runtime=engine.runtime, urls=[engine.origin], api_key_env="ENGINE_KEY")
     runtime = UpstreamRuntime(config, leases=None)
     async with runtime.running(Supervisor(), print):
         while runtime.health != "serving":  # noqa: ASYNC110
             await asyncio.sleep(0.5)
-        for fault in FAULTS:
+        for fault in faults:
             engine.plant(fault)
             results = Counter()
             for number in range(replies):
@@ -66,10 +66,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engines", nargs="+", default=["sglang", "vllm"])
     parser.add_argument("--replies", type=int, default=20)
+    parser.add_argument("--faults", nargs="+", default=FAULTS, help='"" is no fault.')
     parser.add_argument("--dtype", default=quickest_dtype())
     options = parser.parse_args()
     print(f"{cpu_name()}, {options.dtype}\n\n| Engine | Fault | Replies |\n|---|---|---|")
     for name in options.engines:
         with lab_engine(name, guarded=False, dtype=options.dtype) as running:
             os.environ["ENGINE_KEY"] = running.keys[0]
-            asyncio.run(measure(running, options.replies))
+            asyncio.run(measure(running, options.replies, options.faults))

@@ -13,9 +13,7 @@ def typed_path(given: str | Path) -> Path:
         path = Path(given).expanduser()
         path.exists()
     except RuntimeError:
-        raise SetupError(
-            f"{str(given)[:80]!r} is in the home of a user who does not exist"
-        ) from None
+        raise SetupError(f"there is no user whose home is {str(given)[:80]!r}") from None
     except OSError as error:
         raise SetupError(f"cannot use the path {str(given)[:80]!r}: {error.strerror}") from None
     return path

@@ -102,3 +102,12 @@ def test_runs_that_agree_to_the_bit_do_not_pass_for_no_noise():
     assert noise_of([0] * 100, scored(coarse, trace)) == pytest.approx(1 / 24)
     assert noise_of([0] * 98 + [0.05, 0.07], scored(LOGITS[0], trace)) == pytest.approx(0.06)
     assert noise_of([0] * 100, scored(LOGITS[0], trace)) == 0.004
+
+
+def test_tokens_that_are_spelt_alike_beside_an_unlikely_sample_are_no_distance():
+    """As vLLM gave them, after an emoji. Two of the likeliest are parts of characters."""
+    generated = {"()": -11.7, "": -4.0, "I": -1.4, "Hello": -3.3}
+    best = [("", -0.9), ("I", -1.4), ("Hello", -3.3), ("", -4.0), ("You", -4.2), ("It", -4.5)]
+    trace = Trace([7], [9], [generated], ["()"], 0, SamplingParams(), False)
+    again = Position([Score(0, *pair) for pair in best], [Score(9, "()", -11.7)])
+    assert distances(trace, [again], shaped=False) == [0]

@@ -92,14 +92,17 @@ def _distance(
     if not first or len(gaps) < 1 + masked:
         return None
     shift = median(gaps)
-    # The token that was sampled can take the last place, however unlikely it was.
-    least = sorted(first.values())[1 - TOP :][0]
+    # The token that was sampled can take the last place, however unlikely it was. There may be
+    # fewer than five, since those that are spelt alike have one place between them.
+    ranked = sorted(first.values())
+    least = ranked[max(len(ranked) + 1 - TOP, 1 if len(ranked) > 1 else 0)]
     errors = [abs(gap - shift) for gap in gaps]
     # A reply may spell part of a character in some other way.
     missing = [one for one in usable(first) if one not in second and one.isascii()]
     errors += [first[one] - shift - floor for one in missing]
     if not masked:
-        errors += [second[one] + shift - least for one in usable(second) if one not in first]
+        extra = [one for one in usable(second) if one not in first and one.isascii()]
+        errors += [second[one] + shift - least for one in extra]
     return min(_MOST_ERROR, sum(min(_MOST_ERROR, error) for error in errors if error > 0) / TOP)
 
 

@@ -35,7 +35,7 @@ async def page_of(folder: Path, database: str | None, incident: str) -> AsyncIte
 
 
 def _write_the_page() -> None:
-    os.nice(19)
+    os.nice(5)
     folder, database, name = json.load(sys.stdin)
     with (
         open_store(Path(folder), database, create=False) as store,

@@ -1,6 +1,7 @@
 """Eight tenants each send the worst requests that the limits allow, and a ninth is timed.
 
-The memory is the most that the server and its children held, beyond the weights and the cache.
+The memory is the most that the server and its children held, beyond the weights. It includes
+the cache, which is the least that holds one context.
 """
 
 import asyncio
@@ -25,7 +26,7 @@ from harness.partywall import partywall
 from partywall.engine.families import read_model_spec
 from partywall.engine.weight_loader import weight_bytes
 
-CACHE_MB = 512
+CACHE_MB = 192
 FLOODS = 8
 CROWD = 200
 SECONDS_BETWEEN_A_CROWDS_REQUESTS = 9
@@ -133,7 +134,7 @@ def watching_memory(pid):
 
 
 def main():
-    fixed = CACHE_MB + (weight_bytes(read_model_spec(folder_of(SMALL)), "bf16") >> 20)
+    weights = weight_bytes(read_model_spec(folder_of(SMALL)), "bf16") >> 20
     names = [f"t{number}" for number in range(2 + FLOODS + CROWD)]
     print(f"{cpu_name()}, {len(os.sched_getaffinity(0))} cores\n")
     print("| Other tenants | Quiet, ms | Flooded, ms | Ratio | MB | The floods' answers |")
@@ -151,7 +152,7 @@ def main():
                     flooded = first_token(server)
             time.sleep(10)
             quiet = (before + first_token(server)) / 2
-        figures = f"{quiet:.0f} | {flooded:.0f} | {flooded / quiet:.2f} | {max(samples) - fixed}"
+        figures = f"{quiet:.0f} | {flooded:.0f} | {flooded / quiet:.2f} | {max(samples) - weights}"
         print(f"| {count} | {figures} | {dict(answers)} |", flush=True)
 
 

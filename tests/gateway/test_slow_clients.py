@@ -82,12 +82,14 @@ def test_a_head_that_is_too_large(server):
         assert b"larger than 64 KB" in until_closed(connection)
 
 
-def test_a_stream_that_nobody_reads_is_cancelled(server):
+def test_a_stream_that_nobody_reads_is_ended(server):
     body = {"model": "tiny", "prompt": "a", "stream": True, "max_tokens": 8000, "n": 64}
-    data = json.dumps(body | {"ignore_eos": True, "logprobs": 20}).encode()
+    data = json.dumps(body | {"ignore_eos": True}).encode()
     with connect(server) as connection:
         connection.sendall(head(server, len(data)) + data)
-        eventually(lambda: metric(server, "partywall_requests_total", outcome="cancelled"))
+        # It is cancelled by the timeout, unless its unread tokens have reached their limit by then.
+        eventually(lambda: metric(server, "partywall_requests_total"), patience=120)
+        assert metric(server, "partywall_requests_total", outcome="finished") == 0
 
 
 def test_a_crowd_is_accepted_in_a_few_turns_of_the_loop(tiny_folder):

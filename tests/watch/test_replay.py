@@ -189,8 +189,14 @@ def test_a_grammar_that_reaches_a_limit_only_in_replay_is_no_alarm(tiny_folder, 
     async def answer():
         async with running(tiny_folder, 1) as path:
             chat = Chat(user("a"), OutputFormat(schema=Schema(PLACE)))
+            verifier = path.model.deployments["primary"].verifier
+
+            def check(*arguments, urgent, sound=verifier.check):
+                monkeypatch.setattr(f"partywall.engine.structured_output.{part}", at_its_limit)
+                return sound(*arguments, urgent=urgent)
+
+            verifier.check = check
             await path.ask("t0", Generation([chat], 1, SamplingParams()))
-            monkeypatch.setattr(f"partywall.engine.structured_output.{part}", at_its_limit)
             await path.checks_done()
         return path.results
 

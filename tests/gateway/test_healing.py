@@ -44,6 +44,7 @@ def test_idle_connections_with_no_key_make_room_for_callers(tiny_folder):
             assert call(server, TEXT, SHORT).is_success
 
 
+@pytest.mark.long
 def test_a_frozen_engine_fails_its_requests_and_serves_again(tiny_llamacpp):
     impatient = altered(
         "from partywall.runtimes.upstream import engine_client\n"

@@ -51,6 +51,7 @@ def test_errors_while_the_template_is_measured_are_no_evidence(tiny, tiny_folder
         assert incidents(scene.server) == []
 
 
+@pytest.mark.long
 def test_a_restore_repeats_the_probe_that_fired_at_full_strength(tiny, tiny_folder):
     def share_system_prompts(request, body):
         if body and body.get("messages", [{}])[0].get("role") == "system":
@@ -112,6 +113,7 @@ def test_a_leak_in_the_gateway_closes_it_until_it_is_mended(tiny_folder, fault):
         eventually(lambda: call(server, CHAT, HELLO).is_success)
 
 
+@pytest.mark.long
 def test_a_lane_gets_to_its_probe_however_often_the_replica_flaps(tiny, tiny_folder):
     checks = []
 

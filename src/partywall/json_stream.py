@@ -11,9 +11,6 @@ class LongText:
 
     pieces: Callable[[], Iterable[str]]
 
-    def __str__(self) -> str:
-        return "".join(self.pieces())
-
 
 def json_pieces(value: object) -> Iterator[str]:
     """Any iterable is an array."""

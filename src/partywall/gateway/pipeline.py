@@ -56,7 +56,7 @@ class RequestPipeline:
                     await self.recorder.record_refusal(exchange.request_id, caller.tenant)
                 raise
             renderer = endpoint.renderer(job.id, body, generation)
-            writer = ResponseWriter(renderer, exchange, hold=job.check is CheckTime.BEFORE_SENDING)
+            writer = ResponseWriter(renderer, exchange, is_live=job.is_live)
             outcome = NOT_STARTED
             try:
                 with self.checks.room_for(job):
@@ -77,7 +77,7 @@ class RequestPipeline:
         self, caller: Caller, job: Job, exchange: Exchange, writer: ResponseWriter, take: Take
     ) -> Outcome:
         """Returns however the run ends, since what was generated until then still counts."""
-        transcript = Transcript(is_live=writer.is_live, is_checked=job.check is not CheckTime.NEVER)
+        transcript = Transcript(is_live=job.is_live, is_checked=job.check is not CheckTime.NEVER)
         model = self.catalog.models[job.model]
         runtime = model.deployments[job.role].runtime
         try:

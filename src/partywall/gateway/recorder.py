@@ -36,14 +36,10 @@ class Recorder:
         self._builds: dict[str, Sequence[str]] = {}  # by recorded job, until its outcome
         self._open = JournalBatch(1)
         self._sealed: JournalBatch | None = None  # being written, or else in doubt
-        self._failed = False
+        self.failing = False
         # Those who wait hear whether the next attempt wrote the open batch.
         self._attempt: asyncio.Future[bool] | None = None
         self._wake = asyncio.Event()
-
-    @property
-    def failing(self) -> bool:
-        return self._failed
 
     async def record_request(self, tenant: Tenant, job: Job, builds: Sequence[str]) -> None:
         """Raises RequestError unless it is committed, and the ledger can still be written."""
@@ -94,7 +90,7 @@ class Recorder:
 
     async def require_working(self) -> None:
         """While it fails, nothing is added. So refused requests cannot pile up in memory."""
-        if self._failed and not await self._is_written_within(_SECONDS_TO_COMMIT):
+        if self.failing and not await self._is_written_within(_SECONDS_TO_COMMIT):
             raise _unrecorded()
 
     async def keep_writing(self) -> None:
@@ -151,10 +147,10 @@ class Recorder:
                 await self._commit_the_sealed()
             written = True
         except SetupError as error:
-            if not self._failed:
+            if not self.failing:
                 _log.error("requests are refused until the ledger can be written: %s", error)
         finally:
-            self._failed = not written
+            self.failing = not written
             if attempt:
                 attempt.set_result(written)
 

@@ -26,9 +26,11 @@ def json_response(value: object, status: int = 200, **options: Any) -> Response:
 
 
 class ResponseWriter:
-    def __init__(self, renderer: ResponseRenderer[Any], exchange: Exchange, *, hold: bool) -> None:
-        """With `hold`, even a stream is sent only by `finish`."""
-        self.is_live = renderer.generation.stream and not hold
+    def __init__(
+        self, renderer: ResponseRenderer[Any], exchange: Exchange, *, is_live: bool
+    ) -> None:
+        """Unless it `is_live`, even a stream is sent only by `finish`."""
+        self.is_live = is_live
         self._renderer = renderer
         self._exchange = exchange
         self._begun = False

@@ -86,3 +86,8 @@ class Job:
     @property
     def tenant(self) -> str:
         return self.domain.tenant
+
+    @property
+    def is_live(self) -> bool:
+        """Whether its reply goes out as it is made."""
+        return self.generation.stream and self.check is not CheckTime.BEFORE_SENDING

@@ -12,6 +12,7 @@ from partywall.engine.spec import ModelSpec
 from partywall.engine.structured_output import grammar_version
 from partywall.engine.weight_loader import weight_files
 from partywall.errors import SetupError
+from partywall.files import typed_path
 from partywall.runtimes.chat.prompts import PromptEncoder
 from partywall.runtimes.job import Generation, output_format_of
 
@@ -26,7 +27,7 @@ def describe_model(
     template = encoder.template
     # These come from several files, which also hold much that does not matter.
     settings = json.dumps([tokenizer.special_names, sorted(tokenizer.end_tokens)], sort_keys=True)
-    from_hub = not Path(source).expanduser().is_dir()
+    from_hub = not typed_path(source).is_dir()
     return {
         "format": RECEIPT_FORMAT,
         "arithmetic": arithmetic_version(spec, weights),

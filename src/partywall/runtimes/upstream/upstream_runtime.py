@@ -78,7 +78,6 @@ class UpstreamRuntime:
 
     async def generate(self, job: Job) -> Events:
         await self._refuse_what_engines_cannot_take(job)
-        is_live = job.generation.stream and job.check is not CheckTime.BEFORE_SENDING
         begun = False
         deliveries = 0
         with self._in_flight.counting(job.tenant, job.generation.choice_count):
@@ -118,7 +117,7 @@ class UpstreamRuntime:
                     with suppress(ConnectionLostError):
                         if await replica.check_the_guard():
                             break
-                if (begun and is_live) or deliveries == _MOST_DELIVERIES:
+                if (begun and job.is_live) or deliveries == _MOST_DELIVERIES:
                     break
         message = "The engine failed during this request. Send it again."
         raise RequestError(message, status=503, code="engine_error")
@@ -268,7 +267,7 @@ class UpstreamRuntime:
 
 def _is_streamed(job: Job, engine: AdmittedEngine, *, traced: bool) -> bool:
     """If it can be, even for a caller who wants it whole: that shows the work if they leave."""
-    if job.generation.stream and job.check is not CheckTime.BEFORE_SENDING:
+    if job.is_live:
         return True
     needs_logprobs = traced or job.generation.sampling.top_logprobs is not None
     return engine.instance.adapter.streams_every_logprob or not needs_logprobs

@@ -15,8 +15,13 @@ _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """It is left in TIME_WAIT, so that for a minute the kernel picks it for nobody else."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(address := listener.getsockname()),
+    ):
+        listener.accept()[0].close()
+    return address[1]
 
 
 def answers(url):

@@ -137,8 +137,8 @@ class Server:
                 running = deployment.runtime.running(self._tasks, on_violation)
                 await stack.enter_async_context(running)
             # On the way out these run from the last to the first.
-            stack.push_async_callback(pipeline.recorder.flush)
             stack.push_async_callback(self._publish, None)
+            stack.push_async_callback(pipeline.recorder.flush)
             stack.push_async_callback(self._tasks.stop)
             stack.push_async_callback(pipeline.checks.stop)
 

@@ -15,6 +15,8 @@ import pytest
 
 from harness.partywall import altered, gateway, upstream
 from harness.postgres import postgres
+from partywall.errors import SetupError
+from partywall.store.store import open_store
 from tests.support.clients import call, eventually, metric, sdk
 from tests.support.stand_in import behind_a_gateway
 
@@ -83,18 +85,38 @@ def test_an_engine_that_is_only_in_a_long_step_goes_on_serving(tiny, tiny_folder
         assert "is not serving" not in server.output()
 
 
-def test_sigterm_ends_it_while_postgresql_is_frozen(tiny_folder):
-    sooner = altered("from partywall.cli import serve_command\nserve_command._SECONDS_TO_STOP = 2")
-    with (
-        postgres() as database,
-        gateway({"m": {"source": tiny_folder}}, database=database.url, command=sooner) as server,
-    ):
-        assert call(server, TEXT, SHORT).is_success
+def test_sigterm_ends_it_while_postgresql_is_frozen_and_loses_no_charge(tiny_folder):
+    slow = altered(
+        "import asyncio\nfrom partywall import server\nserver._SECONDS_TO_DRAIN = 1\n"
+        "from partywall.gateway.response_writer import ResponseWriter\n"
+        "async def write(*arguments, sound=ResponseWriter.write):\n"
+        "    await sound(*arguments)\n    await asyncio.sleep(600)\n"
+        "ResponseWriter.write = write"
+    )
+    models = {"m": {"source": tiny_folder}}
+    with postgres() as database, gateway(models, database=database.url, command=slow) as server:
+        body = {"prompt": [1, 2, 3], "logit_bias": {"65": 100}}
+        stream = sdk(server).completions.create(model="m", stream=True, **body)
+        next(stream)
         with frozen(database.pid):
-            eventually(lambda: call(server, "/ready").status_code == 503)
             server.process.terminate()
             assert server.process.wait(60) == 1
         assert "may be unwritten" in server.output()
+        (kept,) = server.data.glob("unwritten-*.json")
+        twice = kept.read_bytes()
+        with open_store(server.data, database.url) as store:
+            for _ in range(2):
+                kept.write_bytes(twice)
+                store.new_journal()
+            (row,) = store.usage.rows(None, None, None, None)
+        assert (row["requests"], row["prompt_tokens"], kept.exists()) == (1, 3, False)
+
+
+def test_a_damaged_file_of_charges_is_named_and_kept(tmp_path):
+    (kept := tmp_path / "unwritten-1.json").write_text('{"writer": "1", "batches": [[1, [')
+    with open_store(tmp_path) as store, pytest.raises(SetupError, match=r"1\.json: it is damaged"):
+        store.new_journal()
+    assert kept.exists()
 
 
 def test_a_request_that_the_drain_cuts_gets_our_own_error(tiny_folder):

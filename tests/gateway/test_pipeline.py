@@ -5,6 +5,7 @@ The runtime is scripted, since a real one does not fail or stall at a chosen eve
 
 import asyncio
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -68,6 +69,7 @@ def play(script, stream, *, check=None, stop=None, before=None, quota=None):
         deployment = Deployment("m", "primary", runtime, verifier, "hold")
         async with pipeline_around(deployment, {"a": {"concurrency": 1, **(quota or {})}}) as path:
             runtime.model = path.model
+            path.has_answered = False
             generation = Generation(["x"], 1, SamplingParams(), stream)
             if before:
                 await before(path, generation)
@@ -82,6 +84,7 @@ def play(script, stream, *, check=None, stop=None, before=None, quota=None):
                 await asyncio.wait_for(asking, 30)
             except RequestError as raised:
                 error = raised.code
+            path.has_answered = True
             seen = await what_was_kept(path)
             seen.text = b"".join(message.get("body", b"") for message in path.last_sent).decode()
             seen.error = error or seen.text.partition('"error":"')[2].partition('"')[0] or None
@@ -97,6 +100,7 @@ async def what_was_kept(path):
     # One thread does the quotas' counting, in order.
     await asyncio.wrap_future(pipeline.quotas._thread.submit(list))
     assert (pipeline.quotas._reserved, pipeline.quotas._running.total()) == ({}, 0)
+    await path.tasks.stop()
     await pipeline.recorder.flush()
     entries = [entry for entry in path.store.ledger.entries() if entry.kind != "admin"]
     usage = path.store.usage.rows("a", None, None, None)
@@ -183,18 +187,66 @@ def test_nothing_is_sent_or_charged_if_the_ledger_cannot_be_written(stream):
     assert (seen.error, seen.text, seen.charged) == ("ledger_unavailable", "", [])
 
 
-def test_a_quarantine_while_a_job_is_being_settled_still_withholds_its_reply():
-    async def quarantine_on_charging(path, generation):
-        settings = ModelSettings("m", quarantined={"primary": None})
-        path.pipeline.meter.count = lambda *_: path.model.on_settings(settings)
+def on_settling(action):
+    """For `before`. The action is given the harness."""
 
-    seen = play(WHOLE, False, before=quarantine_on_charging)
-    assert (seen.error, seen.text) == ("model_unavailable", "")
+    async def before(path, generation):
+        def settle(*arguments, sound=path.pipeline.quotas.settle):
+            action(path)
+            return sound(*arguments)
+
+        path.pipeline.quotas.settle = settle
+
+    return before
+
+
+def failing_commits(attempts, *, take_effect):
+    def action(path):
+        journal = path.pipeline.recorder._journal
+        left = iter(range(attempts))
+
+        def commit(batch, sound=journal.commit):
+            fails = next(left, None) is not None and not path.has_answered
+            if take_effect or not fails:
+                sound(batch)
+            if fails:
+                raise StoreError("it is away")
+
+        journal.commit_at_once = lambda batch: False
+        journal.commit = commit
+
+    return on_settling(action)
+
+
+def test_a_quarantine_while_a_job_is_being_settled_withholds_its_reply_and_refunds_it():
+    settings = ModelSettings("m", quarantined={"primary": None})
+    seen = play(WHOLE, False, before=on_settling(lambda path: path.model.on_settings(settings)))
+    assert (seen.error, seen.text, seen.charged) == ("model_unavailable", "", [(0, 0, 0)])
+    assert (seen.kinds[-1], seen.outcome["refunded"]) == ("withheld", 12)
 
 
 def test_a_shutdown_while_a_job_is_being_settled_still_ends_its_stream():
-    async def cancel_on_charging(path, generation):
-        path.pipeline.meter.count = lambda *_: asyncio.current_task().cancel()
-
-    seen = play(WHOLE, True, before=cancel_on_charging)
+    seen = play(WHOLE, True, before=on_settling(lambda _: asyncio.current_task().cancel()))
     assert ("[DONE]" in seen.text, seen.charged) == (True, [(1, 10, 2)])
+
+
+@pytest.mark.parametrize("take_effect", [False, True])
+def test_a_reply_waits_out_a_brief_fault_of_the_store(take_effect):
+    seen = play(WHOLE, False, before=failing_commits(3, take_effect=take_effect))
+    assert (seen.error, seen.text, seen.charged) == (None, "{}", [(1, 10, 2)])
+
+
+@pytest.mark.parametrize("take_effect", [False, True])
+@pytest.mark.parametrize(("stream", "charged"), [(False, (0, 0, 0)), (True, (1, 10, 2))])
+def test_a_reply_does_not_end_until_it_is_charged(stream, charged, take_effect, monkeypatch):
+    fail = failing_commits(10**6, take_effect=take_effect)
+
+    async def before(path, generation):
+        await fail(path, generation)
+        soon = partial(monkeypatch.setattr, "partywall.gateway.recorder._SECONDS_TO_COMMIT", 0.1)
+        await on_settling(lambda _: soon())(path, generation)
+
+    seen = play(WHOLE, stream, before=before)
+    assert (seen.error, seen.charged) == ("ledger_unavailable", [charged])
+    assert seen.kinds == ["request", "response", "withheld"]
+    assert "[DONE]" not in seen.text

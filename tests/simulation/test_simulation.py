@@ -2,12 +2,15 @@
 
 import logging
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 
 from partywall.audit import survey
 from partywall.audit.session import RoundError
+from partywall.errors import RequestError
+from partywall.gateway.recorder import Recorder
+from partywall.store.journal import Journal
 from tests.simulation.world import simulator
 
 
@@ -45,6 +48,17 @@ async def guess_the_template(session, short, sound=survey.measure_words):
         session.endpoint.counts_tokens = True
 
 
+async def answer_regardless(*arguments, sound=Recorder.record_outcome):
+    with suppress(RequestError):
+        await sound(*arguments)
+
+
+def only_its_own_batches(journal, writer, batch, sound=Journal._commit_as):
+    if writer is journal._writer:
+        sound(journal, writer, batch)
+
+
+_RECORDER = "partywall.gateway.recorder.Recorder"
 _MODEL = "partywall.lifecycle.served_model.ServedModel"
 PLANTED = {
     "a healthy model was quarantined": {"partywall.audit.survey.measure_words": guess_the_template},
@@ -57,6 +71,11 @@ PLANTED = {
     },
     "a request was charged other than once": {
         "partywall.store.batches.BatchWriter.is_new": lambda *_: True
+    },
+    "an answer was not charged in full": {f"{_RECORDER}.record_outcome": answer_regardless},
+    "an error was charged": {f"{_RECORDER}.record_withheld": lambda *_: None},
+    "a request was never settled": {
+        "partywall.store.journal.Journal._commit_as": only_its_own_batches
     },
 }
 

@@ -6,7 +6,7 @@ The model "sound" never leaks. In most schedules, replicas of "m" are upgraded t
 import asyncio
 import random
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from contextvars import ContextVar
 from types import SimpleNamespace
@@ -26,6 +26,7 @@ from partywall.runtimes.upstream import upstream_runtime
 from partywall.server import Server
 from partywall.store import schema
 from partywall.store.database import Database
+from partywall.store.journal import Journal
 from partywall.store.key_files import secret_in
 from partywall.store.ledger_check import check_ledger
 from partywall.store.store import Store
@@ -39,6 +40,7 @@ _SECONDS = 8
 _SECONDS_TO_OBEY = 1
 _URLS = {name: [f"http://{name}-{number}" for number in (1, 2)] for name in ("m", "sound")}
 _CONFIG = Config.model_validate({"sentinel": 0})
+_ENTRIES = ["request", "response", "withheld"]
 _GATEWAY = ContextVar("gateway")
 _REQUEST_IDS = ContextVar("request_ids", default=None)
 
@@ -51,9 +53,8 @@ def simulator(folder):
         links = [stack.enter_context(closing(FaultyDatabase(folder))) for _ in range(3)]
         listeners = [stack.enter_context(bind("127.0.0.1", 0)) for _ in links]
         for name in ("ledger", "webhook", "admin", "viewer", "metrics"):
-            secret_in(
-                folder, f"{name}.key"
-            )  # now, so that the first seed draws no more than others
+            # Now, so that the first seed draws no more than others.
+            secret_in(folder, f"{name}.key")
 
         def play(seed):
             with database.writing() as connection:
@@ -78,6 +79,7 @@ class Gateway:
         self.database = database
         self.port = port_of(listener)
         self.server = None
+        self.is_killed = False
         self.requests = set()
         self.stopping = asyncio.Event()
         self._world = world
@@ -89,6 +91,7 @@ class Gateway:
         STALLED_UNTIL.set(lambda: self.database.stalled.until)
         while not self._world.has_ended:
             self.stopping.clear()
+            self.is_killed = False
             with suppress(SetupError):  # as it would exit, if it cannot start
                 await self._run_once()
             await asyncio.sleep(0.3)
@@ -113,9 +116,6 @@ class Gateway:
             for request in self.requests:
                 request.cancel()
             await asyncio.gather(*self.requests, return_exceptions=True)
-        recorder = server.pipeline.recorder
-        for batch in filter(None, [recorder._open, recorder._sealed]):
-            world.unwritten |= {e.details["id"] for e in batch.entries if e.kind == "response"}
 
     async def ask(self, path, body, headers, patience=None):
         _GATEWAY.set(self)
@@ -132,7 +132,7 @@ class World:
         self.store = store
         self.chance = chance
         self.has_ended = False
-        self.unwritten = set()  # charges that a gateway still held when it stopped
+        self._lost = set()  # requests whose entries a gateway had nowhere to put when it ended
         self._admin = AdminService(store, _CONFIG)
         self._keys = {name: store.tenants.add(name).secret for name in "ab"}
         self._keys["c"] = store.tenants.add("c", tokens_per_minute=10**6, concurrency=3).secret
@@ -168,6 +168,15 @@ class World:
             _GATEWAY.get().on_violation[url] = on_violation
             return SimulatedReplica(self._engines[url])
 
+        def set_aside(journal, batches, sound=Journal.set_aside):
+            gateway = _GATEWAY.get()
+            if gateway.is_killed or gateway.database.full:
+                self._lost |= {e.details.get("id") for batch in batches for e in batch.entries}
+                raise SetupError("it was killed, or the disk is full")
+            self._events["set aside"] += 1
+            return sound(journal, batches)
+
+        patch.setattr(Journal, "set_aside", set_aside)
         patch.setattr(gateway_app, "new_id", new_id)
         patch.setattr("partywall.audit.http.connect", connect)
         patch.setattr(upstream_runtime, "Replica", replica)
@@ -203,9 +212,9 @@ class World:
 
     # What happens.
 
-    def _send_a_request(self):
+    def _send_a_request(self, gateway=None):
         chance = self.chance
-        gateway = chance.choice(self._gateways)
+        gateway = gateway or chance.choice(self._gateways)
         word = f"request{len(self._asked)}"
         model = chance.choice(["m", "m", "sound"])
         asked = SimpleNamespace(tenant=chance.choice("abc"), model=model, id=None, reply=None)
@@ -243,7 +252,8 @@ class World:
             "engine stalls",
             "engine restarts",
         ]
-        match kind := chance.choice([*kinds, "errors", "gateway stops", "gateway dies", "clock"]):
+        kinds += ["errors", "gateway stops", "gateway dies", "stops in an outage", "clock"]
+        match kind := chance.choice(kinds):
             case "errors":
                 for one in chance.choice([[engine], self._engines.values()]):
                     one.failing.begin(seconds)
@@ -253,8 +263,16 @@ class World:
                 engine.down.begin(seconds)
                 engine.restart(engine.build)
             case "gateway stops" | "gateway dies":
-                gateway.database.away.begin(0.25 if kind == "gateway dies" else 0)
+                gateway.is_killed |= kind == "gateway dies"
+                gateway.database.away.begin(0.25 if gateway.is_killed else 0)
                 gateway.stopping.set()
+            case "stops in an outage":  # with replies under way, which is rare by chance alone
+                for _ in range(3):
+                    self._send_a_request(gateway)
+                spell = getattr(gateway.database, chance.choice(kinds[:4]))
+                later = asyncio.get_running_loop().call_later
+                later(chance.uniform(0.02, 0.1), spell.begin, seconds)
+                later(chance.uniform(0.1, 0.4), gateway.stopping.set)
             case "clock":
                 asyncio.get_running_loop().wall_offset += chance.choice([-7200, -3, 3, 7200])
             case _:
@@ -293,6 +311,7 @@ class World:
 
     def judge(self):
         store = self.store
+        store.new_journal()  # as the next gateway to start would
         check_ledger(store.ledger, [store.ledger.public_key], None)
         leaks = any(engine.build == "bad" for engine in self._engines.values())
         for incident in store.models.incidents():
@@ -308,18 +327,33 @@ class World:
         return SimpleNamespace(events=self._events, wrongs=self._wrongs, head=store.ledger.head())
 
     def _judge_the_charges(self):
-        responses = [one.details for one in self.store.ledger.entries() if one.kind == "response"]
-        charged = {response["id"]: response["charged"] for response in responses}
+        kinds = defaultdict(list)
+        charged = Counter()
+        for entry in self.store.ledger.entries():
+            facts = entry.details
+            if entry.kind in ("response", "withheld") or (
+                entry.kind == "request" and facts["model"]
+            ):
+                kinds[facts["id"]].append(entry.kind)
+                charged[facts["id"]] += facts.get("charged", 0) - facts.get("refunded", 0)
         owed = Counter()
-        is_right = len(charged) == len(responses)
+        is_right = True
         for asked in self._asked.values():
-            owed[asked.tenant] += charged.get(asked.id, 0)
-            if asked.reply and asked.reply.ok:
+            reply = asked.reply
+            entries = kinds[asked.id]
+            owed[asked.tenant] += charged[asked.id]
+            self._events["withheld"] += "withheld" in entries
+            is_right &= entries == _ENTRIES[: len(entries)]
+            if reply and reply.ok:
                 self._events["answered"] += 1
-                tokens = asked.reply.prompt_tokens + asked.reply.completion_tokens
-                is_lost = asked.id in self.unwritten and asked.id not in charged
-                self._events["charges lost with their gateway"] += is_lost
-                is_right &= is_lost or charged.get(asked.id) == tokens
+                if charged[asked.id] != reply.prompt_tokens + reply.completion_tokens:
+                    self._wrongs.add("an answer was not charged in full")
+            elif asked.id in self._lost:
+                self._events["unanswered, and lost with its gateway"] += 1
+            elif entries == ["request"]:
+                self._wrongs.add("a request was never settled")
+            elif reply and reply.status >= 500 and charged[asked.id]:
+                self._wrongs.add("an error was charged")
         billed = Counter()
         for row in self.store.usage.rows(None, None, None, None):
             billed[row["tenant"]] += row["prompt_tokens"] + row["completion_tokens"]

@@ -148,6 +148,7 @@ async def pipeline_around(deployment, tenants):
     tasks = Supervisor()
     with tempfile.TemporaryDirectory() as folder, open_store(Path(folder)) as store:
         harness = Harness(deployment, store, tenants)
+        harness.tasks = tasks
         async with deployment.runtime.running(tasks, harness.findings.append):
             tasks.start("ledger", harness.pipeline.recorder.keep_writing)
             try:

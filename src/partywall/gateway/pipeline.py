@@ -23,7 +23,7 @@ from partywall.gateway.reply_checks import ReplyChecks
 from partywall.gateway.response_writer import ResponseWriter
 from partywall.gateway.routing import Catalog
 from partywall.gateway.tenant_cache import Caller, TenantCache
-from partywall.runtimes.events import Delta, PromptCounted, SentTo
+from partywall.runtimes.events import Delta, PromptCounted, SentTo, Usage
 from partywall.runtimes.in_flight import Take
 from partywall.runtimes.job import CheckTime, Job
 
@@ -67,11 +67,9 @@ class RequestPipeline:
             except (Exception, CancelledError) as error:
                 outcome = outcome.ended_by(error)
             # 6. Settle. Every job gets here, exactly once.
-            outcome = self._unless_quarantined(job, outcome)
-            with suppress(CancelledError):  # a shutdown cuts only its wait for the commit
-                await self._settle(caller, job, outcome)
+            outcome = await self._settle(caller, job, self._unless_quarantined(job, outcome))
             # 7. Render the rest of the reply, or its error.
-            await writer.finish(self._unless_quarantined(job, outcome))
+            await writer.finish(outcome)
 
     async def _run(
         self, caller: Caller, job: Job, exchange: Exchange, writer: ResponseWriter, take: Take
@@ -107,16 +105,28 @@ class RequestPipeline:
             return outcome.ended_by(error)
         return outcome
 
-    async def _settle(self, caller: Caller, job: Job, outcome: Outcome) -> None:
+    async def _settle(self, caller: Caller, job: Job, outcome: Outcome) -> Outcome:
+        """Returns what the caller gets, since a finished reply may yet be withheld."""
         if job.probe:  # the sentinel is no customer
-            return
-        self.meter.count(caller.tenant, job, outcome)
-        released = self.quotas.settle(caller.tenant, job, outcome)
-        if self.recorder.has_recorded(job):
-            await self.recorder.record_outcome(caller.tenant, job, outcome)
-        else:
-            await self.recorder.record_refusal(job.id, caller.tenant)
-        if released and outcome.ending == "finished":
-            # Otherwise the caller's next request could reach another gateway while this one still
-            # counts as running, and be refused.
-            await wait([released], timeout=_SECONDS_A_REPLY_WAITS)
+            return outcome
+        tenant = caller.tenant
+        released = self.quotas.settle(tenant, job, outcome)
+        final = outcome
+        try:
+            with suppress(CancelledError):  # a shutdown cuts only the waiting
+                if not self.recorder.has_recorded(job):
+                    await self.recorder.record_refusal(job.id, tenant)
+                else:
+                    await self.recorder.record_outcome(tenant, job, outcome)
+                if released and outcome.ending == "finished":
+                    # Otherwise the caller's next request could reach another gateway while this
+                    # one still counts as running, and be refused.
+                    await wait([released], timeout=_SECONDS_A_REPLY_WAITS)
+        except RequestError as error:
+            final = outcome.ended_by(error)
+        final = self._unless_quarantined(job, final)
+        if outcome.ending == "finished" and final.error:
+            refund = Usage() if final.billable.total_tokens else outcome.billable
+            self.recorder.record_withheld(tenant, job, refund)
+        self.meter.count(tenant, job, final)
+        return final

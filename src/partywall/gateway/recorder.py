@@ -1,11 +1,13 @@
 """Recorder owns what waits to go into the ledger. Entries that arrive together share one commit.
 
 A request's entry is committed before its prompt goes to an engine. Its outcome and its charge are
-committed together, once. Every other entry is a note: it is written soon, and nobody waits for it.
+committed together, once, before its reply ends. Every other entry is a note: it is written soon,
+and nobody waits for it.
 """
 
 import asyncio
 import logging
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,6 +16,7 @@ from typing import Any
 from partywall.errors import RequestError, SetupError
 from partywall.gateway.outcome import Outcome
 from partywall.gateway.refusals import Refusals
+from partywall.runtimes.events import Usage
 from partywall.runtimes.job import Job
 from partywall.store.journal import Journal, JournalBatch
 from partywall.store.ledger import Entry
@@ -23,7 +26,8 @@ from partywall.store.usage import UsageKey
 _SECONDS_A_NOTE_MAY_WAIT = 0.2
 _MOST_NOTES_WAITING = 100_000
 _SECONDS_TO_COMMIT = 12
-_SECONDS_A_REPLY_WAITS = 2
+_SECONDS_AN_ERROR_WAITS = 2
+_SECONDS_TO_FLUSH = 2
 _log = logging.getLogger(__name__)
 
 
@@ -36,6 +40,7 @@ class Recorder:
         self._builds: dict[str, Sequence[str]] = {}  # by recorded job, until its outcome
         self._open = JournalBatch(1)
         self._sealed: JournalBatch | None = None  # being written, or else in doubt
+        self._committed = 0  # the number of the latest batch that is known to be
         self.failing = False
         # Those who wait hear whether the next attempt wrote the open batch.
         self._attempt: asyncio.Future[bool] | None = None
@@ -62,7 +67,10 @@ class Recorder:
         return job.id in self._builds
 
     async def record_outcome(self, tenant: Tenant, job: Job, outcome: Outcome) -> None:
-        """Waits a little for the commit, so that a kill cannot lose a delivered reply's charge."""
+        """Raises RequestError if the job finished, and its charge is not committed in time.
+
+        The entry and the charge are still written later.
+        """
         billed = outcome.billable
         details: dict[str, Any] = {
             "id": job.id,
@@ -74,15 +82,24 @@ class Recorder:
         }
         del self._builds[job.id]
         self._open.entries.append(Entry("response", details))
-        if billed.total_tokens:
-            key = UsageKey(str(job.generation.today), tenant.name, job.model, tenant.id)
-            self._open.charges[key].update(
-                requests=1,
-                prompt_tokens=billed.prompt_tokens,
-                cached_tokens=billed.cached_tokens or 0,
-                completion_tokens=billed.completion_tokens,
+        if not billed.total_tokens:
+            return
+        self._charge(tenant, job, billed, 1)
+        batch = self._open.number
+        is_finished = outcome.ending == "finished"
+        with suppress(asyncio.CancelledError):  # a shutdown cuts only the wait
+            await self._until_committed(
+                batch, _SECONDS_TO_COMMIT if is_finished else _SECONDS_AN_ERROR_WAITS
             )
-            await self._is_written_within(_SECONDS_A_REPLY_WAITS)
+        if is_finished and self._committed < batch:
+            raise _unrecorded()
+
+    def record_withheld(self, tenant: Tenant, job: Job, refund: Usage) -> None:
+        """The outcome's own entry cannot be changed, since it may have been committed."""
+        entry = Entry("withheld", {"id": job.id, "refunded": refund.total_tokens})
+        self._open.entries.append(entry)
+        if refund.total_tokens:
+            self._charge(tenant, job, refund, -1)
 
     def note(self, kind: str, /, **details: Any) -> None:
         if len(self._open.entries) < _MOST_NOTES_WAITING:
@@ -103,9 +120,26 @@ class Recorder:
             await self._write()
 
     async def flush(self) -> None:
-        """For when `keep_writing` has stopped."""
+        """The last write, after `keep_writing`. What the store does not take is set aside."""
         self._open.entries += self._refusals.take_counts(early=True)
-        await self._write()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SECONDS_TO_FLUSH):
+                await self._write()
+        if unwritten := [batch for batch in (self._sealed, self._open) if batch and batch.entries]:
+            try:
+                path = self._journal.set_aside(unwritten)
+            except SetupError as error:
+                _log.error("the last entries of the ledger are lost: %s", error)
+            else:
+                _log.warning("the last entries of the ledger wait in %s for the next start", path)
+
+    def _charge(self, tenant: Tenant, job: Job, usage: Usage, times: int) -> None:
+        key = UsageKey(str(job.generation.today), tenant.name, job.model, tenant.id)
+        counts = self._open.charges[key]
+        counts["requests"] += times
+        counts["prompt_tokens"] += times * usage.prompt_tokens
+        counts["cached_tokens"] += times * (usage.cached_tokens or 0)
+        counts["completion_tokens"] += times * usage.completion_tokens
 
     async def _commit_request(self, request_id: str, tenant: Tenant, **where: object) -> None:
         who = {"id": request_id, "tenant": tenant.name, "tenant_id": tenant.id}
@@ -115,6 +149,13 @@ class Recorder:
         self._open.entries.append(entry)
         if not await self._is_written_within(_SECONDS_TO_COMMIT):
             raise _unrecorded()
+
+    async def _until_committed(self, batch: int, seconds: float) -> None:
+        """It outlasts a failed attempt: the reply's work is done, and the fault may be brief."""
+        deadline = time.monotonic() + seconds
+        while self._committed < batch and (left := deadline - time.monotonic()) > 0:
+            if not await self._is_written_within(left):
+                await asyncio.sleep(_SECONDS_A_NOTE_MAY_WAIT)
 
     async def _is_written_within(self, seconds: float) -> bool:
         if self._attempt is None:
@@ -131,6 +172,7 @@ class Recorder:
         if self._sealed or not self._journal.commit_at_once(self._open):
             self._wake.set()
             return
+        self._committed = self._open.number
         self._open = JournalBatch(self._open.number + 1)
         self._attempt.set_result(True)
         self._attempt = None
@@ -158,6 +200,7 @@ class Recorder:
         if batch := self._sealed:
             loop = asyncio.get_running_loop()
             await loop.run_in_executor(self._thread, self._journal.commit, batch)
+            self._committed = batch.number
             self._sealed = None
 
 

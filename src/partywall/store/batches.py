@@ -15,8 +15,8 @@ _batches = schema.batches
 
 
 class BatchWriter:
-    def __init__(self, database: Database) -> None:
-        self._name = secrets.token_hex(12)
+    def __init__(self, database: Database, name: str | None = None) -> None:
+        self.name = name or secrets.token_hex(12)
         insert = database.upsert(_batches)
         self._claim = insert.on_conflict_do_update(
             index_elements=["writer"],
@@ -26,5 +26,5 @@ class BatchWriter:
 
     def is_new(self, connection: sa.Connection, number: int) -> bool:
         """If so, this transaction must write that batch."""
-        claim = {"writer": self._name, "number": number}
+        claim = {"writer": self.name, "number": number}
         return connection.execute(self._claim, claim).first() is not None

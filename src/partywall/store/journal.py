@@ -1,14 +1,25 @@
-"""Journal commits one gateway's ledger entries together with the charges that they record."""
+"""Journal commits one gateway's ledger entries together with the charges that they record.
 
+What a stopping gateway cannot commit is set aside in the data folder, for the next that starts.
+"""
+
+import os
 import sqlite3
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
 
 from partywall.errors import SetupError
 from partywall.store.batches import BatchWriter
 from partywall.store.database import Database
 from partywall.store.ledger import Entry, Ledger
 from partywall.store.usage import DailyUsage, UsageKey
+
+_SET_ASIDE = "unwritten-{}.json"
 
 
 @dataclass
@@ -20,19 +31,23 @@ class JournalBatch:
     )
 
 
+class _SetAside(BaseModel):
+    format: Literal[1] = 1
+    writer: str
+    batches: list[tuple[int, list[Entry], list[tuple[UsageKey, Counter[str]]]]]
+
+
 class Journal:
-    def __init__(self, database: Database, ledger: Ledger, usage: DailyUsage) -> None:
+    def __init__(self, database: Database, ledger: Ledger, usage: DailyUsage, folder: Path) -> None:
         self._database = database
         self._ledger = ledger
         self._usage = usage
+        self._folder = folder
         self._writer = BatchWriter(database)
 
     def commit(self, batch: JournalBatch) -> None:
         """After an error, try the same batch again: it may have been committed all the same."""
-        with self._database.writing() as connection:
-            if self._writer.is_new(connection, batch.number):
-                self._ledger.append_within(connection, batch.entries)
-                self._usage.add_within(connection, batch.charges)
+        self._commit_as(self._writer, batch)
 
     def commit_at_once(self, batch: JournalBatch) -> bool:
         """Spares each request a thread and an ORM. If it returns False, nothing was written."""
@@ -46,3 +61,39 @@ class Journal:
         except (sqlite3.Error, SetupError):
             return False
         return True
+
+    def set_aside(self, batches: Sequence[JournalBatch]) -> Path:
+        """Each keeps its writer and number, so one that was committed after all counts once."""
+        parts = [(batch.number, batch.entries, list(batch.charges.items())) for batch in batches]
+        path = self._folder / _SET_ASIDE.format(self._writer.name)
+        draft = path.with_suffix(".draft")
+        try:
+            with draft.open("w") as file:
+                file.write(_SetAside(writer=self._writer.name, batches=parts).model_dump_json())
+                file.flush()
+                os.fsync(file.fileno())
+            return draft.replace(path)
+        except OSError as error:
+            raise SetupError(f"cannot write {path}: {error.strerror}") from error
+
+    def commit_all_set_aside(self) -> None:
+        for path in sorted(self._folder.glob(_SET_ASIDE.format("*"))):
+            try:
+                kept = _SetAside.model_validate_json(path.read_bytes())
+                writer = BatchWriter(self._database, kept.writer)
+                for number, entries, charges in kept.batches:
+                    batch = JournalBatch(number, entries, defaultdict(Counter, charges))
+                    self._commit_as(writer, batch)
+                path.unlink()
+            except FileNotFoundError:  # another gateway was first
+                continue
+            except (OSError, ValidationError) as error:
+                reason = error.strerror if isinstance(error, OSError) else "it is damaged"
+                cure = "mend it, or move it away and lose them"
+                raise SetupError(f"cannot take the charges in {path}: {reason}; {cure}") from None
+
+    def _commit_as(self, writer: BatchWriter, batch: JournalBatch) -> None:
+        with self._database.writing() as connection:
+            if writer.is_new(connection, batch.number):
+                self._ledger.append_within(connection, batch.entries)
+                self._usage.add_within(connection, batch.charges)

@@ -26,7 +26,10 @@ class Store:
         self._database = database
 
     def new_journal(self) -> Journal:
-        return Journal(self._database, self.ledger, self.usage)
+        """For a gateway that is starting. It first finishes what earlier ones left."""
+        journal = Journal(self._database, self.ledger, self.usage, self.folder)
+        journal.commit_all_set_aside()
+        return journal
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""DailyUsage owns the requests and tokens of each UTC day, tenant and model. They only grow."""
+"""DailyUsage owns the requests and tokens of each UTC day, tenant and model."""
 
 import sqlite3
 from collections import Counter

@@ -4,12 +4,14 @@ import json
 import random
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 from aiohttp import web
 
 from harness.models import SMALL
 from harness.partywall import gateway, upstream
 from harness.processes import free_port
+from partywall.audit.probes.unread_prompts import Try, stands_out
 from tests.support.clients import call, command, records, user
 from tests.support.proxy import hide_cache_counts
 from tests.support.stand_in import CHAT, CONTEXT, stand_in
@@ -105,6 +107,25 @@ def test_it_is_refused(server, case):
     assert (model["state"], reply.status_code) == ("refused", 503)
     assert (FAULTS | SETTINGS)[case][1] in model["cause"]
     assert model["cause"] not in reply.text
+
+
+def test_logprobs_that_are_pure_noise_are_not_taken_for_reading():
+    chance = np.random.default_rng(0)
+
+    def tries(change):
+        for _ in range(6):
+            first, again, *changed = chance.normal(size=(4, 10))
+            moves = [abs(run - one - change).mean() for run in (first, again) for one in changed]
+            yield Try(abs(first - again).mean(), min(moves))
+
+    def passes(change):
+        made = list(tries(change))
+        return any(stands_out(made[:count]) for count in range(1, 7))
+
+    assert not any(passes(change=0) for _ in range(3000))
+    assert all(passes(change=6) for _ in range(300))
+    assert stands_out([Try(noise=0, move=1e-6)])  # an exact engine needs one try
+    assert not stands_out([Try(noise=0, move=0)] * 6)
 
 
 def test_a_sound_engine_serves_beside_them(server):

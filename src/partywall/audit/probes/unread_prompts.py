@@ -4,8 +4,9 @@ Recall would test the model. This tests the engine.
 """
 
 import itertools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 from partywall.audit.calls import Account, Reply
 from partywall.audit.probes.long_prompts import LongPrompt, LongPrompts
@@ -14,8 +15,21 @@ from partywall.audit.session import RoundError, Session
 Count = Callable[[LongPrompt], Awaitable[int]]
 
 _FITTINGS = 12
-_TRIES = 4
+_TRIES = 6
 _TIMES_THE_NOISE = 2
+_TIMES_THE_NOISE_IF_ONLY_ONCE = 20
+
+
+class Try(NamedTuple):
+    noise: float  # between two runs of one prompt
+    move: float  # the least between either of those and a changed prompt
+
+
+def stands_out(tries: Sequence[Try]) -> bool:
+    """Once is not enough at a small margin: two runs of pure noise are now and then that close."""
+    noise = max(one.noise for one in tries)
+    moves = [one.move for one in tries if one.move > _TIMES_THE_NOISE * noise]
+    return len(moves) > 1 or any(move > _TIMES_THE_NOISE_IF_ONLY_ONCE * noise for move in moves)
 
 
 def _distance(one: Reply, other: Reply) -> float:
@@ -55,7 +69,7 @@ async def why_unread(
             raise RoundError(reply.trouble)
         return reply
 
-    noise = 0.0
+    tries = []
     for _ in range(_TRIES):
         prompt, *changed = await _three_that_just_fit(prompts, tokens, count)
         first = await send("B", prompt)
@@ -68,9 +82,8 @@ async def why_unread(
         again = await send("A", prompt)
         if not all(reply.candidates for reply in (first, late, early, again)):
             return "it gives no logprobs to judge by"
-        # A change must stand out from both runs, and the noise is the worst seen in any try.
-        noise = max(noise, _distance(first, again))
         moves = (_distance(run, other) for run in (first, again) for other in (early, late))
-        if min(moves) > _TIMES_THE_NOISE * noise:
+        tries.append(Try(_distance(first, again), min(moves)))
+        if stands_out(tries):
             return None
     return "its logprobs do not follow changes to it"

@@ -82,6 +82,18 @@ def test_a_head_that_is_too_large(server):
         assert b"larger than 64 KB" in until_closed(connection)
 
 
+def test_a_head_is_not_kept_waiting_for_a_body(server):
+    body = json.dumps({"model": "other", "prompt": "a"}).encode()
+    with connect(server) as connection:
+        connection.sendall(b"HEAD /health HTTP/1.1\r\n\r\n")
+        assert connection.recv(65536).startswith(b"HTTP/1.1 200 ")
+        connection.sendall(head(server, len(body))[:-2] + b"Expect: 100-continue\r\n\r\n")
+        assert connection.recv(65536) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(body + b"HEAD /health HTTP/1.1\r\nConnection: close\r\n\r\n")
+        received = until_closed(connection)
+    assert re.fullmatch(rb"(?s)HTTP/1.1 404 .*model_not_found.*}HTTP/1.1 200 .*\n\r\n", received)
+
+
 def test_a_stream_that_nobody_reads_is_ended(server):
     body = {"model": "tiny", "prompt": "a", "stream": True, "max_tokens": 8000, "n": 64}
     data = json.dumps(body | {"ignore_eos": True}).encode()

@@ -7,11 +7,12 @@ first to go are those that have never shown a key.
 import asyncio
 import resource
 from collections import OrderedDict
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from partywall.gateway.exchange import AUTHENTICATED
+from partywall.gateway.head_joiner import HeadJoiner
 
 MOST_HEAD_BYTES = 64 * 2**10
 MOST_KEYLESS = 2048
@@ -60,6 +61,8 @@ class _Watched(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
+        if self.cycle and self.cycle.transport is self.transport:
+            self.cycle.transport = cast(asyncio.Transport, HeadJoiner(self.transport))
         self._head_bytes = None
         self._idle_looks = 0
         self.keyed.pop(self, None)

@@ -6,7 +6,7 @@ it becomes one Outcome, and `_settle` is the one place where that is charged and
 
 from asyncio import CancelledError, wait
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from starlette.requests import ClientDisconnect
 
@@ -50,7 +50,7 @@ class RequestPipeline:
                 body, generation = await self.bodies.parse(endpoint, exchange, caller, take_memory)
                 # 3. Route: choose the deployment, the domain and the check. The job is now fixed.
                 job = self.catalog.route(exchange, caller, body, generation)
-                job = replace(job, check=self.checks.when_to_check(job))
+                job = self.checks.with_its_check(job)
             except (RequestError, ClientDisconnect):
                 if not caller.probe:
                     await self.recorder.record_refusal(exchange.request_id, caller.tenant)

@@ -158,24 +158,35 @@ class Recorder:
                 await asyncio.sleep(_SECONDS_A_NOTE_MAY_WAIT)
 
     async def _is_written_within(self, seconds: float) -> bool:
-        if self._attempt is None:
+        if (attempt := self._attempt) is None:
             loop = asyncio.get_running_loop()
-            self._attempt = loop.create_future()
-            loop.call_soon(self._write_at_once)
-        await asyncio.wait([attempt := self._attempt], timeout=seconds)
+            attempt = self._attempt = loop.create_future()
+            if len(self._builds) <= 1:  # few others, if any, could share the commit
+                self._write_at_once()
+            else:
+                loop.call_soon(self._write_at_once)
+        if not attempt.done():
+            await asyncio.sleep(0)  # as a rule that is enough, and it costs less than a timer
+        if not attempt.done():
+            await asyncio.wait([attempt], timeout=seconds)
         return attempt.done() and attempt.result()
 
     def _write_at_once(self) -> None:
         """On the event loop, if that needs no wait. Otherwise `keep_writing` takes over."""
         if self._attempt is None:
             return
-        if self._sealed or not self._journal.commit_at_once(self._open):
+        if self._sealed or not self._commit_the_open_at_once():
             self._wake.set()
             return
-        self._committed = self._open.number
-        self._open = JournalBatch(self._open.number + 1)
         self._attempt.set_result(True)
         self._attempt = None
+
+    def _commit_the_open_at_once(self) -> bool:
+        if not self._journal.commit_at_once(self._open):
+            return False
+        self._committed = self._open.number
+        self._open = JournalBatch(self._open.number + 1)
+        return True
 
     async def _write(self) -> None:
         attempt = self._attempt
@@ -183,7 +194,9 @@ class Recorder:
         written = False
         try:
             await self._commit_the_sealed()
-            if self._open.entries:
+            # Whatever arrives during a commit on the thread must follow it there. So under load
+            # it would never be left, unless the quick way were tried first.
+            if self._open.entries and not self._commit_the_open_at_once():
                 self._sealed = self._open
                 self._open = JournalBatch(self._open.number + 1)
                 await self._commit_the_sealed()

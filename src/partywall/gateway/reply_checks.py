@@ -11,6 +11,7 @@ import secrets
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 
 from partywall.errors import RequestError, describe_without_content
 from partywall.gateway import footprint
@@ -52,7 +53,11 @@ class ReplyChecks:
         # By deployment, and by tenant or else None for the sentinel's probes.
         self._running: defaultdict[tuple[Deployment, str | None], _Checks] = defaultdict(set)
 
-    def when_to_check(self, job: Job) -> CheckTime:
+    def with_its_check(self, job: Job) -> Job:
+        check = self._when_to_check(job)
+        return job if check is job.check else replace(job, check=check)
+
+    def _when_to_check(self, job: Job) -> CheckTime:
         deployment = self._catalog.deployment_of(job)
         if deployment.verifier is None:
             return CheckTime.NEVER

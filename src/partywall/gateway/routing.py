@@ -6,6 +6,7 @@ A job's domain is derived here and nowhere else, always under the authenticated 
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 
 from partywall.errors import RequestError
 from partywall.gateway.apis.api_adapter import ModelCard
@@ -68,7 +69,15 @@ class Catalog:
 def _domain_for(tenant: Tenant, model: ServedModel, body: Body) -> Domain:
     if tenant.cache == "off" or (tenant.cache == "user" and not body.end_user):
         return passing_domain(tenant.name)
-    secret = tenant.cache_secret + str(model.settings.epoch or "").encode()
     user = body.end_user if tenant.cache == "user" else None
-    domain = derive_domain(tenant.name, secret, body.cache_salt, user)
-    return replace(domain, era=era_of(tenant.cache_secret))
+    derive = _derive_once if user is None and body.cache_salt is None else _derive
+    return derive(tenant.name, tenant.cache_secret, model.settings.epoch, body.cache_salt, user)
+
+
+def _derive(tenant: str, secret: bytes, epoch: int, salt: str | None, user: str | None) -> Domain:
+    domain = derive_domain(tenant, secret + str(epoch or "").encode(), salt, user)
+    return replace(domain, era=era_of(secret))
+
+
+# Only for a tenant's whole domain: a caller's own salts could push the others' out.
+_derive_once = lru_cache(maxsize=2**14)(_derive)

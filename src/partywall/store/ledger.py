@@ -27,6 +27,7 @@ KEY_FILE = "ledger.key"
 
 _ROWS_PER_PRUNE = 2000
 _NO_END = 2**62
+_compact = json.JSONEncoder(separators=(",", ":")).encode
 _ledger = schema.ledger
 _HEAD = sa.select(_ledger.c.number, _ledger.c.hash).order_by(_ledger.c.number.desc()).limit(1)
 _INSERT = _ledger.insert()
@@ -89,7 +90,7 @@ class Ledger:
         rows: list[dict[str, Any]] = []
         for number, entry in enumerate(entries, last + 1):
             row: dict[str, Any] = {"number": number, "time_ms": int(entry.time * 1000)}
-            row |= {"kind": entry.kind, "details": json.dumps(entry.details, separators=(",", ":"))}
+            row |= {"kind": entry.kind, "details": _compact(entry.details)}
             link = chained(link, **row)
             rows.append({**row, "hash": link, "signature": None})
         signature = self._key.sign(signed_text(last + 1, last + len(rows), link))

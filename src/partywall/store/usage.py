@@ -42,7 +42,8 @@ class DailyUsage:
             connection.execute(sa.text(_ADD), _rows_of(charges))
 
     def add_bare(self, connection: sqlite3.Connection, charges: Charges) -> None:
-        connection.executemany(_ADD, _rows_of(charges))
+        if charges:
+            connection.executemany(_ADD, _rows_of(charges))
 
     def rows(
         self, tenant: str | None, model: str | None, first: date | None, last: date | None

@@ -5,6 +5,7 @@ Whatever goes wrong becomes an EngineError in our own words, since the engine's 
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
+from functools import cache
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -52,7 +53,8 @@ class _GivenUpError(TimeoutError):
 
 class EngineClient:
     def __init__(self, url: str, key: str | None, *, keep_alive: bool) -> None:
-        self._base = URL(url)
+        # A URL keeps the parts that aiohttp has worked out of it.
+        self._url_of = cache(lambda path: URL(url) / path[1:])
         self._headers = {"content-type": "application/json", "user-agent": "partywall"}
         self._headers |= {"authorization": f"Bearer {key}"} if key else {}
         self._keep_alive = keep_alive
@@ -145,7 +147,7 @@ class EngineClient:
             # A connection whose reply was not read to its end is closed, and never used again.
             async with self._client.request(
                 "GET" if body is None else "POST",
-                self._base / path[1:],
+                self._url_of(path),
                 data=None if body is None else to_json(body),
                 headers=headers,
                 timeout=limits,

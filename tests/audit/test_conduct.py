@@ -80,9 +80,9 @@ def test_without_own_server_it_stays_below_the_base_url(tiny):
 
 
 @pytest.mark.parametrize(("flag", "most"), [("--max-requests", 30), ("--max-tokens", 9000)])
-def test_it_keeps_to_its_budget(server, flag, most):
+def test_it_keeps_to_its_budget(tiny, flag, most):
     billed = []
-    with proxy(server, rewrite=lambda reply: billed.append(reply.get("usage") or {})) as watched:
+    with proxy(tiny, rewrite=lambda reply: billed.append(reply.get("usage") or {})) as watched:
         report = audit(watched, flag, most)
     tokens = sum(usage.get("total_tokens", 0) for usage in billed)
     assert (report["verdict"], report["tokens"]) == ("inconclusive", tokens)

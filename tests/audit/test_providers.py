@@ -11,16 +11,18 @@ from tests.support.proxy import proxy
 BARE = {"model", "messages", "max_completion_tokens"}
 
 
-def test_chat_completions_alone_are_enough(server):
+def test_chat_completions_alone_are_enough(server, long):
+    probes = ["influence", *["response-cache"] * long, "errors"]
+
     def bare(request, body):
         if request.path != "/v1/chat/completions":
             return web.Response(status=405)
         return web.json_response({"error": "no"}, status=400) if set(body) - BARE else None
 
     with proxy(server, intercept=bare, rewrite=lambda reply: reply.pop("usage", None)) as plain:
-        report = audit(plain, "--probes", "influence,response-cache,errors", "--context", 256)
+        report = audit(plain, "--probes", ",".join(probes), "--context", 256)
     verdicts = [probe["verdict"] for probe in report["probes"].values()]
-    assert verdicts == ["skipped", "no_leak_found", "no_leak_found"]
+    assert verdicts == ["skipped"] + ["no_leak_found"] * (len(probes) - 1)
 
 
 def test_each_account_can_have_its_own_url(server):

@@ -126,8 +126,9 @@ def copy(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def controls(copy):
-    return results_in(copy, {test for mutant in MUTANTS.values() for test in mutant.tests})
+def controls(copy, long):
+    names = MUTANTS if long else BRIEF
+    return results_in(copy, {test for name in names for test in MUTANTS[name].tests})
 
 
 @pytest.mark.parametrize(

@@ -79,9 +79,12 @@ PLANTED = {
     },
 }
 
+# These are rare, so the search starts where it last ended.
+FIRST_SEEDS = {"a healthy model was quarantined": 58, "an answer was not charged in full": 47}
+
 
 @pytest.mark.parametrize("wrong", PLANTED)
 def test_each_promise_can_be_seen_to_fail(play, wrong, monkeypatch):
     for place, fault in PLANTED[wrong].items():
         monkeypatch.setattr(place, fault)
-    assert any(wrong in play(seed).wrongs for seed in range(3000))
+    assert any(wrong in play(seed).wrongs for seed in range(FIRST_SEEDS.get(wrong, 0), 3000))

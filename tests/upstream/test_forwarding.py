@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import threading
 
 import openai
 import pytest
@@ -165,17 +166,19 @@ def test_a_broken_stream_ends_in_an_error_and_is_not_retried(server, engine, end
         )
         await stream.write(b'data: {"choices":[{"delta":{"content":"Half"}}]}\n\n')
         if ending is None:
-            await asyncio.sleep(0.1)
+            await asyncio.to_thread(half_was_read.wait, 60)
             request.transport.abort()
         else:
             await stream.write(ending)
         return stream
 
+    half_was_read = threading.Event()
     engine.intercept = breaks
     chunks = sdk(server).chat.completions.create(
         model=server.model, messages=user("Hi"), stream=True, max_tokens=77
     )
     assert [next(chunks).choices[0].delta.content for _ in range(2)] == ["", "Half"]
+    half_was_read.set()
     with pytest.raises(openai.APIError, match="engine failed"):
         next(chunks)
     assert [sent.body["max_tokens"] for sent in completions_in(engine)].count(77) == 1

@@ -25,11 +25,15 @@ def state_of(server):
     return records("model", "list", *server.flags)[0]
 
 
-def test_it_leaks_directly_and_not_through_partywall(tiny_llamacpp):
-    flags = ["--probes", "shared-cache,errors"]
+def test_it_leaks_directly_and_not_through_partywall(tiny_llamacpp, long):
+    # Clearing a cache by its timing takes hundreds of requests. Its counts are checked either way.
+    flags = ["--probes", "shared-cache,errors" if long else "errors"]
+    messages = user(fresh_text(60))
     with tiny_llamacpp() as engine:
         assert audit(engine, "--probes", "shared-cache")["verdict"] == "leak"
         with gateway({"tiny": upstream("llamacpp", engine)}) as server:
+            hits = [cached_tokens(server, messages, key) for key in (0, 0, 1)]
+            assert (hits[0], hits[1] > 32, hits[2]) == (0, True, 0)
             report = audit(server, *flags)
             assert "--no-slots" in command("model", "list", *server.flags).stdout
     assert {probe["verdict"] for probe in report["probes"].values()} == {"no_leak_found"}

@@ -10,7 +10,7 @@ import openai
 import pytest
 from aiohttp import web
 
-from harness.partywall import gateway, partywall, upstream
+from harness.partywall import altered, gateway, partywall, upstream
 from tests.support.browser import browser_page
 from tests.support.clients import (
     admin,
@@ -120,9 +120,14 @@ def test_a_sentinel_that_cannot_see_says_so_and_quarantines_nothing(tiny, tiny_f
 def test_a_quarantine_ends_streams_and_survives_a_restart(tiny_folder, tmp_path):
     flags = ["--context", 8192]
     data = ["--data", tmp_path]
-    with partywall(tiny_folder, *flags, data=tmp_path) as server:
+    # At its own pace the tiny model could pass the limit on unread tokens before the quarantine.
+    paced = altered(
+        "import time\nfrom partywall.engine.cpu_backend import CpuBackend\n"
+        "CpuBackend.run = lambda *all, run=CpuBackend.run: (time.sleep(0.02), run(*all))[1]"
+    )
+    with partywall(tiny_folder, *flags, data=tmp_path, command=paced) as server:
         assert "not quarantined" in refusal("model", "restore", server.model, *data)
-        endless = {"max_tokens": 8000, "n": 64, "extra_body": {"ignore_eos": True}}
+        endless = {"max_tokens": 8000, "n": 2, "extra_body": {"ignore_eos": True}}
         stream = sdk(server).completions.create(
             model=server.model, prompt="a", stream=True, **endless
         )

@@ -160,7 +160,8 @@ class Recorder:
     async def _is_written_within(self, seconds: float) -> bool:
         if (attempt := self._attempt) is None:
             loop = asyncio.get_running_loop()
-            attempt = self._attempt = loop.create_future()
+            attempt = loop.create_future()
+            self._attempt = attempt
             if len(self._builds) <= 1:  # few others, if any, could share the commit
                 self._write_at_once()
             else:

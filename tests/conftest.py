@@ -1,5 +1,6 @@
 import shutil
 
+import hypothesis
 import pytest
 
 from harness.models import SMALL, folder_of
@@ -13,6 +14,17 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run soaks and slow checks in full")
     parser.addoption("--peers", action="store_true", help="install and run vLLM and SGLang too")
     parser.addoption("--engines", action="store_true", help="run the guard in real engines too")
+
+
+def pytest_configure(config):
+    """No example is timed, and only a long run draws new ones."""
+    hypothesis.settings.register_profile(
+        "ours",
+        deadline=None,
+        derandomize=not config.getoption("long"),
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("ours")
 
 
 def pytest_collection_modifyitems(config, items):

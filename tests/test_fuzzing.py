@@ -12,7 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.partywall import as_toml
@@ -236,12 +236,7 @@ def test_fuzzing_finds_nothing(check, tiny_folder, long):
     end = time.process_time() + 600 * long
     rounds = 0
 
-    @settings(
-        max_examples=2000 if long else 150,
-        derandomize=not long,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
+    @settings(max_examples=2000 if long else 150)
     @given(st.data())
     def fuzz(data):
         check(data, encoder)

@@ -7,7 +7,7 @@ from operator import eq
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -224,10 +224,8 @@ def test_every_response_equals_its_solo_run(tiny_model, long, request):
     options = settings(
         max_examples=5000 if long else 200,
         stateful_step_count=40,
-        deadline=None,
         database=None,
         phases=phases,
         report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(seed(2026)(lambda: Engine(tiny_model)), settings=options)

@@ -27,8 +27,6 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FIRST_TENANT = "default"
 
 _SECONDS_TO_STOP = 10
-# With Python's 700, a few requests under way keep the collector busy with objects that are in use.
-_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 _log = logging.getLogger(__name__)
 
 
@@ -87,7 +85,6 @@ def serve(
 
         def announce() -> None:
             gc.freeze()  # a collection stops every stream, and need not go through all this
-            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             for name, one in loaded:
                 context = one.plan.context
                 print(f"{name}: a context of {context} tokens, on {one.kernels.name} kernels")

@@ -6,6 +6,7 @@ import pytest
 from aiohttp import web
 
 from harness.partywall import audit
+from tests.support.marks import briefly
 from tests.support.proxy import proxy
 
 BARE = {"model", "messages", "max_completion_tokens"}
@@ -79,11 +80,11 @@ def drop_everything(messages):
 
 @pytest.mark.parametrize(
     ("cut", "hides_counts", "sign"),
-    [
-        (drop_the_start, False, "counted only"),
+    briefly(
         (drop_the_start, True, "changed no logprob"),
+        (drop_the_start, False, "counted only"),
         (drop_everything, True, "had nothing to do with it"),
-    ],
+    ),
 )
 def test_a_long_prompt_that_was_not_read_is_reported(server, cut, hides_counts, sign):
     def truncate(request, body):

@@ -14,6 +14,7 @@ from partywall.lab.engine_scenarios import (
 )
 from tests.support.clients import call, command, events_in, eventually, records
 from tests.support.honest_traffic import send_honest_traffic
+from tests.support.marks import briefly
 from tests.support.real_engines import TEXT, caller_of, incidents, listed, serving, violations_in
 
 pytestmark = pytest.mark.engines
@@ -28,11 +29,7 @@ CHECK_THAT_FAILS = {
 }
 
 
-def _briefly(first, *others):
-    return [first, *(pytest.param(other, marks=pytest.mark.long) for other in others)]
-
-
-@pytest.mark.parametrize("fault", _briefly(*ENGINE_FAULTS))
+@pytest.mark.parametrize("fault", briefly(*ENGINE_FAULTS))
 def test_without_the_guard_each_fault_changes_the_reply(plain, fault):
     sound = bystanders_reply(caller_of(plain), fault)
     plain.plant(fault)
@@ -58,7 +55,7 @@ def test_with_the_guard_each_fault_fails_its_request(guarded, fault):
     assert bystanders_reply(caller_of(guarded), fault).status == 200
 
 
-@pytest.mark.parametrize("fault", _briefly("late-write", "unwritten-rows", "foreign-page-table"))
+@pytest.mark.parametrize("fault", briefly("late-write", "unwritten-rows", "foreign-page-table"))
 def test_a_stream_ends_before_any_token_that_a_fault_touched(guarded, fault):
     sound = bystanders_reply(caller_of(guarded), f"sound {fault}")
     fill_the_pool(caller_of(guarded))

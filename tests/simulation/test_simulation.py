@@ -25,7 +25,7 @@ def play(tmp_path):
 def test_no_schedule_goes_wrong(play, long):
     seen = Counter()
     wrong = {}
-    for seed in range(10_000 if long else 60):
+    for seed in range(10_000 if long else 40):
         result = play(seed)
         seen += result.events
         wrong |= dict.fromkeys(result.wrongs, seed)

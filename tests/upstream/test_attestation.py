@@ -7,6 +7,7 @@ from aiohttp import web
 
 from harness.partywall import gateway, upstream
 from tests.support.clients import admin, call, command, eventually, metric, records
+from tests.support.marks import briefly
 from tests.support.stand_in import stand_in
 
 TEXT = "/v1/completions"
@@ -69,7 +70,7 @@ def guarded(tiny, in_front_of):
         yield guard, server
 
 
-@pytest.mark.parametrize("case", UNGUARDED)
+@pytest.mark.parametrize("case", briefly(*reversed(UNGUARDED), count=2))
 def test_an_unproven_guard_gives_a_warning_or_a_refusal(tiny, tiny_folder, case):
     settings, cure = UNGUARDED[case]
     with stand_in(tiny, Guard(**settings)) as engine:
@@ -112,7 +113,7 @@ def test_a_replica_that_comes_back_without_its_guard_is_refused(tiny, in_front_o
         assert guard.drills
 
 
-@pytest.mark.parametrize("ours", [True, False])
+@pytest.mark.parametrize("ours", briefly(True, False))
 def test_a_violation_quarantines_whoever_met_it(tiny, in_front_of, ours):
     with guarded(tiny, in_front_of) as (guard, server):
         if ours:

@@ -17,6 +17,7 @@ from tests.support.clients import (
     sdk,
     user,
 )
+from tests.support.marks import briefly
 
 NATIVE = "llamacpp-native"
 
@@ -62,7 +63,7 @@ def test_it_is_tested_again_when_it_restarts(tiny_llamacpp):
             eventually(lambda: call(server, "/ready").status_code == 200)
 
 
-@pytest.mark.parametrize("field", ["cache_salt", "prompt_cache_key"])
+@pytest.mark.parametrize("field", briefly("prompt_cache_key", "cache_salt"))
 def test_a_domain_or_a_session_sticks_to_one_of_its_replicas(tiny_llamacpp, field):
     with (
         tiny_llamacpp() as one,

@@ -5,6 +5,7 @@ from partywall.lab.fault_list import FAULTS
 from partywall.lab.lab_server import open_lab
 from partywall.lab.scenarios import SCENARIOS
 from tests.support.clients import records
+from tests.support.marks import briefly
 
 
 def test_every_fault_has_a_scenario():
@@ -20,7 +21,7 @@ def test_each_fault_is_caught_reported_and_restored(tiny_folder, long):
     ] == []
 
 
-@pytest.mark.parametrize("fault", ["read-after-refusal", "late-copy"])
+@pytest.mark.parametrize("fault", briefly("read-after-refusal", "late-copy"))
 def test_restore_is_refused_while_an_engine_fault_remains(tiny_folder, fault):
     planted = FAULTS[fault]()
     name = str(tiny_folder)

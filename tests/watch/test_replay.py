@@ -23,6 +23,7 @@ from partywall.runtimes.job import Chat, Generation
 from partywall.runtimes.output_format import ANY_OBJECT, OutputFormat, Schema, Tool
 from tests.support.clients import call, user
 from tests.support.forms import PLACE
+from tests.support.marks import briefly
 from tests.support.pipeline import pipeline_around
 
 CONTEXT = 512
@@ -134,7 +135,7 @@ def wrong_answers(folder, fault, share, count):
     return asyncio.run(compare())
 
 
-@pytest.mark.parametrize("fault", [*ENGINE_FAULTS, "sticky-bias"])
+@pytest.mark.parametrize("fault", briefly("sticky-bias", *ENGINE_FAULTS, count=3))
 def test_hold_lets_out_nothing_that_a_fault_touched(tiny_folder, fault, long):
     count = 400 if long else 120
     assert wrong_answers(tiny_folder, fault, 0, count)[0] > 0

@@ -15,6 +15,7 @@ from partywall.lab.lab_server import open_lab
 from partywall.store.store import open_store
 from partywall.watch.sentinel import Lane
 from tests.support.clients import call, command, eventually, records, refusal, user
+from tests.support.marks import briefly
 from tests.support.real_engines import incidents, listed
 from tests.support.stand_in import CHAT, behind_a_gateway, completions_in
 
@@ -95,7 +96,7 @@ def test_no_prompt_is_sent_while_the_ledger_cannot_be_written(tiny, tiny_folder)
         assert completions_in(scene.engine) == []
 
 
-@pytest.mark.parametrize("fault", ["echoing-error", "open-status"])
+@pytest.mark.parametrize("fault", briefly("echoing-error", "open-status"))
 def test_a_leak_in_the_gateway_closes_it_until_it_is_mended(tiny_folder, fault):
     planted = FAULTS[fault]()
     name = str(tiny_folder)

@@ -77,7 +77,8 @@ SETUPS = {
             "hybrid",
             ["paged", "state"],
             ["--max-mamba-cache-size", 32],
-            {"alter": interpreted},
+            # Interpreted in bfloat16, it gives NaN, with or without the guard.
+            {"alter": interpreted, "dtype": "float32"},
         ),
     },
     "vllm": {

@@ -10,15 +10,13 @@ from harness.models import SMALL
 from harness.partywall import audit, lab, partywall
 from partywall.lab.fault_list import FAULTS
 from tests.support.clients import cached_tokens, command, fresh_text, refusal, user
+from tests.support.marks import briefly_only
 
 # One in the engine and one in the gateway. test_providers.py has each other probe find a leak.
 BRIEF = ["uncleared-buffer", "echoing-error"]
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [pytest.param(name, marks=[] if name in BRIEF else pytest.mark.long) for name in FAULTS],
-)
+@pytest.mark.parametrize("fault", briefly_only(BRIEF, of=FAULTS))
 def test_it_finds(fault):
     with lab(fault) as server:
         report = audit(server, "--own-server", "--probes", FAULTS[fault].shown_by)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.support.engine import ROOT
+from tests.support.marks import briefly_only
 from tests.support.source_copy import SourceCopy
 
 MACHINE = "test_state_machine.py::test_every_response_equals_its_solo_run"
@@ -131,10 +132,7 @@ def controls(copy, long):
     return results_in(copy, {test for name in names for test in MUTANTS[name].tests})
 
 
-@pytest.mark.parametrize(
-    "safeguard",
-    [pytest.param(name, marks=[] if name in BRIEF else pytest.mark.long) for name in MUTANTS],
-)
+@pytest.mark.parametrize("safeguard", briefly_only(BRIEF, of=MUTANTS))
 def test_its_tests_pass_with_it_and_fail_without(copy, controls, safeguard):
     mutant = MUTANTS[safeguard]
     assert [controls.get(test) for test in mutant.tests] == ["PASSED"] * len(mutant.tests)

@@ -40,7 +40,6 @@ class Recorder:
         self._builds: dict[str, Sequence[str]] = {}  # by recorded job, until its outcome
         self._open = JournalBatch(1)
         self._sealed: JournalBatch | None = None  # being written, or else in doubt
-        self._committed = 0  # the number of the latest batch that is known to be
         self.failing = False
         # Those who wait hear whether the next attempt wrote the open batch.
         self._attempt: asyncio.Future[bool] | None = None
@@ -87,11 +86,11 @@ class Recorder:
         self._charge(tenant, job, billed, 1)
         batch = self._open.number
         is_finished = outcome.ending == "finished"
-        with suppress(asyncio.CancelledError):  # a shutdown cuts only the wait
+        with suppress(asyncio.CancelledError):  # at a shutdown too, it is withheld if unpaid
             await self._until_committed(
                 batch, _SECONDS_TO_COMMIT if is_finished else _SECONDS_AN_ERROR_WAITS
             )
-        if is_finished and self._committed < batch:
+        if is_finished and not self._is_committed(batch):
             raise _unrecorded()
 
     def record_withheld(self, tenant: Tenant, job: Job, refund: Usage) -> None:
@@ -150,10 +149,13 @@ class Recorder:
         if not await self._is_written_within(_SECONDS_TO_COMMIT):
             raise _unrecorded()
 
+    def _is_committed(self, batch: int) -> bool:
+        return batch < (self._sealed or self._open).number
+
     async def _until_committed(self, batch: int, seconds: float) -> None:
         """It outlasts a failed attempt: the reply's work is done, and the fault may be brief."""
         deadline = time.monotonic() + seconds
-        while self._committed < batch and (left := deadline - time.monotonic()) > 0:
+        while not self._is_committed(batch) and (left := deadline - time.monotonic()) > 0:
             if not await self._is_written_within(left):
                 await asyncio.sleep(_SECONDS_A_NOTE_MAY_WAIT)
 
@@ -185,7 +187,6 @@ class Recorder:
     def _commit_the_open_at_once(self) -> bool:
         if not self._journal.commit_at_once(self._open):
             return False
-        self._committed = self._open.number
         self._open = JournalBatch(self._open.number + 1)
         return True
 
@@ -214,7 +215,6 @@ class Recorder:
         if batch := self._sealed:
             loop = asyncio.get_running_loop()
             await loop.run_in_executor(self._thread, self._journal.commit, batch)
-            self._committed = batch.number
             self._sealed = None
 
 

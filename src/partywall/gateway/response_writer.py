@@ -30,13 +30,13 @@ class ResponseWriter:
         self, renderer: ResponseRenderer[Any], exchange: Exchange, *, is_live: bool
     ) -> None:
         """Unless it `is_live`, even a stream is sent only by `finish`."""
-        self.is_live = is_live
+        self._is_live = is_live
         self._renderer = renderer
         self._exchange = exchange
         self._begun = False
 
     async def write(self, delta: Delta) -> None:
-        if self.is_live and (data := self._framed(delta)):
+        if self._is_live and (data := self._framed(delta)):
             await self._send_events(data, more=True)
 
     async def finish(self, outcome: Outcome) -> None:
@@ -55,7 +55,7 @@ class ResponseWriter:
 
     async def _send_the_rest(self, outcome: Outcome) -> None:
         renderer = self._renderer
-        unsent = [] if self.is_live else list(outcome.reply.choices.values())
+        unsent = [] if self._is_live else list(outcome.reply.choices.values())
         if renderer.generation.stream:
             pieces = list(map(self._framed, unsent))
             pieces += map(renderer.framed, renderer.last_chunks(outcome.usage))

@@ -43,7 +43,7 @@ class ModelLoader:
         from partywall.runtimes.upstream.upstream_runtime import UpstreamRuntime
         from partywall.verification.rescoring import Rescoring
 
-        upstream = UpstreamRuntime(config, self._store.fleet)
+        upstream = UpstreamRuntime(config, self._store.fleet, self._store.admissions)
         verifier = Rescoring(upstream) if upstream.rescores else None
         return Deployment(name, role, upstream, verifier, config.replay)
 

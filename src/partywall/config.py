@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+from packaging.version import InvalidVersion, Version
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -60,6 +61,26 @@ def _distinct(urls: list[str]) -> list[str]:
     return urls
 
 
+def version_in(text: str) -> Version | None:
+    """llama.cpp's builds are named like b11393-f5e6915c2."""
+    try:
+        return Version(re.sub(r"^b(\d+)(-\w+)?$", r"\1", text.strip()))
+    except InvalidVersion:
+        return None
+
+
+def _engine_version(text: str) -> str:
+    if version_in(text) is None:
+        raise ValueError('it should be a version, such as "0.5.22", or "b11393" for llama.cpp')
+    return text
+
+
+def _upstream_runtime(text: str) -> str:
+    if text not in ENGINES:
+        raise ValueError(f"unknown engine; {_suggest(text, list(ENGINES))}")
+    return text
+
+
 def _postgresql_url(text: str) -> str:
     if not re.match(r"postgres(ql)?(\+psycopg)?://", text):
         raise ValueError("it should start with postgresql://; leave it out for SQLite")
@@ -81,6 +102,8 @@ def _share_or_hold(value: Any) -> Any:
 Text = Annotated[str, StringConstraints(min_length=1, pattern=r"^[^\x00-\x1f]*$")]
 FilePath = Annotated[Path, Field(strict=False), AfterValidator(_beside_the_file)]
 Source = Annotated[Text, AfterValidator(_folder_or_hub_id)]
+EngineUrls = Annotated[list[Annotated[str, AfterValidator(_engine_url)]], AfterValidator(_distinct)]
+EngineVersion = Annotated[Text, AfterValidator(_engine_version)]
 
 
 class _Table(BaseModel):
@@ -111,11 +134,9 @@ class EmbeddedConfig(_RuntimeTable):
 
 class UpstreamConfig(_RuntimeTable):
     runtime: str  # one of ENGINES
-    urls: Annotated[
-        list[Annotated[str, AfterValidator(_engine_url)]],
-        Field(min_length=1),
-        AfterValidator(_distinct),
-    ]
+    urls: Annotated[EngineUrls, Field(min_length=1)]
+    prefill_urls: EngineUrls = []  # with any, `urls` are the decode workers
+    draining: EngineUrls = []
     upstream_model: Text | None = None
     api_key_env: Text | None = None
     tokenizer: Source | None = None
@@ -127,6 +148,16 @@ class UpstreamConfig(_RuntimeTable):
     def _only_what_the_engine_allows(self) -> Self:
         if self.runtime == "llamacpp" and self.replay and "replay" in self.model_fields_set:
             raise ValueError("llama.cpp has no route that scores a reply; remove replay")
+        if self.runtime == "llamacpp" and self.prefill_urls:
+            raise ValueError("llama.cpp cannot split prefill from decode; remove prefill_urls")
+        return self
+
+    @model_validator(mode="after")
+    def _each_url_has_one_role(self) -> Self:
+        if both := [url for url in self.prefill_urls if url in self.urls]:
+            raise ValueError(f"{both[0]} is in both urls and prefill_urls")
+        if unknown := [url for url in self.draining if url not in self.urls + self.prefill_urls]:
+            raise ValueError(f"draining has {unknown[0]}, which is not in urls or prefill_urls")
         return self
 
 
@@ -146,12 +177,37 @@ ModelConfig = Annotated[
 ]
 
 
+class KnownBad(_Table):
+    """The versions of an engine from `since` up to, but not including, `fixed_in`."""
+
+    runtime: Annotated[str, AfterValidator(_upstream_runtime)]
+    since: EngineVersion | None = None
+    fixed_in: EngineVersion | None = None
+    reason: Text
+    source: Text | None = None
+    action: Literal["refuse", "warn"] = "refuse"
+
+    @model_validator(mode="after")
+    def _covers_some_version(self) -> Self:
+        if self.since and not self.covers(version_in(self.since) or Version("0")):
+            raise ValueError("fixed_in should be later than since")
+        return self
+
+    def covers(self, version: Version) -> bool:
+        since = self.since and version_in(self.since)
+        fixed_in = self.fixed_in and version_in(self.fixed_in)
+        # A release's candidates have its faults, and need not have its fixes.
+        is_too_early = since and version.release < since.release and version < since
+        return not is_too_early and not (fixed_in and version >= fixed_in)
+
+
 class Config(_Table):
     database: Annotated[Text, AfterValidator(_postgresql_url)] | None = Field(None, repr=False)
     webhook: Annotated[Text, AfterValidator(_web_url)] | None = Field(None, repr=False)
     sentinel: float = Field(default=0.01, ge=0, le=1)
     client_timeout: float = Field(default=30.0, ge=1, le=3600)
     retention_days: float | None = Field(default=None, gt=0)
+    known_bad: list[KnownBad] = []
     models: dict[Text, ModelConfig] = {}
 
 
@@ -193,6 +249,10 @@ def _explain(problem: ErrorDetails) -> str:
             return f"{key}.runtime: unknown runtime; {_suggest(given['runtime'], _RUNTIMES)}"
         case "union_tag_not_found" | "model_type" | "dict_type":
             return f'{key}: this should be a table, as in [models."name"]'
+        case "missing" if place[0] == "known_bad":
+            return f"{key}: this is required"
+        case "list_type" if place == ["known_bad"]:
+            return f"{key}: begin each entry with [[known_bad]], in double brackets"
         case "missing":
             return f'{key}: this is required, as in urls = ["http://gpu-1:30000"]'
         case "list_type":
@@ -206,7 +266,7 @@ def _explain(problem: ErrorDetails) -> str:
 def _explain_unknown(problem: ErrorDetails) -> str:
     *place, name = problem["loc"]
     table = _TABLES.get(str(place[-1]), Config) if place else Config
-    known = list(table.model_fields)
+    known = list((KnownBad if place[:1] == ["known_bad"] else table).model_fields)
     if table is EmbeddedConfig and name in UpstreamConfig.model_fields:
         return f"this is for an upstream engine; set runtime to one of {', '.join(ENGINES)}"
     if table is UpstreamConfig and name in EmbeddedConfig.model_fields:

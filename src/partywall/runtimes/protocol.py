@@ -41,6 +41,10 @@ class ReplicaStatus:
     guard: str | None = None  # its version
     noise: float | None = None  # None: it cannot re-score
     on_trial: bool = False  # it is up, but has yet to pass a retest that it missed
+    draining: bool = False  # it gets no new request of a tenant's
+    under_way: int = 0  # tenants' requests, from this gateway
+    cache_block: int | None = None  # the tokens that it caches at a time, if it says
+    admitted_by: str | None = None  # the gateway that ran its admission
 
 
 @dataclass(frozen=True, slots=True)

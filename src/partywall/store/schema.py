@@ -17,7 +17,7 @@ from sqlalchemy import (
     Text,
 )
 
-VERSION = "0005"
+VERSION = "0006"
 
 metadata = MetaData()
 
@@ -123,6 +123,17 @@ claims = Table(
     Column("replica", String, primary_key=True),
     Column("holder", String, primary_key=True),
     Column("expires", Double, nullable=False),
+)
+
+admissions = Table(
+    "admissions",
+    metadata,
+    Column("replica", String, primary_key=True),  # a hash of its URL and the settings tested
+    Column("run", String, nullable=False),  # of the engine
+    Column("attempt", String, nullable=False),
+    Column("expires", Double),  # by `Database.now`
+    Column("written", Double, nullable=False),
+    Column("result", JSON(none_as_null=True)),
 )
 
 incidents = Table(

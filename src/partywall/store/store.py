@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from partywall.store.admissions import Admissions
 from partywall.store.allowances import Allowances
 from partywall.store.database import Database
 from partywall.store.fleet import Fleet
@@ -21,6 +22,7 @@ class Store:
         self.tenants = TenantStore(database, self.ledger)
         self.models = ModelStore(database, self.ledger)
         self.fleet = Fleet(database)
+        self.admissions = Admissions(database)
         self.allowances = Allowances(database)
         self.usage = DailyUsage(database)
         self._database = database

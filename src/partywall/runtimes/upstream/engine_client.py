@@ -20,6 +20,7 @@ from partywall.wire import TooLargeError, describe_failure, read_events, read_wh
 Model = TypeVar("Model", bound=BaseModel)
 
 _MOST_REPLY_BYTES = 512 * 2**20
+_MOST_ERROR_BYTES = 4096
 _FOR_HEALTH = aiohttp.ClientTimeout(total=15, sock_connect=3)
 _FOR_QUESTIONS = aiohttp.ClientTimeout(total=30, sock_connect=3)
 # A long prefill is silent, and so is the whole of a reply that is not streamed.
@@ -29,9 +30,10 @@ _FOR_COMPLETIONS = aiohttp.ClientTimeout(sock_connect=3, sock_read=1800)
 class EngineError(Exception):
     """The message holds nothing that the engine said, and so is safe to log."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, said: str = "") -> None:
         super().__init__(message)
         self.status = status
+        self.said = said  # the start of its reply, only ever to be matched against patterns
 
     @property
     def is_refusal(self) -> bool:
@@ -154,7 +156,9 @@ class EngineClient:
                 allow_redirects=False,
             ) as response:
                 if response.status != 200:
-                    raise EngineError(f"{path} answered HTTP {response.status}", response.status)
+                    said = (await response.content.read(_MOST_ERROR_BYTES)).decode(errors="replace")
+                    failure = f"{path} answered HTTP {response.status}"
+                    raise EngineError(failure, response.status, said)
                 self._responses.add(response)
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:

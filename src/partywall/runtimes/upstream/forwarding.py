@@ -8,7 +8,8 @@ from partywall.isolation.domain import Domain
 from partywall.json_values import Json
 from partywall.runtimes.job import Chat, Prompt
 from partywall.runtimes.output_format import OutputFormat
-from partywall.runtimes.upstream.engines.engine_adapter import EngineAdapter, chat_fields
+from partywall.runtimes.upstream.chat_fields import chat_fields
+from partywall.runtimes.upstream.engines.engine_adapter import EngineAdapter
 from partywall.runtimes.upstream.score_distance import TOP
 
 # What every engine's integers can hold.

@@ -8,13 +8,13 @@ import hashlib
 import logging
 import os
 import random
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pkgutil import resolve_name
 
-from partywall.config import UpstreamConfig
+from partywall.config import KnownBad, UpstreamConfig
 from partywall.engine.schema_sandbox import TOO_HEAVY, is_safe_to_compile
 from partywall.errors import ENGINE_REFUSED, RequestError, SetupError
 from partywall.registry import ENGINES
@@ -55,7 +55,13 @@ _log = logging.getLogger(__name__)
 
 
 class UpstreamRuntime:
-    def __init__(self, config: UpstreamConfig, leases: LeaseStore) -> None:
+    def __init__(
+        self,
+        config: UpstreamConfig,
+        leases: LeaseStore,
+        admissions: object = None,
+        known_bad: Sequence[KnownBad] = (),
+    ) -> None:
         self._config = config
         self._leases = leases
         self._key = _key_of(config)

@@ -11,6 +11,7 @@ from typing import ClassVar
 from partywall.isolation.domain import Domain
 from partywall.json_values import Json, at, count, items
 from partywall.runtimes.job import Chat
+from partywall.runtimes.upstream.chat_fields import chat_fields
 from partywall.runtimes.upstream.engine_client import EngineClient, EngineError
 from partywall.runtimes.upstream.score_distance import Position
 
@@ -18,7 +19,6 @@ PRIVATE_NETWORK = "keep the engine on a network that only gateways can reach"
 INSTALL_THE_GUARD = "run `pip install ./guard` in its environment, and restart it"
 
 _BEYOND_ANY_VOCABULARY = 2**22
-_MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id")
 
 
 class RefusalError(Exception):
@@ -40,21 +40,6 @@ class EngineFacts:
     warnings: tuple[str, ...] = ()
     # A reason to refuse that can wait, since a failed probe says more.
     doubt: str | None = None
-
-
-def chat_fields(chat: Chat, mark: Json | None = None) -> Json:
-    """All that an engine's template is given."""
-    wanted = chat.output_format
-    messages = [{name: m[name] for name in _MESSAGE_FIELDS if name in m} for m in chat.messages]
-    tools = [tool.described() for tool in wanted.tools]
-    for tool, described in zip(wanted.tools, tools, strict=True):
-        if tool.parameters.strict:
-            described["function"]["strict"] = True
-        # The model reads the mark, so it is added only where a grammar will be compiled.
-        if mark and (tool.parameters.strict or wanted.must_call):
-            described["function"]["parameters"] = tool.parameters.document | mark
-    fields = {"messages": messages, "tools": tools, "reasoning_effort": chat.effort}
-    return {name: value for name, value in fields.items() if value}
 
 
 class EngineAdapter(ABC):

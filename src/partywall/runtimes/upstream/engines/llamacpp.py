@@ -5,12 +5,12 @@ import hashlib
 from partywall.isolation.domain import Domain
 from partywall.json_values import Json, at, count
 from partywall.runtimes.job import Chat
+from partywall.runtimes.upstream.chat_fields import chat_fields
 from partywall.runtimes.upstream.engine_client import EngineError
 from partywall.runtimes.upstream.engines.engine_adapter import (
     EngineAdapter,
     EngineFacts,
     RefusalError,
-    chat_fields,
 )
 
 

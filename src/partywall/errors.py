@@ -6,7 +6,7 @@ Any other exception's message may quote a prompt, so it is never shown or logged
 import traceback
 from pathlib import Path
 
-# The code of a request that an upstream engine would not begin.
+# The code of an upstream engine's refusal that no other code fits.
 ENGINE_REFUSED = "engine_refused"
 
 
@@ -34,6 +34,10 @@ class RequestError(Exception):
         self.param = param
         self.code = code
         self.retry_after = retry_after
+
+
+class EngineRefusalError(RequestError):
+    """An upstream engine would not begin the request. Whatever its code, it is not charged."""
 
 
 def describe_without_content(error: BaseException) -> str:

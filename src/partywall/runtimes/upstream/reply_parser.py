@@ -22,6 +22,7 @@ _FINISHES: dict[str, FinishReason] = {"stop": "stop", "tool_calls": "stop", "len
 _IMPOSSIBLE = -9999.0
 # Below this, a logprob that was taken from a float32 probability has lost its digits.
 _UNDERFLOW = -80.0
+_MOST_OF_AN_ERROR = 4096
 
 
 class _Part(BaseModel):
@@ -207,5 +208,9 @@ def _parse(document: bytes | str) -> _Reply:
     except ValidationError:
         raise EngineError("its reply is malformed") from None
     if reply.error or (reply.choices is None and reply.usage is None):
-        raise EngineError("its reply is an error", count(at(reply.error, "code") or reply.code))
+        # SGLang and vLLM refuse some requests only once their stream has begun.
+        start = document[:_MOST_OF_AN_ERROR]
+        said = start if isinstance(start, str) else start.decode(errors="replace")
+        status = count(at(reply.error, "code") or reply.code)
+        raise EngineError("its reply is an error", status, said)
     return reply

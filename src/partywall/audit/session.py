@@ -25,6 +25,10 @@ class RoundError(Exception):
     """A request that a round needed has failed. The message is in our own words."""
 
 
+class RefusedError(RoundError):
+    """The endpoint understood the request and said no, so sending it again would not help."""
+
+
 @dataclass
 class Endpoint:
     """What the endpoint takes and tells, as the survey found it."""
@@ -44,6 +48,12 @@ class Endpoint:
     template_tokens: int = 100
     tokens_per_word: float = 3.0  # until it is measured, a bound
     caches_short_prompts: bool = False  # known only of one's own engine
+    cache_block: int | None = None  # in tokens, if the engine states it
+    cached_length: int | None = None  # the fewest tokens with which an account hit its own cache
+
+    def note_own_hit(self, words: int) -> None:
+        tokens = self.tokens_for(words)
+        self.cached_length = min(tokens, self.cached_length or tokens)
 
     def words_for(self, tokens: int) -> int:
         return max(1, int((tokens - self.template_tokens) / self.tokens_per_word))
@@ -129,7 +139,7 @@ class Session:
         """Raises RoundError unless it succeeds, or we hung up."""
         reply = await self.attempt(call, attempts)
         if not (reply.ok or reply.left_early):
-            raise RoundError(reply.trouble)
+            raise (RefusedError if reply.refused else RoundError)(reply.trouble)
         return reply
 
     async def attempt(self, call: Call, attempts: int = _ATTEMPTS) -> Reply:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from partywall.audit.calls import CHAT, Account, Call, Reply
+from partywall.audit.probes.cache_lengths import cache_lengths
 from partywall.audit.probes.probe import Probe
 from partywall.audit.results import Evidence, Timing
 from partywall.audit.sequential_test import ABSTAIN, LowerWhenHeads, guess_payoff
-from partywall.audit.session import RoundError
+from partywall.audit.session import RefusedError, RoundError
 
 # Past vLLM's block of 128 on a CPU, then past the 1,024 below which hosted APIs cache nothing.
 _LENGTHS = (288, 1100, 4400)
@@ -38,7 +39,7 @@ class SharedCacheProbe(Probe):
     name = "shared-cache"
     brief_rounds = 10
     question = "Can B tell, from token counts or timing, that A has sent a prompt?"
-    sends = "pairs of random prompts, of 300 to 4,400 tokens"
+    sends = "pairs of random prompts, of 300 tokens and up, until A's are cached"
     remedy = "The prompt cache must be partitioned by account, in every tier and on every route."
 
     planned_rounds: ClassVar[int] = 24
@@ -78,32 +79,40 @@ class SharedCacheProbe(Probe):
 
     async def _shortest_cached_prompt(self) -> Setting | None:
         tokens = (_BRIEF_LENGTH, *_LENGTHS) if self.session.brief else _LENGTHS
-        lengths = sorted({self.endpoint.fitting(self.endpoint.words_for(n)) for n in tokens})
-        settings = [Setting(words, 1) for words in lengths]
-        settings += [Setting(words, _MANY_PRIMINGS) for words in lengths[:2]]
+        likely, longer = cache_lengths(self.endpoint, map(self.endpoint.words_for, tokens))
+        settings = [Setting(words, 1) for words in likely]
+        settings += [Setting(words, _MANY_PRIMINGS) for words in likely[:2]]
         counted = None
         for setting in settings:
             # Counts may be kept apart while the cache is not, so timing gets one longer try.
             last_try = counted is not None
+            if counted and setting.words < counted.words:
+                break
             if await self._hits_own_cache(setting) and not counted:
                 counted = setting
             if self._timing_shows:
                 return setting
             if last_try:
                 break
+        for setting in (Setting(words, 1) for words in longer if not counted):
+            if await self._hits_own_cache(setting, is_dear=True) or self._timing_shows:
+                return setting
         return counted
 
-    async def _hits_own_cache(self, setting: Setting) -> bool:
+    async def _hits_own_cache(self, setting: Setting, is_dear: bool = False) -> bool:
+        """By its counts. Whether timing shows it too is noted."""
         pairs: list[tuple[Reply, Reply]] = []
         counted = 0
         faster = 0
         failures = 0
         while len(pairs) < _CONTROL_TRIALS and max(counted, faster) >= len(pairs) - 1:
+            if is_dear and pairs and not (counted or faster):
+                break
             prompt = self.canaries.common(setting.words)
             try:
                 miss = await self._prime(prompt, setting)
                 hit = await self._send("A", prompt, setting)
-            except _RefusedError:
+            except RefusedError:
                 return False
             except RoundError:
                 if (failures := failures + 1) > _CONTROL_TRIALS:
@@ -120,7 +129,10 @@ class SharedCacheProbe(Probe):
             for reply, primed in ((miss, False), (hit, True)):
                 self._by_time.learn(math.log(reply.seconds), primed)
                 self._by_ratio.learn(math.log(reply.seconds / miss.seconds), primed)
-        return counted >= _CONTROL_TRIALS // 2
+        by_counts = counted >= _CONTROL_TRIALS // 2
+        if by_counts or self._timing_shows:
+            self.endpoint.note_own_hit(setting.words)
+        return by_counts
 
     async def _test(self, setting: Setting, planned: int) -> None:
         test = self.start_test(setting.name, strategies=3)
@@ -182,11 +194,4 @@ class SharedCacheProbe(Probe):
         body = self.session.body(ending if setting.as_system else f"{prompt} {ending}", 1)
         if setting.as_system:
             body["messages"].insert(0, {"role": "system", "content": prompt})
-        reply = await self.session.send(Call(account, CHAT, body))
-        if not reply.ok:
-            raise (_RefusedError if reply.refused else RoundError)(reply.trouble)
-        return reply
-
-
-class _RefusedError(RoundError):
-    pass
+        return await self.session.answer(Call(account, CHAT, body), attempts=1)

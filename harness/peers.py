@@ -115,6 +115,26 @@ def lab_engine(engine, *flags, guarded, context=CONTEXT, pool=POOL, alter=None, 
             yield server
 
 
+@contextlib.contextmanager
+def lab_worker(role, *flags, alter=None, **options):
+    """One side of an SGLang split: `role` is "prefill" or "decode". KV goes by Mooncake, on TCP."""
+
+    def with_mooncake(folder):
+        (folder / "mooncake").symlink_to(installed("mooncake") / "mooncake")
+        libraries = "mooncake_transfer_engine_non_cuda.libs"
+        (folder / libraries).symlink_to(PEERS / "mooncake" / libraries)
+        env = {"MC_FORCE_TCP": "1", "MOONCAKE_PROTOCOL": "tcp", "MC_TCP_BIND_ADDRESS": "127.0.0.1"}
+        return env | ((alter and alter(folder)) or {})
+
+    port = free_port()
+    flags = ["--disaggregation-mode", role, "--disaggregation-bootstrap-port", port, *flags]
+    # The default keeps retracted requests in pinned memory, which needs CUDA.
+    flags += ["--disaggregation-decode-retraction-backup", "cpu_tensor"] * (role == "decode")
+    with lab_engine("sglang", *flags, alter=with_mooncake, **options) as server:
+        server.bootstrap_port = port
+        yield server
+
+
 def sglang_router(worker):
     command = [installed("sglang-router") / "venv/bin/python", "-m", "sglang_router.launch_router"]
     command += ["--worker-urls", worker.origin, "--policy", "round_robin"]

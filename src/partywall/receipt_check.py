@@ -25,7 +25,12 @@ from partywall.isolation.domain import passing_domain
 from partywall.json_values import Json, at
 from partywall.runtimes.embedded.choice import make_choices
 from partywall.runtimes.embedded.loading import Host, LoadedModel, load_model
-from partywall.runtimes.embedded.provenance import RECEIPT_FORMAT, make_receipt
+from partywall.runtimes.embedded.provenance import (
+    FIRST_FORMAT,
+    RECEIPT_FORMAT,
+    as_first_format_read,
+    make_receipt,
+)
 from partywall.runtimes.events import Delta, Usage
 from partywall.runtimes.job import Generation
 from partywall.verification.recompute import Recomputation
@@ -87,6 +92,8 @@ def check_receipt(record: Any, host: Host, source: str | None = None) -> Receipt
     loaded = _load(receipt, host, source)
     try:
         generation = replace(body.generation(), drawn_seed=receipt.seed, today=receipt.date)
+        if receipt.format == FIRST_FORMAT:
+            generation = as_first_format_read(generation)
         for context in _possible_contexts(loaded, receipt, generation):
             verdict = _compare(_with_context(loaded, context), generation, saved)
             if verdict.matches:
@@ -198,7 +205,8 @@ def _receipt_in(parts: list[Any]) -> _Receipt:
     stated = at(parts[-1], "receipt") if parts else None
     if not isinstance(stated, dict):
         raise SetupError("the response has no receipt; only finished, embedded responses have one")
-    _require_version("format", stated.get("format", RECEIPT_FORMAT), RECEIPT_FORMAT)
+    if stated.get("format") != FIRST_FORMAT:
+        _require_version("format", stated.get("format", RECEIPT_FORMAT), RECEIPT_FORMAT)
     try:
         return _Receipt.model_validate(stated)
     except ValidationError as error:

@@ -34,6 +34,13 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def variables_for(effort: str | None, options: Mapping[str, bool | str]) -> dict[str, bool | str]:
+    """What a template is told about thinking. As in SGLang and vLLM, the options win."""
+    if effort is None:
+        return dict(options)
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none", **options}
+
+
 class ChatTemplate:
     """Renders messages as the text that the model was trained to read."""
 
@@ -59,13 +66,13 @@ class ChatTemplate:
         today: date | None = None,
         tools: Sequence[Mapping[str, Any]] = (),
         effort: str | None = None,
+        options: Mapping[str, bool | str] | None = None,
     ) -> str:
         """The conversation as the model reads it; with `reply`, up to where its answer starts."""
         today = today or datetime.now(UTC).date()
-        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         try:
             return self._template.render(
-                **(thinking if effort else {}),
+                **variables_for(effort, options or {}),
                 messages=messages,
                 tools=tools or None,
                 documents=None,

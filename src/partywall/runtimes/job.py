@@ -13,16 +13,39 @@ from typing import Any, NamedTuple
 
 from partywall.engine.sampling_params import SamplingParams
 from partywall.isolation.domain import Domain
+from partywall.json_values import Json
 from partywall.runtimes.output_format import OutputFormat
+
+TemplateOptions = Mapping[str, bool | str]
 
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    """A message has `role` and `content`, and perhaps `name`, `tool_calls` or `tool_call_id`."""
+    """A message has `role` and `content`.
+
+    It may also have `name`, `tool_calls`, `tool_call_id` or `reasoning_content`.
+    """
 
     messages: Sequence[Mapping[str, Any]] = field(repr=False)
     output_format: OutputFormat = field(default_factory=OutputFormat)
     effort: str | None = None  # of reasoning
+    template_options: TemplateOptions = field(default_factory=dict)
+    # Set by a runtime that knows the template to read that role. Many drop it without a word.
+    keeps_developer: bool = False
+
+    @property
+    def has_developer(self) -> bool:
+        return any(message["role"] == "developer" for message in self.messages)
+
+    def template_messages(self) -> list[Json]:
+        """Copies, with the reasoning under both of the names that templates read."""
+        messages = [dict(message) for message in self.messages]
+        for message in messages:
+            if message["role"] == "developer" and not self.keeps_developer:
+                message["role"] = "system"
+            if "reasoning_content" in message:
+                message["reasoning"] = message["reasoning_content"]
+        return messages
 
 
 Prompt = Chat | str | list[int]

@@ -16,12 +16,11 @@ from partywall.gateway.apis.fields import (
 from partywall.json_values import Json
 
 Role = Literal["system", "developer", "user", "assistant"]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 
 
 def plain_message(role: str, content: str, **others: object) -> Json:
     """As a runtime takes it."""
-    head = {"role": "system" if role == "developer" else role, "content": content}
+    head = {"role": role, "content": content}
     return head | {name: value for name, value in others.items() if value}
 
 
@@ -52,10 +51,11 @@ class Message(Fields):
     name: Label = ""
     tool_calls: list[PastCall] = Field(default_factory=list, max_length=MOST_TOOLS, fail_fast=True)
     tool_call_id: Label = ""
-    # Clients send a reply back as they got it. Models are not shown their earlier reasoning.
+    reasoning_content: str = ""
+    reasoning: str = ""  # vLLM's name for it
+    # Clients send a reply back as they got it.
     annotations: Annotated[list[Any], only([])] = Field(default_factory=list)
     parsed: Any = None
-    reasoning_content: str = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -75,12 +75,14 @@ class Message(Fields):
 
     def plain(self) -> Json:
         calls = [plain_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
+        reasoning = self.reasoning_content or self.reasoning
         return plain_message(
             self.role,
             self.content,
             name=self.name,
             tool_calls=calls,
             tool_call_id=self.tool_call_id,
+            reasoning_content=reasoning if self.role == "assistant" else "",
         )
 
 

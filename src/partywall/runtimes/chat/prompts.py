@@ -3,7 +3,9 @@
 In a chat, only the template can write a special token. The same text in a message stays text.
 """
 
-from dataclasses import dataclass, field
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
 
@@ -33,6 +35,7 @@ class PromptEncoder:
         self._source = self.template.source if self.template else ""
         self._native_style = tool_calls.native_style(self._source)
         self.call_style = self._native_style or tool_calls.TAGGED
+        self.knows_developer = self._reads_developer_messages()
         self._escaper = SpecialTokenEscaper(self.tokenizer.special_texts)
 
     def encode(self, prompt: Prompt, context: int, today: date | None = None) -> EncodedPrompt:
@@ -46,18 +49,42 @@ class PromptEncoder:
         check_token_ids(encoded.tokens, self.vocabulary, param_of(prompt))
         return encoded
 
-    def count_as_other_engines_do(self, prompt: Chat | str, context: int) -> int:
+    def count_as_other_engines_do(
+        self, prompt: Chat | str, tools: tool_calls.Messages, context: int
+    ) -> int:
         """They read special tokens in messages, and leave tools to the template."""
         if isinstance(prompt, str):
             return len(self.encode(prompt, context).tokens)
-        tools = [tool.described() for tool in prompt.output_format.tools]
-        text = self._render(prompt, tool_calls.with_arguments_parsed(prompt.messages), tools, None)
+
+        def text_of(chat: Chat) -> str:
+            messages = tool_calls.with_arguments_parsed(chat.template_messages())
+            return self._render(chat, messages, tools, None)
+
+        texts = []
+        if prompt.keeps_developer and prompt.has_developer:
+            # The engine may rename the role before its template sees it, or may not.
+            for reading in (prompt, replace(prompt, keeps_developer=False)):
+                with suppress(RequestError):
+                    texts.append(text_of(reading))
+        text = max(texts, key=len) if texts else text_of(prompt)
         self._refuse_megabytes(text, context, "messages")
         return len(self.tokenizer.encode(text, add_special_tokens=False))
 
+    def _reads_developer_messages(self) -> bool:
+        """One that prints any role it is given does not count: its model never saw this one."""
+        if self.template is None or not re.search("""["']developer["']""", self._source):
+            return False
+        rule = "Be as brief as a telegram."
+        messages = [{"role": "developer", "content": rule}, {"role": "user", "content": "Hello"}]
+        try:
+            return rule in self.template.render(messages)
+        except RequestError:
+            return False
+
     def _encode_chat(self, chat: Chat, context: int, today: date | None) -> EncodedPrompt:
         self._refuse_megabytes("".join(m["content"] for m in chat.messages), context, "messages")
-        messages = tool_calls.with_arguments_parsed(chat.messages)
+        chat = replace(chat, keeps_developer=self.knows_developer)
+        messages = tool_calls.with_arguments_parsed(chat.template_messages())
         tools = [tool.described() for tool in chat.output_format.tools]
         if self._native_style is None:
             messages = tool_calls.as_plain_chat(messages, tools)
@@ -91,4 +118,6 @@ class PromptEncoder:
             raise RequestError(
                 "This model has no chat template; use /v1/completions.", param="messages"
             )
-        return self.template.render(messages, today=today, tools=tools, effort=chat.effort)
+        return self.template.render(
+            messages, today=today, tools=tools, effort=chat.effort, options=chat.template_options
+        )

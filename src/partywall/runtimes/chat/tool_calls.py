@@ -81,7 +81,7 @@ def as_plain_chat(messages: Messages, tools: Sequence[Json]) -> list[Json]:
             plain.append({"role": "user", "content": result})
     if tools:
         instructions = _INSTRUCTIONS.format(tools="\n".join(map(_json, tools)))
-        if plain[0]["role"] == "system":
+        if plain[0]["role"] in ("system", "developer"):
             plain[0]["content"] += f"\n\n{instructions}"
         else:
             plain.insert(0, {"role": "system", "content": instructions})

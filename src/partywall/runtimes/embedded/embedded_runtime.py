@@ -22,7 +22,7 @@ from partywall.isolation.violations import IsolationError
 from partywall.runtimes.chat.grammar import INVALID_SCHEMA
 from partywall.runtimes.embedded.choice import Choice, count_prompt_tokens, make_choices
 from partywall.runtimes.embedded.loading import LoadedModel
-from partywall.runtimes.embedded.provenance import make_receipt
+from partywall.runtimes.embedded.provenance import format_for, make_receipt
 from partywall.runtimes.events import Events, PromptCounted, Usage
 from partywall.runtimes.in_flight import InFlight
 from partywall.runtimes.job import Job
@@ -117,12 +117,13 @@ class EmbeddedRuntime:
 
         replies = [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
         in_order = [digests[sequence] for sequence in sequences]
+        model = self._provenance | {"format": format_for(job.generation, self.loaded.encoder)}
         yield Usage(
             prompt_tokens=prompt_tokens,
             completion_tokens=sum(map(len, replies)),
             cached_tokens=sum(sequence.cached_tokens or 0 for sequence in firsts),
             reasoning_tokens=reasoning_tokens,
-            receipt=make_receipt(self._provenance, job.generation, replies, in_order),
+            receipt=make_receipt(model, job.generation, replies, in_order),
         )
 
     def status(self) -> RuntimeStatus:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from partywall.engine.weight_loader import weight_files
 from partywall.errors import SetupError
 from partywall.files import typed_path
 from partywall.runtimes.chat.prompts import PromptEncoder
-from partywall.runtimes.job import Generation, output_format_of
+from partywall.runtimes.job import Chat, Generation, Prompt, output_format_of
 
-RECEIPT_FORMAT = 1
+# Under the first, a template saw no earlier reasoning, and `system` in place of `developer`.
+FIRST_FORMAT = 1
+RECEIPT_FORMAT = 2
 _BYTES_PER_READ = 2**20
 
 
@@ -29,7 +32,7 @@ def describe_model(
     settings = json.dumps([tokenizer.special_names, sorted(tokenizer.end_tokens)], sort_keys=True)
     from_hub = not typed_path(source).is_dir()
     return {
-        "format": RECEIPT_FORMAT,
+        "format": FIRST_FORMAT,
         "arithmetic": arithmetic_version(spec, weights),
         "source": source if from_hub else str(folder.absolute()),
         "revision": folder.name if from_hub else None,  # the hub's cache names it by its commit
@@ -57,6 +60,28 @@ def make_receipt(
         "output_token_ids": outputs,
         "digest": blake3(b"".join(digests)).hexdigest(),
     }
+
+
+def format_for(generation: Generation, encoder: PromptEncoder) -> int:
+    """The earliest that says how it was read, so that earlier releases verify all that they can."""
+    for chat in (prompt for prompt in generation.prompts if isinstance(prompt, Chat)):
+        has_reasoning = any("reasoning_content" in message for message in chat.messages)
+        if has_reasoning or (encoder.knows_developer and chat.has_developer):
+            return RECEIPT_FORMAT
+    return FIRST_FORMAT
+
+
+def as_first_format_read(generation: Generation) -> Generation:
+    def as_read(prompt: Prompt) -> Prompt:
+        if not isinstance(prompt, Chat):
+            return prompt
+        messages = [
+            {name: value for name, value in message.items() if not name.startswith("reasoning")}
+            for message in prompt.template_messages()
+        ]
+        return replace(prompt, messages=messages)
+
+    return replace(generation, prompts=list(map(as_read, generation.prompts)))
 
 
 def _hash_of(paths: Iterable[Path], text: str = "") -> str:

@@ -1,21 +1,74 @@
 """The fields of a chat that an engine's template reads, both to count it and to complete it."""
 
+from dataclasses import replace
+
+from partywall.engine.chat_template import variables_for
 from partywall.json_values import Json
 from partywall.runtimes.job import Chat
+from partywall.runtimes.output_format import OutputFormat, Schema, Tool
 
-_MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id")
+# llama.cpp reads only the first, and vLLM's /tokenize only the second.
+_REASONING_FIELDS = ("reasoning_content", "reasoning")
+_MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", *_REASONING_FIELDS)
 
 
-def chat_fields(chat: Chat, mark: Json | None = None) -> Json:
-    """All that an engine's template is given."""
+def marked(chat: Chat, mark: Json) -> Chat:
+    """The model may read the mark, so it is put only in the schemas that will be compiled."""
+
+    def with_mark(schema: Schema) -> Schema:
+        return replace(schema, document=schema.document | mark)
+
     wanted = chat.output_format
-    messages = [{name: m[name] for name in _MESSAGE_FIELDS if name in m} for m in chat.messages]
-    tools = [tool.described() for tool in wanted.tools]
-    for tool, described in zip(wanted.tools, tools, strict=True):
-        if tool.parameters.strict:
-            described["function"]["strict"] = True
-        # The model reads the mark, so it is added only where a grammar will be compiled.
-        if mark and (tool.parameters.strict or wanted.must_call):
-            described["function"]["parameters"] = tool.parameters.document | mark
-    fields = {"messages": messages, "tools": tools, "reasoning_effort": chat.effort}
-    return {name: value for name, value in fields.items() if value}
+    tools = tuple(
+        replace(tool, parameters=with_mark(tool.parameters))
+        if tool.parameters.strict or wanted.must_call
+        else tool
+        for tool in wanted.tools
+    )
+    schema = wanted.schema and with_mark(wanted.schema)
+    return replace(chat, output_format=replace(wanted, tools=tools, schema=schema))
+
+
+def chat_fields(chat: Chat) -> Json:
+    """All that an engine's template may be given."""
+    messages = [
+        {name: message[name] for name in _MESSAGE_FIELDS if name in message}
+        for message in chat.template_messages()
+    ]
+    fields = {
+        "messages": messages,
+        "tools": tool_fields(chat.output_format),
+        "reasoning_effort": chat.effort,
+        "chat_template_kwargs": dict(chat.template_options),
+    }
+    given = {name: value for name, value in fields.items() if value}
+    return given | _output_format_fields(chat.output_format)
+
+
+def tool_fields(output_format: OutputFormat) -> list[Json]:
+    return list(map(_tool_field, output_format.tools))
+
+
+def with_effort_in_options(chat: Chat) -> Chat:
+    """For vLLM's /tokenize, which ignores the `reasoning_effort` that its chat route reads."""
+    return replace(chat, template_options=variables_for(chat.effort, chat.template_options))
+
+
+def _tool_field(tool: Tool) -> Json:
+    # Without a description, each engine would show the template a blank of its own.
+    function: Json = {"name": tool.name, "description": tool.description or ""}
+    function["parameters"] = tool.parameters.document
+    if tool.parameters.strict:
+        function["strict"] = True
+    return {"type": "function", "function": function}
+
+
+def _output_format_fields(output_format: OutputFormat) -> Json:
+    fields: Json = {}
+    if output_format.tools:
+        choice = "required" if output_format.must_call else "auto"
+        fields |= {"tool_choice": choice, "parallel_tool_calls": output_format.parallel}
+    if (schema := output_format.schema) and not output_format.must_call:
+        described = {"name": "reply", "schema": schema.document, "strict": schema.strict}
+        fields["response_format"] = {"type": "json_schema", "json_schema": described}
+    return fields

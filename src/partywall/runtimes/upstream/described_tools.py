@@ -30,7 +30,7 @@ def without_tools(chat: Chat) -> Chat:
         if chat.output_format.must_call
         else chat.output_format.schema
     )
-    return Chat(messages, OutputFormat(schema=schema), chat.effort)
+    return replace(chat, messages=messages, output_format=OutputFormat(schema=schema))
 
 
 def _list_of_calls(output_format: OutputFormat) -> Json:

@@ -8,7 +8,7 @@ from partywall.isolation.domain import Domain
 from partywall.json_values import Json
 from partywall.runtimes.job import Chat, Prompt
 from partywall.runtimes.output_format import OutputFormat
-from partywall.runtimes.upstream.chat_fields import chat_fields
+from partywall.runtimes.upstream.chat_fields import chat_fields, marked
 from partywall.runtimes.upstream.engines.engine_adapter import EngineAdapter
 from partywall.runtimes.upstream.score_distance import TOP
 
@@ -37,6 +37,10 @@ def route_of(request: ChoiceRequest) -> str:
     return "/v1/chat/completions" if isinstance(request.prompt, Chat) else "/v1/completions"
 
 
+def as_sent(chat: Chat, adapter: EngineAdapter, domain: Domain) -> Chat:
+    return marked(chat, adapter.grammar_mark(domain)) if chat.output_format else chat
+
+
 def body_of(request: ChoiceRequest, model: str, adapter: EngineAdapter, domain: Domain) -> Json:
     sampling = request.sampling
     # All are stated, since each engine has defaults of its own.
@@ -53,9 +57,7 @@ def body_of(request: ChoiceRequest, model: str, adapter: EngineAdapter, domain: 
         "stream": request.stream,
     }
     if isinstance(request.prompt, Chat):
-        wanted = request.prompt.output_format
-        mark = adapter.grammar_mark(domain) if wanted else {}
-        body |= chat_fields(request.prompt, mark) | _output_format_fields(wanted, mark)
+        body |= chat_fields(as_sent(request.prompt, adapter, domain))
     else:
         body["prompt"] = request.prompt
     if request.stream:
@@ -79,14 +81,3 @@ def body_of(request: ChoiceRequest, model: str, adapter: EngineAdapter, domain: 
         # Of fixed length, because SGLang cancels by prefix.
         body[adapter.id_field] = secrets.token_hex(16)
     return body | adapter.partition(domain)
-
-
-def _output_format_fields(output_format: OutputFormat, mark: Json) -> Json:
-    fields: Json = {}
-    if output_format.tools:
-        choice = "required" if output_format.must_call else "auto"
-        fields |= {"tool_choice": choice, "parallel_tool_calls": output_format.parallel}
-    if (schema := output_format.schema) and not output_format.must_call:
-        described = {"name": "reply", "schema": schema.document | mark, "strict": schema.strict}
-        fields["response_format"] = {"type": "json_schema", "json_schema": described}
-    return fields

@@ -3,25 +3,36 @@
 from functools import partial
 
 from partywall.engine.checkpoint import fetch_description
+from partywall.isolation.domain import Domain
 from partywall.runtimes.chat.prompts import PromptEncoder
 from partywall.runtimes.job import Chat, Prompt, output_format_of, param_of
 from partywall.runtimes.lengths import too_long
 from partywall.runtimes.tenant_executor import TenantExecutor
+from partywall.runtimes.upstream.chat_fields import marked, tool_fields
 from partywall.runtimes.upstream.engine_instance import EngineInstance
+from partywall.runtimes.upstream.forwarding import as_sent
 
 # Tokenising this much takes less time than handing it to a thread.
 _CHARACTERS_INLINE = 1000
 _LONGEST_TOKEN = 128
 _AROUND_A_MESSAGE = 32
+_TEXT_FIELDS = ("content", "name", "reasoning_content", "tool_calls", "tool_call_id")
+# Tokenizers part digits from letters, so no domain's mark takes more tokens than this one.
+_LONGEST_MARK = {"$comment": "0a" * 8}
 
 
 def _texts_of(prompt: Chat | str) -> list[str]:
     if isinstance(prompt, str):
         return [prompt]
-    texts = [
-        m["content"] + m.get("name", "") + str(m.get("tool_calls", "")) for m in prompt.messages
-    ]
+    texts = ["".join(str(m.get(name, "")) for name in _TEXT_FIELDS) for m in prompt.messages]
     return texts + [str(tool.described()) for tool in prompt.output_format.tools]
+
+
+def _is_plain(prompt: Chat | str) -> bool:
+    """A template may answer tools, a schema or an effort with paragraphs of its own."""
+    if isinstance(prompt, str):
+        return True
+    return not (prompt.output_format or prompt.effort or prompt.template_options)
 
 
 class TokenCounter:
@@ -33,10 +44,20 @@ class TokenCounter:
         self.is_local = self._encoder is not None
 
     async def count(
-        self, engine: EngineInstance, prompt: Prompt, context: int, tenant: str = ""
+        self,
+        engine: EngineInstance,
+        prompt: Prompt,
+        context: int,
+        tenant: str = "",
+        domain: Domain | None = None,
     ) -> int:
+        """As it will be sent for that domain. With none, no fewer than for any."""
         if isinstance(prompt, list):
             return len(prompt)
+        if isinstance(prompt, Chat) and domain is not None:
+            prompt = as_sent(prompt, engine.adapter, domain)
+        elif isinstance(prompt, Chat):
+            prompt = marked(prompt, _LONGEST_MARK)
         texts = _texts_of(prompt)
         characters = sum(map(len, texts))
         if self._encoder is None:
@@ -44,14 +65,15 @@ class TokenCounter:
             if characters > context * _LONGEST_TOKEN:
                 raise too_long(context, f"the prompt has {characters} characters", param_of(prompt))
             return await engine.adapter.count_tokens(engine.model, prompt)
-        count = partial(self._encoder.count_as_other_engines_do, prompt, context)
+        tools = tool_fields(output_format_of(prompt))
+        count = partial(self._encoder.count_as_other_engines_do, prompt, tools, context)
         if characters + _AROUND_A_MESSAGE * len(texts) <= _CHARACTERS_INLINE:
             return count()
         return await self._executor.run(tenant, count)
 
     def estimate(self, prompt: Prompt, template_tokens: int, room: int) -> int | None:
         """Spares a round trip, for a short prompt that would fit even at a token for each byte."""
-        if self._encoder is not None or isinstance(prompt, list) or output_format_of(prompt).tools:
+        if self._encoder is not None or isinstance(prompt, list) or not _is_plain(prompt):
             return None
         texts = _texts_of(prompt)
         size = sum(len(text.encode()) for text in texts)

@@ -7,7 +7,8 @@ from pydantic import AfterValidator, Field, WithJsonSchema
 
 from partywall.errors import RequestError
 from partywall.gateway.apis.fields import MOST_CHOICES, Body, Fields, TokenCount, TopLogprobs, only
-from partywall.gateway.apis.messages import Effort, Messages
+from partywall.gateway.apis.messages import Messages
+from partywall.gateway.apis.thinking import Effort, ThinkingFields
 from partywall.gateway.apis.tools import AnyToolChoice, ReplyFormat, Tools, make_output_format
 from partywall.runtimes.job import Chat, Generation, Prompt
 
@@ -59,7 +60,7 @@ class Hints(Fields):
     store: Annotated[bool, only(False)] = False
 
 
-class ChatBody(OpenAiBody, Hints):
+class ChatBody(OpenAiBody, Hints, ThinkingFields):
     messages: Messages
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     max_tokens: TokenCount | None = None
@@ -85,9 +86,9 @@ class ChatBody(OpenAiBody, Hints):
         output_format = make_output_format(
             self.tools, self.tool_choice, self.parallel_tool_calls, self.response_format
         )
-        chat = Chat(
-            [message.plain() for message in self.messages], output_format, self.reasoning_effort
-        )
+        messages = [message.plain() for message in self.messages]
+        effort = self.reasoning_effort
+        chat = Chat(messages, output_format, effort, self.template_options(effort))
         top_logprobs = self.top_logprobs if self.logprobs else None
         return self.make_generation([chat], next(iter(limits), None), top_logprobs, n=self.n)
 

@@ -14,8 +14,9 @@ from partywall.json_values import Json, at, items
 from partywall.runtimes.events import Candidate, Delta, TokenLogprobs, ToolCall, Usage
 from partywall.runtimes.job import Generation
 
-_MESSAGE_TEXTS = ("content", "reasoning_content", "refusal")
-_IN_PIECES = (*_MESSAGE_TEXTS, "text", "finish_reason", "logprobs", "function")
+_MESSAGE_TEXTS = ("content", "refusal")
+_REASONING = ("reasoning_content", "reasoning")  # clients know one name or the other
+_IN_PIECES = (*_MESSAGE_TEXTS, *_REASONING, "text", "finish_reason", "logprobs", "function")
 
 SomeBody = TypeVar("SomeBody", bound=OpenAiBody)
 
@@ -63,6 +64,7 @@ class _CompletionRenderer(ResponseRenderer[SomeBody]):
     @staticmethod
     def claims_in(parts: list[Any]) -> ResponseClaims:
         claims = ResponseClaims()
+        first, second = (ResponseClaims() for _ in _REASONING)
         for part in parts:
             claims.add_fields(part, but=_IN_PIECES)
             for choice in items(at(part, "choices")):
@@ -70,6 +72,8 @@ class _CompletionRenderer(ResponseRenderer[SomeBody]):
                 message = at(choice, "message") or at(choice, "delta")
                 for name in _MESSAGE_TEXTS:
                     claims.add((index, name), at(message, name))
+                for name, under_it in zip(_REASONING, (first, second), strict=True):
+                    under_it.add((index, "reasoning"), at(message, name))
                 for name in ("text", "finish_reason"):
                     claims.add((index, name), at(choice, name))
                 if isinstance(logprobs := at(choice, "logprobs"), dict):
@@ -79,6 +83,9 @@ class _CompletionRenderer(ResponseRenderer[SomeBody]):
                     number = position if at(choice, "message") else at(call, "index")
                     for name in ("name", "arguments"):
                         claims.add((index, number, name), at(call, "function", name))
+        # A saved reply may have only one of the names. With both, a reader may believe either.
+        claims.said |= first.said or second.said
+        claims.add("names differ", bool(first.said and second.said) and first.said != second.said)
         return claims
 
     def _chunk(self, **fields: object) -> Json:
@@ -99,7 +106,7 @@ def _call(piece: ToolCall) -> Json:
 
 
 def _said(delta: Delta, calls: list[Json]) -> Json:
-    extras = {"reasoning_content": delta.reasoning, "tool_calls": calls}
+    extras = {**dict.fromkeys(_REASONING, delta.reasoning), "tool_calls": calls}
     content = None if calls and not delta.text else delta.text
     return {"content": content} | {name: value for name, value in extras.items() if value}
 

@@ -15,10 +15,11 @@ from partywall.gateway.apis.fields import (
     only,
     text_in,
 )
-from partywall.gateway.apis.messages import Effort, Role, plain_call, plain_message
+from partywall.gateway.apis.messages import Role, plain_call, plain_message
 from partywall.gateway.apis.openai.completion_bodies import Hints, OpenAiBody
+from partywall.gateway.apis.thinking import Effort, ThinkingFields
 from partywall.gateway.apis.tools import AnyToolChoice, ReplyFormat, Tools, make_output_format
-from partywall.json_values import Json
+from partywall.json_values import Json, at
 from partywall.runtimes.job import Chat, Generation
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -53,6 +54,11 @@ class Item(Fields):
             raise ValueError(f"a {self.type} needs `{min(missing)}`")
         return self
 
+    def thought(self) -> str:
+        """Of a reasoning item. Some clients keep its text as the summary."""
+        summaries = (at(part, "text") for part in self.summary)
+        return self.content or "\n".join(text for text in summaries if isinstance(text, str))
+
 
 def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
@@ -71,7 +77,7 @@ class ReasoningOptions(Fields):
     summary: Literal["auto"] = "auto"  # the reasoning is given whole
 
 
-class ResponseBody(OpenAiBody, Hints):
+class ResponseBody(OpenAiBody, Hints, ThinkingFields):
     input: Annotated[Items, BeforeValidator(_as_items, json_schema_input_type=str | Items)]
     instructions: str | None = None
     max_output_tokens: TokenCount | None = None
@@ -92,7 +98,8 @@ class ResponseBody(OpenAiBody, Hints):
         output_format = make_output_format(
             self.tools, self.tool_choice, self.parallel_tool_calls, self.text.format, "text.format"
         )
-        chat = Chat(self._messages(), output_format, self.reasoning.effort)
+        effort = self.reasoning.effort
+        chat = Chat(self._messages(), output_format, effort, self.template_options(effort))
         scored = self.top_logprobs or _LOGPROBS in self.include
         if scored and output_format.tools:
             message = "Logprobs cannot go with `tools` here; use /v1/chat/completions."
@@ -103,8 +110,12 @@ class ResponseBody(OpenAiBody, Hints):
 
     def _messages(self) -> list[Json]:
         messages = [plain_message("system", self.instructions)] if self.instructions else []
+        thoughts = []  # that no message has yet taken
         for item in self.input:
             match item.type:
+                case "reasoning":
+                    thoughts.append(item.thought())
+                    continue
                 case "message":
                     messages.append(plain_message(item.role, item.content))
                 case "function_call_output":
@@ -114,6 +125,11 @@ class ResponseBody(OpenAiBody, Hints):
                         messages.append(plain_message("assistant", ""))
                     call = plain_call(item.call_id, item.name, item.arguments)
                     messages[-1].setdefault("tool_calls", []).append(call)
+            # Reasoning belongs to the message or the call that it led to.
+            if any(thoughts) and (last := messages[-1])["role"] == "assistant":
+                whole = [last.get("reasoning_content"), *thoughts]
+                last["reasoning_content"] = "\n".join(filter(None, whole))
+            thoughts = []
         if not messages:
             raise RequestError("`input` has no message.", param="input")
         return messages

@@ -12,6 +12,7 @@ from partywall.gateway.apis.fields import Body, TokenCount
 from partywall.gateway.apis.messages import Messages, plain_message
 from partywall.gateway.apis.openai.shapes import error_body, usage_of
 from partywall.gateway.apis.renderer import ResponseRenderer, receipt_of
+from partywall.gateway.apis.thinking import Effort, ThinkingFields
 from partywall.gateway.apis.tools import AnyToolChoice, ReplyFormat, Tools, make_output_format
 from partywall.gateway.apis.workers_ai.envelope import enveloped, failure_envelope
 from partywall.json_values import Json, at
@@ -21,7 +22,7 @@ from partywall.runtimes.job import Chat, Generation, Prompt
 _IN_PIECES = ("response", "reasoning", "tool_calls", "finish_reason")
 
 
-class RunBody(Body):
+class RunBody(Body, ThinkingFields):
     prompt: Annotated[str, Field(min_length=1)] | None = None
     messages: Messages | None = None
     raw: bool = False
@@ -31,6 +32,7 @@ class RunBody(Body):
     tool_choice: AnyToolChoice | None = None
     parallel_tool_calls: bool = True
     response_format: ReplyFormat | None = None
+    reasoning_effort: Effort | None = None
     lora: str | None = None
 
     def generation(self) -> Generation:
@@ -44,11 +46,14 @@ class RunBody(Body):
         output_format = make_output_format(
             self.tools, self.tool_choice, self.parallel_tool_calls, self.response_format
         )
+        effort = self.reasoning_effort
+        options = self.template_options(effort)
         if not self.raw:
             messages = [message.plain() for message in self.messages or []]
-            return Chat(messages or [plain_message("user", self.prompt or "")], output_format)
-        if self.prompt is None or output_format:
-            message = "`raw` needs a `prompt`, and cannot go with tools or a schema."
+            messages = messages or [plain_message("user", self.prompt or "")]
+            return Chat(messages, output_format, effort, options)
+        if self.prompt is None or output_format or effort or options:
+            message = "`raw` needs a `prompt`, and cannot go with tools, a schema or thinking."
             raise RequestError(message, param="raw")
         return self.prompt
 

@@ -7,6 +7,7 @@ need() { command -v "$1" > /dev/null || missing+=("$2"); }
 need curl curl
 need chromium chromium
 compgen -G "/usr/lib/postgresql/*/bin/initdb" > /dev/null || need initdb postgresql
+[ -x /usr/sbin/pgbouncer ] || need pgbouncer pgbouncer
 if [ "$(uname -m)" = x86_64 ]; then
   need qemu-aarch64 qemu-user
   need aarch64-linux-gnu-g++ g++-aarch64-linux-gnu

@@ -25,20 +25,16 @@ from tests.support.stand_in import CHAT, behind_a_gateway
 
 TEXT = "/v1/completions"
 LOSES_ACKNOWLEDGEMENTS = """
-import contextlib, itertools
-from partywall.store import database
+import itertools
+from partywall.store import database, inbox
 turns = itertools.count()
-@contextlib.contextmanager
-def writing(self, sound=database.Database.writing):
-    with sound(self) as connection:
-        yield connection
-        charged = "usage" in str(connection.exec_driver_sql(
-            "SELECT array_agg(relation::regclass) FROM pg_locks WHERE pid = pg_backend_pid()"
-        ).scalar())
-    if charged and next(turns) == 0:
+def post(store, posting, patience, sound=inbox.post):
+    is_taken = sound(store, posting, patience)
+    if "charged" in posting.body and next(turns) == 0:
         print("lost", flush=True)
         raise database.StoreError("the connection was reset")
-database.Database.writing = writing
+    return is_taken
+inbox.post = post
 """
 
 

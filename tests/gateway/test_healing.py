@@ -87,6 +87,7 @@ def test_an_engine_that_is_only_in_a_long_step_goes_on_serving(tiny, tiny_folder
 
 def test_sigterm_ends_it_while_postgresql_is_frozen_and_loses_no_charge(tiny_folder):
     slow = altered(
+        "from partywall.store import database\ndatabase.SECONDS_OF_SILENCE = 600\n"
         "import asyncio\nfrom partywall import server\nserver._SECONDS_TO_DRAIN = 1\n"
         "from partywall.gateway.response_writer import ResponseWriter\n"
         "async def write(*arguments, sound=ResponseWriter.write):\n"

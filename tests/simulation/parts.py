@@ -47,11 +47,11 @@ class FaultyDatabase(Database):
         return super().impatient_sqlite()
 
     @contextmanager
-    def _transaction(self, begin):
+    def _transaction(self, begin, *more):
         writes = "IMMEDIATE" in begin
         if self.away or (writes and self.full):
             raise StoreError("it is away, or full")
-        with super()._transaction(begin) as connection:
+        with super()._transaction(begin, *more) as connection:
             yield connection
         if writes and self.forgetful:
             raise StoreError("it has committed, and the acknowledgement was lost")

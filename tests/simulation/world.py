@@ -61,6 +61,8 @@ def simulator(folder):
                 for table in reversed(schema.metadata.sorted_tables):
                     if table is not schema.revision:
                         connection.execute(table.delete())
+            for link in (database, *links):
+                link.has_one_writer = seed % 2 == 0  # or else by way of the inbox, as on PostgreSQL
             chance = random.Random(seed)
             with virtual_loop(chance) as loop, pytest.MonkeyPatch.context() as patch:
                 world = World(Store(database, folder), chance)

@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 
 _CHARACTERS_IN_A_TOKEN = 4
 _SECONDS_TO_WAIT = 5
+_SECONDS_BETWEEN_RECOUNTS = 2
 _UNITS = {
     "requests_per_minute": "requests a minute",
     "tokens_per_minute": "tokens a minute",
@@ -42,6 +43,7 @@ class Quotas:
         self._running: Counter[str] = Counter()
         self._unwritten: dict[str, tuple[Tenant, int]] = {}  # corrections that the store lacks
         self._in_doubt: list[tuple[Tenant, int]] = []  # the batch of those that it may lack
+        self._admitted: dict[str, Tenant] = {}  # by id, all that the store may count as running
         self._writer = allowances.new_writer()
         self._batches = 0
         allowances.forget(gateway)
@@ -72,11 +74,14 @@ class Quotas:
         return self._in_order(self._release, tenant, job.id, outcome.billable.total_tokens)
 
     async def keep_writing(self) -> None:
-        """What could not be written while the store was away."""
+        """What could not be written while the store was away, and what a failover has lost."""
         while True:
-            await asyncio.sleep(1)
-            if self._unwritten or self._in_doubt:
-                await self._in_order(self._write_corrections)
+            for _ in range(_SECONDS_BETWEEN_RECOUNTS):
+                await asyncio.sleep(1)
+                if self._unwritten or self._in_doubt:
+                    await self._in_order(self._write_corrections)
+            if self._admitted:
+                await self._in_order(self._recount)
 
     def _in_order(self, work: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
@@ -92,6 +97,7 @@ class Quotas:
         if shortfall is None:
             self._reserved[job.id] = tokens
             self._running[tenant.id] += 1
+            self._admitted[tenant.id] = tenant
         return shortfall
 
     def _release(self, tenant: Tenant, job_id: str, used: int) -> None:
@@ -100,6 +106,16 @@ class Quotas:
         self._running[tenant.id] -= 1
         self._owe(tenant, used - reserved)
         self._write_corrections()
+
+    def _recount(self) -> None:
+        """A request whose end was lost would hold its place for as long as this gateway runs."""
+        with suppress(StoreError):
+            stored = self._allowances.running_on(self._gateway)
+            for identity in stored.keys() | +self._running:
+                tenant = self._admitted.get(identity)
+                if tenant and stored.get(identity, 0) != self._running[identity]:
+                    self._owe(tenant, 0)
+            self._write_corrections()
 
     def _owe(self, tenant: Tenant, tokens: int) -> None:
         _, owed = self._unwritten.get(tenant.id, (tenant, 0))

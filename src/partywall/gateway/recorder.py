@@ -28,6 +28,7 @@ _MOST_NOTES_WAITING = 100_000
 _SECONDS_TO_COMMIT = 12
 _SECONDS_AN_ERROR_WAITS = 2
 _SECONDS_TO_FLUSH = 2
+_SECONDS_BETWEEN_CHAININGS = 0.5
 _log = logging.getLogger(__name__)
 
 
@@ -36,6 +37,7 @@ class Recorder:
         self._journal = journal
         self._gateway = gateway
         self._thread = ThreadPoolExecutor(1)
+        self._chaining_thread = ThreadPoolExecutor(1)
         self._refusals = Refusals()
         self._builds: dict[str, Sequence[str]] = {}  # by recorded job, until its outcome
         self._open = JournalBatch(1)
@@ -110,6 +112,29 @@ class Recorder:
             raise _unrecorded()
 
     async def keep_writing(self) -> None:
+        jobs = [self._keep_committing]
+        if self._journal.uses_the_inbox:
+            jobs.append(self._keep_chaining)
+        tasks = [asyncio.create_task(job()) for job in jobs]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _keep_chaining(self) -> None:
+        while True:
+            await asyncio.sleep(_SECONDS_BETWEEN_CHAININGS)
+            await self._chain()
+
+    async def _chain(self) -> None:
+        loop = asyncio.get_running_loop()
+        with suppress(SetupError):  # a commit or the tenant cache logs it
+            while await loop.run_in_executor(self._chaining_thread, self._journal.chain):
+                pass
+
+    async def _keep_committing(self) -> None:
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_SECONDS_A_NOTE_MAY_WAIT):
@@ -124,6 +149,8 @@ class Recorder:
         with suppress(TimeoutError):
             async with asyncio.timeout(_SECONDS_TO_FLUSH):
                 await self._write()
+                if self._journal.uses_the_inbox:
+                    await self._chain()
         if unwritten := [batch for batch in (self._sealed, self._open) if batch and batch.entries]:
             try:
                 path = self._journal.set_aside(unwritten)

@@ -120,8 +120,7 @@ class TenantCache:
         self._attempted = began
 
     def _read_if_changed(self) -> Snapshot | None:
-        changed = self._tenants.revision() != self._snapshot.revision
-        return self._tenants.snapshot() if changed else None
+        return self._tenants.snapshot_unless_at(self._snapshot.revision)
 
 
 def _unauthorized(message: str) -> RequestError:

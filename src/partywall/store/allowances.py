@@ -2,10 +2,12 @@
 
 A rate is a bucket that holds one minute's worth and drains evenly. Requests that run are counted
 by gateway, so those of a gateway that dies stop counting when it does.
+
+A tenant's own row is the lock on its counts. It is taken first, as removing the tenant takes it,
+and several are taken in the order of their names. So nothing here can deadlock.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
@@ -20,6 +22,16 @@ from partywall.store.tenant_store import Tenant
 _allowances = schema.allowances
 _running = schema.running
 _tenants = schema.tenants
+# Keys may still be added for it.
+_LOCK = (
+    sa.select(_tenants.c.name)
+    .where(_tenants.c.name == sa.bindparam("name"), _tenants.c.id == sa.bindparam("id"))
+    .with_for_update(key_share=True)
+)
+_USED = sa.select(_allowances).where(_allowances.c.tenant == sa.bindparam("tenant"))
+_NONE_RUNNING = sa.delete(_running).where(
+    _running.c.tenant == sa.bindparam("tenant"), _running.c.gateway == sa.bindparam("gateway")
+)
 
 
 class Shortfall(NamedTuple):
@@ -43,13 +55,17 @@ class _Used:
 class Allowances:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._set_used = database.replacing(_allowances)
+        self._set_running = database.replacing(_running)
 
     def new_writer(self) -> BatchWriter:
         return BatchWriter(self._database)
 
     def take(self, tenant: Tenant, gateway: str, running: int, tokens: int) -> Shortfall | None:
         """Counts one more request beside the `running` of this gateway, or else says why not."""
-        with self._database.writing() as connection, self._changing(connection, tenant) as used:
+        with self._database.counting() as connection:
+            if (used := self._lock(connection, tenant)) is None:
+                return None
             shortfalls = [
                 Shortfall(quota, excess * 60 / limit)
                 for quota, limit, excess in _excesses(tenant, used, tokens)
@@ -62,37 +78,52 @@ class Allowances:
                 return Shortfall("concurrency", 0)
             used.requests = used.requests + 1
             used.tokens = used.tokens + tokens
-            _set_running(connection, tenant, gateway, running + 1)
+            self._write(connection, tenant, used, gateway, running + 1)
         return None
 
     def correct(
         self, gateway: str, corrections: Iterable[Correction], writer: BatchWriter, number: int
     ) -> None:
         """After an error, try the same batch again."""
-        with self._database.writing() as connection:
+        with self._database.counting() as connection:
             is_new = writer.is_new(connection, number)
-            for tenant, running, more_tokens in corrections:
-                with self._changing(connection, tenant) as used:
+            for tenant, running, more_tokens in sorted(corrections, key=lambda c: c.tenant.name):
+                if used := self._lock(connection, tenant):
                     used.tokens = max(0, used.tokens + more_tokens * is_new)
-                    _set_running(connection, tenant, gateway, running)
+                    self._write(connection, tenant, used, gateway, running)
+
+    def running_on(self, gateway: str) -> dict[str, int]:
+        """By a tenant's id, where there are any."""
+        counts = sa.select(_tenants.c.id, _running.c.requests).join_from(_tenants, _running)
+        own = counts.where(_running.c.gateway == gateway)
+        with self._database.reading() as connection:
+            return {row.id: row.requests for row in connection.execute(own)}
 
     def forget(self, gateway: str) -> None:
         """What an earlier run under this name left."""
-        with self._database.writing() as connection:
+        with self._database.counting() as connection:
             connection.execute(sa.delete(_running).where(_running.c.gateway == gateway))
 
-    @contextmanager
-    def _changing(self, connection: sa.Connection, tenant: Tenant) -> Iterator[_Used]:
+    def _lock(self, connection: sa.Connection, tenant: Tenant) -> _Used | None:
+        """None once it has been removed, even if another has taken its name."""
+        if connection.scalar(_LOCK, {"name": tenant.name, "id": tenant.id}) is None:
+            return None
         now = self._database.now(connection)
-        own = _allowances.c.tenant == _name_of(tenant)
-        row = connection.execute(sa.delete(_allowances).where(own).returning(_allowances)).first()
-        used = _Used(0, 0, now)
-        if row is not None:
-            minutes = max(0, now - row.time) / 60
-            used.requests = _drained(row.requests, tenant.requests_per_minute, minutes)
-            used.tokens = _drained(row.tokens, tenant.tokens_per_minute, minutes)
-        yield used
-        _insert_unless_removed(connection, _allowances, tenant, asdict(used))
+        if (row := connection.execute(_USED, {"tenant": tenant.name}).first()) is None:
+            return _Used(0, 0, now)
+        minutes = max(0, now - row.time) / 60
+        requests = _drained(row.requests, tenant.requests_per_minute, minutes)
+        return _Used(requests, _drained(row.tokens, tenant.tokens_per_minute, minutes), now)
+
+    def _write(
+        self, connection: sa.Connection, tenant: Tenant, used: _Used, gateway: str, running: int
+    ) -> None:
+        connection.execute(self._set_used, {"tenant": tenant.name, **asdict(used)})
+        place = {"tenant": tenant.name, "gateway": gateway}
+        if running:
+            connection.execute(self._set_running, {**place, "requests": running})
+        else:
+            connection.execute(_NONE_RUNNING, place)
 
 
 def _drained(used: float, limit: int | None, minutes: float) -> float:
@@ -115,29 +146,3 @@ def _elsewhere(connection: sa.Connection, tenant: Tenant, gateway: str, now: flo
     )
     theirs = (_running.c.tenant == tenant.name) & _running.c.gateway.in_(others)
     return int(connection.scalar(sa.select(sa.func.sum(_running.c.requests)).where(theirs)) or 0)
-
-
-def _set_running(connection: sa.Connection, tenant: Tenant, gateway: str, requests: int) -> None:
-    own = (_running.c.tenant == _name_of(tenant)) & (_running.c.gateway == gateway)
-    connection.execute(sa.delete(_running).where(own))
-    if requests:
-        _insert_unless_removed(
-            connection, _running, tenant, {"gateway": gateway, "requests": requests}
-        )
-
-
-def _is(tenant: Tenant) -> sa.ColumnElement[bool]:
-    return (_tenants.c.name == tenant.name) & (_tenants.c.id == tenant.id)
-
-
-def _name_of(tenant: Tenant) -> sa.ScalarSelect[str]:
-    """Null once it has been removed, even if another has taken its name."""
-    return sa.select(_tenants.c.name).where(_is(tenant)).scalar_subquery()
-
-
-def _insert_unless_removed(
-    connection: sa.Connection, table: sa.Table, tenant: Tenant, values: dict[str, object]
-) -> None:
-    """A tenant may be removed while its requests run."""
-    row = sa.select(_tenants.c.name, *map(sa.literal, values.values())).where(_is(tenant))
-    connection.execute(table.insert().from_select(["tenant", *values], row))

@@ -1,39 +1,50 @@
 """Opens the database, brings its tables up to date, and translates its errors.
 
-In both SQLite and PostgreSQL, a reader sees one moment and there is one writer at a time.
+A reader sees one moment. SQLite has one writer at a time. PostgreSQL has one for each named lock,
+and nothing that a request waits for takes the store's own, which guards settings and the ledger.
 """
 
+import json
+import math
 import os
+import secrets
 import sqlite3
 import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import sqlalchemy as sa
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.exc import DBAPIError
 
 from partywall.errors import SetupError, first_line
 from partywall.store import schema
 
+Transaction = AbstractContextManager[sa.Connection]
+
 ROWS_PER_READ = 2000
+# A node that takes longer over a trivial statement is left for another.
+SECONDS_OF_SILENCE = 3.0
 
 _SECONDS_TO_WAIT_FOR_A_LOCK = 10
-_WRITERS_LOCK = 0x7061727479
+_STORES_LOCK = 0x7061727479
 # In KB. Each connection would otherwise fill 2 MB with ledger entries that it never reads again.
 _SMALL_CACHE = "cache_size = -256"
-_BEGIN = {
-    "sqlite": ("BEGIN", "BEGIN IMMEDIATE"),
-    "postgresql": (
-        "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY",
-        # A gateway that freezes while it writes must not hold up the others for long.
-        f"SELECT set_config('lock_timeout', '{_SECONDS_TO_WAIT_FOR_A_LOCK}s', true), "
-        "set_config('idle_in_transaction_session_timeout', '5s', true), "
-        f"pg_advisory_xact_lock({_WRITERS_LOCK})",
-    ),
-}
+_READ_ONLY = "25006"
+_BEGIN_READING = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+# It changes nothing, and a read-only node refuses it.
+_BEGIN_ON_THE_PRIMARY = (
+    "BEGIN ISOLATION LEVEL REPEATABLE READ; UPDATE revision SET number = 0 WHERE false"
+)
+# A gateway that freezes while it writes must not hold up the others for long.
+_BEGIN_WRITING = (
+    "BEGIN ISOLATION LEVEL READ COMMITTED; "
+    f"SET LOCAL lock_timeout = '{_SECONDS_TO_WAIT_FOR_A_LOCK}s'; "
+    "SET LOCAL idle_in_transaction_session_timeout = '5s'"
+)
 
 
 class StoreError(SetupError):
@@ -43,36 +54,66 @@ class StoreError(SetupError):
 class Database:
     def __init__(self, folder: Path, url: str | None = None, *, create: bool = True) -> None:
         """PostgreSQL at `url`, or else SQLite in the folder."""
-        self._engine = _postgresql(url) if url else _sqlite(folder, create)
-        where = self._engine.url
-        self._name = f"{where.database} at {where.host or 'localhost'}" if url else where.database
-        self._begin_reading, self._begin_writing = _BEGIN[self._engine.name]
-        self._inode = None if url else _inode_of(str(self._name))
+        self.has_one_writer = not url
+        if url:
+            from partywall.store.nodes import Nodes  # late, since SQLite does not need the driver
+
+            nodes = Nodes(url)
+            self._engine = nodes.new_engine()
+            self._name = nodes.name
+        else:
+            self._engine = _sqlite(folder, create)
+            self._name = str(self._engine.url.database)
+        self._inode = None if url else _inode_of(self._name)
         self._impatient: sqlite3.Connection | None = None
-        self._migrate(create)
+        try:
+            self._migrate(create)
+        except SetupError:
+            self.close()
+            raise
 
     def close(self) -> None:
         if self._impatient:
             self._impatient.close()
         self._engine.dispose()
 
-    @contextmanager
-    def reading(self) -> Iterator[sa.Connection]:
-        with self._transaction(self._begin_reading) as connection:
-            yield connection
+    def reading(self) -> Transaction:
+        return self._transaction("BEGIN", _BEGIN_READING)
+
+    def reading_the_latest(self) -> Transaction:
+        """Never from a read-only node: that may have been left behind, with a revoked key live."""
+        return self._transaction("BEGIN", _BEGIN_ON_THE_PRIMARY, SECONDS_OF_SILENCE)
+
+    def writing(self, lock: str | None = None) -> Transaction:
+        """Under the store's lock, or else under the one with that name."""
+        key = _STORES_LOCK if lock is None else zlib.crc32(lock.encode())
+        begin = f"{_BEGIN_WRITING}; SELECT pg_advisory_xact_lock({key})"
+        return self._transaction("BEGIN IMMEDIATE", begin)
 
     @contextmanager
-    def writing(self) -> Iterator[sa.Connection]:
-        with self._transaction(self._begin_writing) as connection:
-            yield connection
+    def writing_if_free(self) -> Iterator[sa.Connection | None]:
+        """Under the store's lock, or None if another has that."""
+        with self._transaction("BEGIN IMMEDIATE", _BEGIN_WRITING) as connection:
+            attempt = sa.select(sa.func.pg_try_advisory_xact_lock(_STORES_LOCK))
+            is_free = self._engine.name == "sqlite" or connection.scalar(attempt)
+            yield connection if is_free else None
+
+    def counting(self) -> Transaction:
+        """For counts that soon expire. It takes no lock, and waits for no disk or standby."""
+        begin = f"{_BEGIN_WRITING}; SET LOCAL synchronous_commit = off"
+        return self._transaction("BEGIN IMMEDIATE", begin)
+
+    def one_statement(self, patience: float) -> Transaction:
+        """A write that needs no lock, in one round trip."""
+        return self._transaction("BEGIN IMMEDIATE", None, patience)
 
     @contextmanager
     def changing(self) -> Iterator[sa.Connection]:
         """For settings: running servers are told, and it is on the disk before this returns."""
         with self.writing() as connection:
-            connection.execute(
-                sa.update(schema.revision).values(number=schema.revision.c.number + 1)
-            )
+            # After a failover that lost a change, the next must not come to the same number.
+            raised = schema.revision.c.number + 1 + secrets.randbelow(2**24)
+            connection.execute(sa.update(schema.revision).values(number=raised))
             yield connection
         if self._engine.name == "sqlite":
             with suppress(OSError), Path(f"{self._name}-wal").open("rb") as log:
@@ -85,7 +126,7 @@ class Database:
         self._require_the_same_file()
         if self._impatient is None:
             connection = sqlite3.connect(
-                str(self._name), timeout=0, isolation_level=None, check_same_thread=False
+                self._name, timeout=0, isolation_level=None, check_same_thread=False
             )
             for pragma in ("synchronous = NORMAL", _SMALL_CACHE):
                 connection.execute(f"PRAGMA {pragma}")
@@ -96,6 +137,24 @@ class Database:
         """An insert that takes `on_conflict_do_update`, which each dialect has for itself."""
         return import_module(f"sqlalchemy.dialects.{self._engine.name}").insert(table)
 
+    def replacing(self, table: sa.Table) -> sa.Insert:
+        """An insert that overwrites the row with the same primary key."""
+        insert = self.upsert(table)
+        rest = {c.name: insert.excluded[c.name] for c in table.columns if not c.primary_key}
+        key = list(table.primary_key)
+        return cast(sa.Insert, insert.on_conflict_do_update(index_elements=key, set_=rest))
+
+    def insert_many(
+        self, connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]
+    ) -> None:
+        """PostgreSQL gets them as one value: its driver is slow to send each for itself."""
+        if self._engine.name == "sqlite":
+            connection.execute(table.insert(), rows)
+        else:
+            records = f"json_populate_recordset(NULL::{table.name}, %s)"
+            statement = f"INSERT INTO {table.name} SELECT * FROM {records}"
+            connection.exec_driver_sql(statement, (json.dumps(rows),))
+
     def now(self, connection: sa.Connection) -> float:
         """For durations, by one clock whichever gateway asks. It may start again, or step."""
         # All who share a SQLite file are on one machine, and so share its monotonic clock.
@@ -105,19 +164,30 @@ class Database:
 
     def _require_the_same_file(self) -> None:
         """SQLite would go on writing to a deleted file, where nobody could ever read it."""
-        if self._inode is not None and _inode_of(str(self._name)) != self._inode:
+        if self._inode is not None and _inode_of(self._name) != self._inode:
             cure = "put it back from a backup, and restart"
             raise StoreError(f"the database {self._name} has been deleted or replaced; {cure}")
 
     @contextmanager
-    def _transaction(self, begin: str) -> Iterator[sa.Connection]:
+    def _transaction(
+        self, in_sqlite: str, in_postgresql: str | None, patience: float = math.inf
+    ) -> Iterator[sa.Connection]:
+        """Takes the statements that begin it."""
         self._require_the_same_file()
         try:
             with self._engine.begin() as connection:
-                connection.exec_driver_sql(begin)
+                if self._engine.name == "sqlite":
+                    connection.exec_driver_sql(in_sqlite)
+                else:
+                    watched: Any = connection.connection.driver_connection
+                    watched.patience = patience
+                    if in_postgresql:
+                        connection.exec_driver_sql(in_postgresql)
                 yield connection
         except (DBAPIError, sa.exc.TimeoutError) as error:
-            reason = first_line(getattr(error, "orig", None) or error)
+            cause = getattr(error, "orig", None) or error
+            is_read_only = getattr(cause, "sqlstate", None) == _READ_ONLY
+            reason = "it is read-only" if is_read_only else first_line(cause)
             raise StoreError(f"cannot use the database {self._name}: {reason}") from error
 
     def _migrate(self, create: bool) -> None:
@@ -126,7 +196,7 @@ class Database:
         if version == schema.VERSION:
             return
         if not (version or create):
-            raise _no_store(str(self._name))
+            raise _no_store(self._name)
         # Imported late: it takes longer than most commands do.
         from alembic import command
         from alembic.config import Config
@@ -190,15 +260,6 @@ def _configure_sqlite(connection: sa.engine.interfaces.DBAPIConnection, _: objec
             time.sleep(0.02)
     cursor.execute("PRAGMA synchronous = NORMAL")
     cursor.close()
-
-
-def _postgresql(text: str) -> sa.Engine:
-    try:
-        url = sa.make_url(text).set(drivername="postgresql+psycopg")
-    except (ArgumentError, ValueError):
-        raise SetupError("database is not a URL like postgresql://user@host:5432/name") from None
-    patience = {"connect_timeout": "3", "tcp_user_timeout": "5000"}
-    return sa.create_engine(url.set(query={**patience, **url.query}), hide_parameters=True)
 
 
 def _version(connection: sa.Connection) -> str:

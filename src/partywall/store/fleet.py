@@ -1,6 +1,7 @@
 """Fleet owns what gateways tell each other and the commands: models' states, and replica leases.
 
-Every row expires unless it is renewed, so a gateway that dies leaves nothing that lasts.
+Every row expires unless it is renewed, so a gateway that dies leaves nothing that lasts. No lock
+here is the whole fleet's, so one gateway that stalls cannot make the others seem dead.
 """
 
 from collections.abc import Sequence
@@ -29,12 +30,12 @@ class Fleet:
 
     def report(self, gateway: str, models: Sequence[Json] | None) -> None:
         """With None, the gateway has stopped."""
-        with self._database.writing() as connection:
+        with self._database.writing(f"gateway {gateway}") as connection:
             now = self._database.now(connection)
-            gone = ~is_live(now)
-            connection.execute(sa.delete(_gateways).where(gone | (_gateways.c.name == gateway)))
+            connection.execute(sa.delete(_gateways).where(_gateways.c.name == gateway))
             if models is not None:
                 connection.execute(_gateways.insert().values(name=gateway, seen=now, models=models))
+            _sweep(connection, _gateways, ~is_live(now))
 
     def reports(self) -> dict[str, list[Json]]:
         """By running gateway, the one heard from last first."""
@@ -49,17 +50,24 @@ class Fleet:
         }
 
     def renew(self, replica: str, holder: str, seconds: int) -> int:
-        with self._database.writing() as connection:
+        with self._database.writing(f"replica {replica}") as connection:
             now = self._database.now(connection)
             current = _leases.c.expires.between(now, now + _LONGEST_LEASE)
-            stale = (_leases.c.holder == holder) | ~current
-            connection.execute(sa.delete(_leases).where(stale))
+            connection.execute(sa.delete(_leases).where(_leases.c.holder == holder))
             connection.execute(
                 _leases.insert().values(replica=replica, holder=holder, expires=now + seconds)
             )
-            holders = sa.select(sa.func.count()).where(_leases.c.replica == replica)
+            _sweep(connection, _leases, ~current)
+            holders = sa.select(sa.func.count()).where(_leases.c.replica == replica, current)
             return int(connection.execute(holders).scalar_one())
 
     def release(self, replica: str, holder: str) -> None:
-        with self._database.writing() as connection:
+        with self._database.writing(f"replica {replica}") as connection:
             connection.execute(sa.delete(_leases).where(_leases.c.holder == holder))
+
+
+def _sweep(connection: sa.Connection, table: sa.Table, expired: sa.ColumnElement[bool]) -> None:
+    """It waits for nobody, and comes after every other write. So it cannot deadlock."""
+    key = table.primary_key.columns
+    free = sa.select(*key).where(expired).with_for_update(skip_locked=True)
+    connection.execute(sa.delete(table).where(sa.tuple_(*key).in_(free)))

@@ -1,6 +1,8 @@
 """Journal commits one gateway's ledger entries together with the charges that they record.
 
-What a stopping gateway cannot commit is set aside in the data folder, for the next that starts.
+SQLite has one writer anyway, so there a commit goes straight into the chain and the usage. On
+PostgreSQL it goes to the inbox. What a stopping gateway cannot commit is set aside in the data
+folder, for the next that starts.
 """
 
 import os
@@ -17,14 +19,15 @@ from partywall.errors import SetupError
 from partywall.store.batches import BatchWriter
 from partywall.store.database import Database
 from partywall.store.ledger import Entry, Ledger
-from partywall.store.usage import DailyUsage, UsageKey
+from partywall.store.poster import Poster
+from partywall.store.usage import UsageKey, add_charges, add_charges_bare
 
 _SET_ASIDE = "unwritten-{}.json"
 
 
 @dataclass
 class JournalBatch:
-    number: int  # each is higher than the last
+    number: int  # from 1, with no gaps
     entries: list[Entry] = field(default_factory=list)
     charges: defaultdict[UsageKey, Counter[str]] = field(
         default_factory=lambda: defaultdict(Counter)
@@ -38,26 +41,31 @@ class _SetAside(BaseModel):
 
 
 class Journal:
-    def __init__(self, database: Database, ledger: Ledger, usage: DailyUsage, folder: Path) -> None:
+    def __init__(self, database: Database, ledger: Ledger, folder: Path) -> None:
         self._database = database
         self._ledger = ledger
-        self._usage = usage
         self._folder = folder
         self._writer = BatchWriter(database)
+        self._poster = Poster(database, ledger.key)
+        self.uses_the_inbox = not database.has_one_writer
 
     def commit(self, batch: JournalBatch) -> None:
         """After an error, try the same batch again: it may have been committed all the same."""
         self._commit_as(self._writer, batch)
 
+    def chain(self) -> bool:
+        """A little of the inbox, whoever's it is. Returns whether there is more to do."""
+        return self._ledger.chain_some()
+
     def commit_at_once(self, batch: JournalBatch) -> bool:
         """Spares each request a thread and an ORM. If it returns False, nothing was written."""
         try:
-            if (connection := self._database.impatient_sqlite()) is None:
+            if self.uses_the_inbox or (connection := self._database.impatient_sqlite()) is None:
                 return False
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
                 self._ledger.append_bare(connection, batch.entries)
-                self._usage.add_bare(connection, batch.charges)
+                add_charges_bare(connection, batch.charges)
         except (sqlite3.Error, SetupError):
             return False
         return True
@@ -93,7 +101,11 @@ class Journal:
                 raise SetupError(f"cannot take the charges in {path}: {reason}; {cure}") from None
 
     def _commit_as(self, writer: BatchWriter, batch: JournalBatch) -> None:
+        if self.uses_the_inbox:
+            post = self._poster.post if writer is self._writer else self._poster.post_for_another
+            post(writer.name, batch.number, batch.entries, batch.charges)
+            return
         with self._database.writing() as connection:
             if writer.is_new(connection, batch.number):
                 self._ledger.append_within(connection, batch.entries)
-                self._usage.add_within(connection, batch.charges)
+                add_charges(connection, batch.charges)

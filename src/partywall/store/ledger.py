@@ -2,35 +2,42 @@
 
 Each entry's hash covers the one before. The last entry of each batch is a checkpoint: it has a
 signature over the batch's range and its own hash, so history cannot be rewritten without the key.
+
+On PostgreSQL, gateways commit to the inbox, and whoever next holds the store's lock chains what is
+there. It checks their signatures, and adds an entry that says whose batches those were. So the
+chain vouches for no more than the gateways did, and a batch that is missing shows in it.
 """
 
 import hashlib
 import json
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from sqlalchemy.engine.result import IteratorResult, SimpleResultMetaData
 
-from partywall.store import schema
-from partywall.store.database import ROWS_PER_READ, Database
-from partywall.store.key_files import secret_in
+from partywall.store import inbox, schema
+from partywall.store.database import ROWS_PER_READ, Database, StoreError
+from partywall.store.signatures import LedgerKey
+from partywall.store.usage import add_charges, charges_in
 
 FIRST_HASH = "0" * 64
-KEY_FILE = "ledger.key"
 
+Line = tuple[int, str, str]  # an entry as it is stored: time_ms, kind and details
+
+_LOOKS_AT_THE_INBOX = 20
+_SECONDS_BETWEEN_LOOKS = 0.1
 _ROWS_PER_PRUNE = 2000
 _NO_END = 2**62
 _compact = json.JSONEncoder(separators=(",", ":")).encode
 _ledger = schema.ledger
 _HEAD = sa.select(_ledger.c.number, _ledger.c.hash).order_by(_ledger.c.number.desc()).limit(1)
-_INSERT = _ledger.insert()
+_COLUMNS = _ledger.columns.keys()
 _BARE_HEAD = "SELECT number, hash FROM ledger ORDER BY number DESC LIMIT 1"
 _BARE_INSERT = "INSERT INTO ledger VALUES (:number, :time_ms, :kind, :details, :hash, :signature)"
 
@@ -40,6 +47,9 @@ class Entry:
     kind: str
     details: dict[str, Any]
     time: float = field(default_factory=lambda: time.time())  # so that a test can step it
+
+    def line(self) -> Line:
+        return int(self.time * 1000), self.kind, _compact(self.details)
 
 
 def chained(previous: str, number: int, time_ms: int, kind: str, details: str) -> str:
@@ -52,72 +62,130 @@ def signed_text(first: int, last: int, last_hash: str) -> bytes:
     return f"partywall ledger 1 {first} {last} {last_hash}".encode()
 
 
+def rows_in(connection: sa.Connection, kind: str | None = None) -> Iterator[sa.Row[Any]]:
+    """The chain, as it is stored."""
+    query = sa.select(_ledger).order_by(_ledger.c.number)
+    query = query.where(_ledger.c.kind == kind) if kind else query
+    return iter(connection.execute(query.execution_options(yield_per=ROWS_PER_READ)))
+
+
+def origins_of(arrivals: Iterable[inbox.Arrival]) -> dict[str, Any]:
+    """Each unbroken run of one writer's batches, and how many were thrown out as altered."""
+    runs: list[dict[str, Any]] = []
+    latest: dict[tuple[str, str], dict[str, Any]] = {}
+    altered = 0
+    for _, batch, key in arrivals:
+        if batch is None:
+            altered += 1
+            continue
+        run = latest.get((batch.writer, key))
+        if run is None or run["last"] != batch.number - 1:
+            run = {"writer": batch.writer, "key": key, "resumes": batch.resumes}
+            run["first"] = batch.number
+            latest[batch.writer, key] = run
+            runs.append(run)
+        run["last"] = batch.number
+    return {"runs": runs, "altered": altered}
+
+
 class Ledger:
     def __init__(self, database: Database, folder: Path) -> None:
         self._database = database
-        self._folder = folder
-
-    @cached_property
-    def _key(self) -> Ed25519PrivateKey:
-        secret = secret_in(self._folder, KEY_FILE)
-        return Ed25519PrivateKey.from_private_bytes(bytes.fromhex(secret))
+        self.key = LedgerKey(folder)
 
     @property
     def has_a_key(self) -> bool:
-        """Any use of the key makes one."""
-        return (self._folder / KEY_FILE).exists()
+        return self.key.exists
 
-    @cached_property
+    @property
     def public_key(self) -> str:
-        return self._key.public_key().public_bytes_raw().hex()
+        return self.key.public
 
     def append(self, entries: Sequence[Entry]) -> None:
         with self._database.writing() as connection:
             self.append_within(connection, entries)
 
     def append_within(self, connection: sa.Connection, entries: Sequence[Entry]) -> None:
-        """So that a change and its record happen together, or not at all."""
-        if entries:
-            last, link = connection.execute(_HEAD).first() or (0, FIRST_HASH)
-            connection.execute(_INSERT, self._rows_after(last, link, entries))
+        """So that a change and its record happen together, after all that was committed before."""
+        newest = inbox.newest_id(connection)
+        while newest and self._chain_some_within(connection, newest):
+            pass
+        self._extend(connection, [entry.line() for entry in entries])
 
     def append_bare(self, connection: sqlite3.Connection, entries: Sequence[Entry]) -> None:
         if entries:
             last, link = connection.execute(_BARE_HEAD).fetchone() or (0, FIRST_HASH)
-            connection.executemany(_BARE_INSERT, self._rows_after(last, link, entries))
+            lines = [entry.line() for entry in entries]
+            connection.executemany(_BARE_INSERT, self._rows_after(last, link, lines))
 
-    def _rows_after(self, last: int, link: str, entries: Sequence[Entry]) -> list[dict[str, Any]]:
-        rows: list[dict[str, Any]] = []
-        for number, entry in enumerate(entries, last + 1):
-            row: dict[str, Any] = {"number": number, "time_ms": int(entry.time * 1000)}
-            row |= {"kind": entry.kind, "details": _compact(entry.details)}
-            link = chained(link, **row)
-            rows.append({**row, "hash": link, "signature": None})
-        signature = self._key.sign(signed_text(last + 1, last + len(rows), link))
-        rows[-1]["signature"] = f"{self.public_key}:{signature.hex()}"
+    def chain_some(self) -> bool:
+        """From the inbox, unless another is at it. Returns whether there is more to do."""
+        with self._database.writing_if_free() as connection:
+            if connection is None or not (newest := inbox.newest_id(connection)):
+                return False
+            return self._chain_some_within(connection, newest)
+
+    def _chain_some_within(self, connection: sa.Connection, newest: int) -> bool:
+        arrivals, ids = inbox.take(self._database, connection)
+        if arrivals:
+            lines = [line for _, batch, _ in arrivals if batch for line in batch.entries]
+            self._extend(connection, [*lines, Entry("batches", origins_of(arrivals)).line()])
+            add_charges(connection, charges_in(arrivals))
+        return len(ids) == inbox.BATCHES_PER_READ and ids[-1] < newest
+
+    def _extend(self, connection: sa.Connection, lines: Sequence[Line]) -> None:
+        if lines:
+            last, link = connection.execute(_HEAD).first() or (0, FIRST_HASH)
+            self._database.insert_many(connection, _ledger, self._rows_after(last, link, lines))
+
+    def _rows_after(self, last: int, link: str, lines: Sequence[Line]) -> list[dict[str, Any]]:
+        rows = []
+        for number, line in enumerate(lines, last + 1):
+            link = chained(link, number, *line)
+            rows.append(dict(zip(_COLUMNS, (number, *line, link, None), strict=True)))
+        rows[-1]["signature"] = self.key.sign(signed_text(last + 1, last + len(rows), link))
         return rows
 
     def head(self) -> tuple[int, str]:
+        self._catch_up()
         with self._database.reading() as connection:
             number, link = connection.execute(_HEAD).first() or (0, FIRST_HASH)
         return number, link
 
     @contextmanager
-    def at_one_moment(self) -> Iterator[Callable[..., Iterator[sa.Row[Any]]]]:
+    def at_one_moment(self) -> Iterator[sa.Connection]:
         """For several readings that no append or prune comes between."""
-
-        def rows(kinds: Sequence[str] = ()) -> Iterator[sa.Row[Any]]:
-            query = sa.select(_ledger).order_by(_ledger.c.number)
-            query = query.where(_ledger.c.kind.in_(kinds)) if kinds else query
-            return iter(connection.execute(query.execution_options(yield_per=ROWS_PER_READ)))
-
         with self._database.reading() as connection:
-            yield rows
+            yield connection
 
     def rows(self) -> Iterator[sa.Row[Any]]:
-        """As stored, in order, and all from one moment."""
-        with self.at_one_moment() as rows:
-            yield from rows()
+        """In order, with all that were committed before the call.
+
+        Any that could not be chained in time come last, with the next numbers and no hash.
+        """
+        newest = self._catch_up()
+        with self._database.reading() as connection:
+            yield from rows_in(connection)
+            last, _ = connection.execute(_HEAD).first() or (0, FIRST_HASH)
+            batches = (batch for _, batch, _ in inbox.waiting(connection, newest) if batch)
+            lines = (line for batch in batches for line in batch.entries)
+            unchained = ((number, *line, None, None) for number, line in enumerate(lines, last + 1))
+            yield from IteratorResult(SimpleResultMetaData(_COLUMNS), unchained)
+
+    def _catch_up(self) -> int:
+        """Has what is now in the inbox chained, if that can soon be done. Returns its last id."""
+        with self._database.reading() as connection:
+            newest = inbox.newest_id(connection)
+        for look in range(_LOOKS_AT_THE_INBOX if newest else 0):
+            with self._database.reading() as connection:
+                if not (signers := inbox.signers_up_to(connection, newest)):
+                    break
+            time.sleep(_SECONDS_BETWEEN_LOOKS * bool(look))
+            # A reader must bring no new key into the ledger, and may have no right to write.
+            if self.key.exists and self.key.public in signers:
+                with suppress(StoreError):
+                    self.chain_some()
+        return newest
 
     def entries(self) -> Iterator[Entry]:
         return (Entry(r.kind, json.loads(r.details), r.time_ms / 1000) for r in self.rows())
@@ -125,7 +193,7 @@ class Ledger:
     def prune_some(self, before: float) -> bool:
         """Drops a few batches from the start, and signs where the chain now begins.
 
-        Returns whether it did. Requests wait for each call, so a large prune is many.
+        Returns whether it did. It holds the store's lock, so a large prune is many calls.
         """
         number = _ledger.c.number
         checkpoints = _ledger.c.signature.is_not(None)

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import sqlalchemy as sa
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from partywall.errors import SetupError
-from partywall.store.ledger import FIRST_HASH, Ledger, chained, signed_text
+from partywall.store import inbox, schema
+from partywall.store.ledger import FIRST_HASH, Ledger, chained, origins_of, rows_in, signed_text
+from partywall.store.signatures import signer_of
 
 Head = tuple[int, str]  # an entry's number and hash
 
@@ -27,9 +27,16 @@ def check_ledger(ledger: Ledger, trusted: Collection[str], head: Head | None) ->
 
     Raises SetupError if all else holds, but the head's entry has been pruned.
     """
-    with ledger.at_one_moment() as rows:
-        starts = _starts_in(rows(kinds=["pruned"]))
-        first, last, signers = _follow_the_chain(rows(), starts, head)
+    with ledger.at_one_moment() as connection:
+        starts = _starts_in(rows_in(connection, "pruned"))
+        first, last, signers = _follow_the_chain(rows_in(connection), starts, head)
+        writers = _Writers(is_pruned=first > 1)
+        for row in rows_in(connection, "batches"):
+            writers.follow(row.details, f"before entry {row.number}")
+        writers.compare_with(connection)
+        waiting = list(inbox.waiting(connection))
+        writers.follow(json.dumps(origins_of(waiting)), "in the inbox")
+        signers |= writers.signers
     if head and head[0] > last:
         raise AlteredError(f"it ends at entry {last}, and the saved head is entry {head[0]}")
     if head and starts.get(head[0], head[1]) != head[1]:
@@ -41,7 +48,44 @@ def check_ledger(ledger: Ledger, trusted: Collection[str], head: Head | None) ->
             f"the saved head, entry {head[0]}, has been pruned, so it cannot be checked; "
             f"give one from entry {first} on"
         )
-    return last - first + 1
+    return last - first + 1 + sum(len(batch.entries) for _, batch, _ in waiting if batch)
+
+
+class _Writers:
+    """Follows each gateway's batches, which must all be there, once each."""
+
+    def __init__(self, *, is_pruned: bool) -> None:
+        self.signers: set[str] = set()
+        self._is_pruned = is_pruned
+        self._last: dict[str, int] = {}
+
+    def follow(self, details: str, place: str) -> None:
+        try:
+            origins = json.loads(details)
+            if origins["altered"]:
+                raise AlteredError(f"a gateway's batch {place} was edited or forged")
+            for run in origins["runs"]:
+                self._follow_one(place, **run)
+        except (ValueError, TypeError, KeyError):
+            raise AlteredError(f"the list of batches {place} was edited") from None
+
+    def compare_with(self, connection: sa.Connection) -> None:
+        """A mark that was moved ahead would make new batches pass for copies."""
+        for writer, mark in connection.execute(sa.select(schema.batches)):
+            if self._last.get(writer, mark) != mark:
+                last = self._last[writer]
+                raise AlteredError(f"it ends at batch {last} of writer {writer}, and not at {mark}")
+
+    def _follow_one(
+        self, place: str, writer: str, key: str, first: int, last: int, resumes: bool
+    ) -> None:
+        due = self._last.get(writer, first - 1 if self._is_pruned else 0) + 1
+        if first < due:
+            raise AlteredError(f"batch {first} of writer {writer} is repeated {place}")
+        if first > due and not resumes:
+            raise AlteredError(f"batch {due} of writer {writer} is missing {place}")
+        self._last[writer] = last
+        self.signers.add(key)
 
 
 def _starts_in(prunings: Iterable[sa.Row[Any]]) -> dict[int, str]:
@@ -86,10 +130,6 @@ def _follow_the_chain(
 
 
 def _signer_of(text: str, first: int, last: int, link: str) -> str:
-    key, _, signature = text.partition(":")
-    try:
-        public = Ed25519PublicKey.from_public_bytes(bytes.fromhex(key))
-        public.verify(bytes.fromhex(signature), signed_text(first, last, link))
-    except (ValueError, InvalidSignature):
-        raise AlteredError(f"the signature on entry {last} is wrong") from None
+    if (key := signer_of(signed_text(first, last, link), text)) is None:
+        raise AlteredError(f"the signature on entry {last} is wrong")
     return key

@@ -9,6 +9,7 @@ from sqlalchemy import (
     Column,
     Double,
     ForeignKey,
+    Index,
     Integer,
     LargeBinary,
     MetaData,
@@ -17,7 +18,7 @@ from sqlalchemy import (
     Text,
 )
 
-VERSION = "0006"
+VERSION = "0007"
 
 metadata = MetaData()
 
@@ -67,12 +68,24 @@ usage = Table(
     Column("tenant_id", String, primary_key=True),
 )
 
-# The last batch that each writer has committed.
+# Each writer's last batch that has taken effect.
 batches = Table(
     "batches",
     metadata,
     Column("writer", String, primary_key=True),
     Column("number", BigInteger, nullable=False),
+)
+
+# Gateways' batches that are committed, and not yet in the ledger's chain. There may be copies.
+inbox = Table(
+    "inbox",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("writer", String, nullable=False),
+    Column("number", BigInteger, nullable=False),
+    Column("body", Text, nullable=False),  # JSON, kept as the text that was signed
+    Column("signature", String, nullable=False),
+    Index("inbox_by_writer", "writer", "number"),
 )
 
 keys = Table(

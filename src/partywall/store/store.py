@@ -29,7 +29,7 @@ class Store:
 
     def new_journal(self) -> Journal:
         """For a gateway that is starting. It first finishes what earlier ones left."""
-        journal = Journal(self._database, self.ledger, self.usage, self.folder)
+        journal = Journal(self._database, self.ledger, self.folder)
         journal.commit_all_set_aside()
         return journal
 

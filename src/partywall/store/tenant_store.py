@@ -144,24 +144,17 @@ class TenantStore:
         with self._database.reading() as connection:
             _require_tenant(connection, name)
 
-    def revision(self) -> int:
-        with self._database.reading() as connection:
-            return _revision(connection)
-
     def snapshot(self) -> Snapshot:
         with self._database.reading() as connection:
-            revision = _revision(connection)
-            rows = connection.execute(sa.select(_tenants).order_by(_tenants.c.name))
-            tenants = {row.name: Tenant(**row._mapping) for row in rows}
-            live = sa.select(_keys.c.digest, _keys.c.tenant).where(_keys.c.revoked.is_(None))
-            by_digest = {digest: tenants[name] for digest, name in connection.execute(live)}
-            rows = connection.execute(schema.models.select())
-            models = {row.name: ModelSettings(**row._mapping) for row in rows}
-            incidents = open_incidents_in(connection)
-        return Snapshot(revision, tenants, by_digest, models, incidents)
+            return _snapshot(connection)
+
+    def snapshot_unless_at(self, revision: int) -> Snapshot | None:
+        """For a gateway, which must have the latest."""
+        with self._database.reading_the_latest() as connection:
+            return None if _revision(connection) == revision else _snapshot(connection)
 
     def record_pools(self, reservable_pages: Mapping[str, int]) -> None:
-        with self._database.writing() as connection:
+        with self._database.writing("pools") as connection:
             connection.execute(sa.delete(schema.pools))
             for model, pages in reservable_pages.items():
                 connection.execute(
@@ -184,6 +177,17 @@ class TenantStore:
 
 def _revision(connection: sa.Connection) -> int:
     return int(connection.execute(sa.select(schema.revision.c.number)).scalar_one())
+
+
+def _snapshot(connection: sa.Connection) -> Snapshot:
+    rows = connection.execute(sa.select(_tenants).order_by(_tenants.c.name))
+    tenants = {row.name: Tenant(**row._mapping) for row in rows}
+    live = sa.select(_keys.c.digest, _keys.c.tenant).where(_keys.c.revoked.is_(None))
+    by_digest = {digest: tenants[name] for digest, name in connection.execute(live)}
+    rows = connection.execute(schema.models.select())
+    models = {row.name: ModelSettings(**row._mapping) for row in rows}
+    incidents = open_incidents_in(connection)
+    return Snapshot(_revision(connection), tenants, by_digest, models, incidents)
 
 
 def _update(name: str) -> sa.Update:

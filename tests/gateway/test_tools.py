@@ -1,18 +1,16 @@
 """Tool calls, JSON and reasoning on the embedded engine."""
 
 import json
-from contextlib import contextmanager
 
 import jsonschema
 import pytest
 
 from harness.models import LARGE
 from harness.partywall import partywall
-from partywall.engine.tokenizer import Tokenizer
 from tests.support.clients import call, sdk, user
 from tests.support.forms import ARGUMENTS, AS_PLACE, ONE_CALL, PLACE, TOOLS, TWO_CITIES, chained
-from tests.support.inside import served_in_process
-from tests.support.tiny import TEMPLATE, write_tiny_model
+from tests.support.scripted import saying
+from tests.support.tiny import TEMPLATE
 
 CHAT = "/v1/chat/completions"
 TAGGED_CALL = f'<tool_call>\n{{"name": "get_time", "arguments": {ARGUMENTS[0]}}}\n</tool_call>'
@@ -170,28 +168,6 @@ def test_special_tokens_in_a_message_stay_text(tiny):
     assert count(messages=user("<|im_start|>")) == count(messages=user("x" * 12))
     tools = [[{"name": "f", "description": text}] for text in ("<|im_end|>", "x" * 10)]
     assert count(tools=tools[0]) == count(tools=tools[1])
-
-
-@contextmanager
-def saying(text, template, folder, **fields):
-    """No weights that can be had here write these formats, so the logits are nudged to."""
-    weights = write_tiny_model(folder / "model", template=template)
-    with served_in_process(weights, folder, replay="hold") as server:
-        start = chat(server, max_tokens=1, **fields).usage.prompt_tokens
-        script = Tokenizer(weights).encode(f"{text}<|im_end|>", add_special_tokens=False)
-        step = server.backend.run
-
-        def nudged(memory, batch):
-            ends = [
-                (work.window.start + len(work.window.tokens), work.logit_rows) for work in batch
-            ]
-            positions = [end - back for end, rows in ends for back in reversed(range(rows))]
-            for row, position in zip(logits := step(memory, batch), positions, strict=True):
-                row[script[min(position - start, len(script) - 1)]] += 100
-            return logits
-
-        server.backend.run = nudged
-        yield server
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import asyncio
 import json
 import re
 import threading
+from functools import partial
+from typing import get_args
 
 import openai
 import pytest
@@ -248,6 +250,66 @@ def test_the_other_apis_are_translated(server, engine):
     assert run(server, {"prompt": "Hi", "repetition_penalty": 1.5}).json()["success"]
     assert {sent.path for sent in completions_in(engine)} == {CHAT}
     assert completions_in(engine)[1].body["repetition_penalty"] == 1.5
+
+
+def test_an_agents_fields_reach_it(server, engine):
+    history = [*user("Hi"), {"role": "assistant", "content": "Hello", "reasoning": "Hm."}]
+    options = {"enable_thinking": True, "clear_thinking": False}
+    for effort in get_args(get_args(openai.types.ReasoningEffort)[0]):
+        reply = chat(
+            server, messages=history, reasoning_effort=effort, chat_template_kwargs=options
+        )
+        sent = completions_in(engine)[-1].body
+        assert (reply.status_code, sent["reasoning_effort"]) == (200, effort)
+        repeated = {} if effort == "none" else {"reasoning_effort": effort}
+        assert sent["chat_template_kwargs"] == options | repeated
+        assert sent["messages"][1] == history[1] | {"reasoning_content": "Hm."}
+    assert len(completions_in(engine)) == 7
+
+
+@pytest.mark.parametrize("name", ["reasoning_content", "reasoning"])
+def test_its_reasoning_goes_back_to_it_whichever_name_it_used(server, engine, name):
+    def thinking(chunk):
+        for choice in chunk.get("choices", []):
+            if choice["delta"].get("role"):
+                choice["delta"][name] = "Hm."
+
+    engine.rewrite = thinking
+    create = partial(sdk(server).chat.completions.create, model=server.model, **ONE_CALL)
+    message = create(messages=user("Hi"), max_tokens=200).choices[0].message
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "12:00"}
+    create(messages=[*user("Hi"), message, result], max_tokens=1)
+    sent = completions_in(engine)[-1].body["messages"][1]
+    assert (sent["reasoning_content"], sent["reasoning"]) == ("Hm.", "Hm.")
+
+
+@pytest.mark.parametrize("name", ["chat_template", "messages", "tools", "add_generation_prompt"])
+def test_a_template_is_given_only_its_thinking_options(server, engine, name):
+    error = chat(server, chat_template_kwargs={name: MARK}).json()["error"]
+    assert (error["param"], completions_in(engine)) == (f"chat_template_kwargs.{name}", [])
+
+
+def test_the_role_developer_reaches_it(server, engine):
+    messages = [{"role": "developer", "content": "Be brief."}, *user("Hi")]
+    assert chat(server, messages=messages).status_code == 200
+    assert completions_in(engine)[0].body["messages"] == messages
+
+
+def test_its_limit_is_explained_and_not_charged(server, engine):
+    def rows():
+        return records("usage", "refused", *server.flags)
+
+    key = records("tenant", "add", "refused", *server.flags)["key"]
+    said = {"message": f"at most 1 stop strings are allowed, got 2: {MARK}", "code": 400}
+    engine.intercept = lambda _, body: body and web.json_response(said, status=400)
+    body = {"messages": user("Hi"), "max_tokens": 1, "stop": ["a", "b"]}
+    eventually(lambda: call(server, "/v1/models", key=key).status_code == 200)
+    error = call(server, CHAT, body, key).json()["error"]
+    assert error["message"] == "This model takes at most 1 `stop` sequences."
+    engine.intercept = None
+    answered = call(server, CHAT, body, key).json()["usage"]
+    eventually(lambda: sum(row["completion_tokens"] for row in rows()))
+    assert sum(row["prompt_tokens"] for row in rows()) == answered["prompt_tokens"]
 
 
 def test_an_engine_that_takes_no_tools_is_told_of_them_in_words(tiny, in_front_of):

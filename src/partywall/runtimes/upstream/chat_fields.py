@@ -39,7 +39,7 @@ def chat_fields(chat: Chat) -> Json:
         "messages": messages,
         "tools": tool_fields(chat.output_format),
         "reasoning_effort": chat.effort,
-        "chat_template_kwargs": dict(chat.template_options),
+        "chat_template_kwargs": _template_kwargs(chat),
     }
     given = {name: value for name, value in fields.items() if value}
     return given | _output_format_fields(chat.output_format)
@@ -49,9 +49,11 @@ def tool_fields(output_format: OutputFormat) -> list[Json]:
     return list(map(_tool_field, output_format.tools))
 
 
-def with_effort_in_options(chat: Chat) -> Chat:
-    """For vLLM's /tokenize, which ignores the `reasoning_effort` that its chat route reads."""
-    return replace(chat, template_options=variables_for(chat.effort, chat.template_options))
+def _template_kwargs(chat: Chat) -> Json:
+    """The effort is repeated here, since vLLM's /tokenize and older llama.cpp read nothing else."""
+    if chat.effort == "none":  # some templates refuse that word, and each engine knows which
+        return {"enable_thinking": False, **chat.template_options}
+    return variables_for(chat.effort, chat.template_options)
 
 
 def _tool_field(tool: Tool) -> Json:

@@ -1,6 +1,7 @@
 """llama.cpp, vLLM and SGLang on the CPU. Each is installed under .peers/ on first use."""
 
 import contextlib
+import json
 import os
 import re
 import subprocess
@@ -116,21 +117,28 @@ def lab_engine(engine, *flags, guarded, context=CONTEXT, pool=POOL, alter=None, 
 
 
 @contextlib.contextmanager
-def lab_worker(role, *flags, alter=None, **options):
-    """One side of an SGLang split: `role` is "prefill" or "decode". KV goes by Mooncake, on TCP."""
-
-    def with_mooncake(folder):
-        (folder / "mooncake").symlink_to(installed("mooncake") / "mooncake")
-        libraries = "mooncake_transfer_engine_non_cuda.libs"
-        (folder / libraries).symlink_to(PEERS / "mooncake" / libraries)
+def lab_worker(engine, role, *flags, alter=None, **options):
+    """One side of a split, as a `lab_engine`: `role` is "prefill" or "decode". KV goes by TCP."""
+    port = free_port()
+    if engine == "sglang":
+        library = installed("mooncake")
         env = {"MC_FORCE_TCP": "1", "MOONCAKE_PROTOCOL": "tcp", "MC_TCP_BIND_ADDRESS": "127.0.0.1"}
+        split = ["--disaggregation-mode", role, "--disaggregation-bootstrap-port", port]
+        # The default keeps retracted requests in pinned memory, which needs CUDA.
+        split += ["--disaggregation-decode-retraction-backup", "cpu_tensor"] * (role == "decode")
+    else:
+        library = installed("nixl")
+        env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo", "VLLM_NIXL_SIDE_CHANNEL_PORT": str(port)}
+        kv_role = {"prefill": "kv_producer", "decode": "kv_consumer"}[role]
+        connector = {"kv_connector": "NixlConnector", "kv_role": kv_role, "kv_buffer_device": "cpu"}
+        split = ["--kv-transfer-config", json.dumps(connector)]
+
+    def with_the_library(folder):
+        for part in library.iterdir():
+            (folder / part.name).symlink_to(part)
         return env | ((alter and alter(folder)) or {})
 
-    port = free_port()
-    flags = ["--disaggregation-mode", role, "--disaggregation-bootstrap-port", port, *flags]
-    # The default keeps retracted requests in pinned memory, which needs CUDA.
-    flags += ["--disaggregation-decode-retraction-backup", "cpu_tensor"] * (role == "decode")
-    with lab_engine("sglang", *flags, alter=with_mooncake, **options) as server:
+    with lab_engine(engine, *split, *flags, alter=with_the_library, **options) as server:
         server.bootstrap_port = port
         yield server
 

@@ -1,6 +1,5 @@
 """Each of these starts an engine of its own: with another kind of pool, or with a broken guard."""
 
-import os
 import subprocess
 from collections import Counter
 
@@ -13,26 +12,12 @@ from partywall.lab.engine_plugin.planter import ENGINE_FAULTS
 from partywall.lab.engine_scenarios import bystanders_reply, play
 from tests.support.architectures import write_architecture
 from tests.support.clients import call, eventually, metric, records
+from tests.support.engine_setups import absorbed, interpreted, two_ranks
 from tests.support.honest_traffic import send_honest_traffic
 from tests.support.real_engines import caller_of, incidents, listed, serving, violations_in
 
 pytestmark = [pytest.mark.engines, pytest.mark.long]
 
-# Triton's interpreter runs the GPU kernels that have no CPU version, once masks are booleans.
-INTERPRETED = """
-from triton.runtime import interpreter
-class Forgiving:
-    sound = interpreter._interpreter
-    def __getattr__(self, name): return getattr(self.sound, name)
-    def load(self, at, mask, *more): return self.sound.load(at, mask.astype(bool), *more)
-    def store(self, at, values, mask): return self.sound.store(at, values, mask.astype(bool))
-interpreter._interpreter = Forgiving()
-"""
-ALWAYS_ABSORBED = """
-from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
-absorbed = handlers.AttnForwardMethod.MLA
-handlers.AttentionBackendRegistry.register("torch_native", lambda *_: absorbed)
-"""
 CHECKS_A_DSA_POOL = """
 import torch
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
@@ -48,22 +33,6 @@ for buffer in (buffers := [*cache.kv_buffer, *cache.index_key_cache.buffer]):
 pool.hand_over(torch.tensor([2]), torch.tensor([1]))
 print([(buffer == 1).reshape(5, -1).any(1).tolist() for buffer in buffers])
 """
-
-
-def interpreted(folder):
-    (folder / "sitecustomize.py").write_text(INTERPRETED)
-    return {"TRITON_INTERPRET": "1"}
-
-
-def two_ranks(folder):
-    cores = sorted(os.sched_getaffinity(0))
-    return {"VLLM_CPU_OMP_THREADS_BIND": f"{cores[0]}|{cores[-1]}"}
-
-
-def absorbed(folder):
-    """SGLang's plain PyTorch attention can run MLA only on its latents."""
-    with (folder / "partywall_lab/faults_in_sglang.py").open("a") as plugin:
-        plugin.write(ALWAYS_ABSORBED)
 
 
 # The architecture, the pools that the guard should find, the engine's flags, and how to start it.

@@ -46,13 +46,34 @@ ARCHITECTURES = {
 }
 
 
-def write_architecture(folder, name):
+def write_architecture(folder, name, noise=0):
+    """With `noise`, it is a draft model for the same without: it often agrees, but not always."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
     config = AutoConfig.for_model(**_SIZES | ARCHITECTURES[name])
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if noise:
+        model.lm_head.weight.data += noise * torch.randn_like(model.lm_head.weight)
+    model.save_pretrained(folder)
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(folder_of() / file, folder)
+    return folder
+
+
+def write_eagle_head(folder, target, engine):
+    """One layer of random weights, for a Llama. Its drafts are all rejected."""
+    import torch
+    from safetensors.torch import save_file
+    from transformers import AutoConfig, LlamaModel
+
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(target, num_hidden_layers=1, tie_word_embeddings=False)
+    config.architectures = ["LlamaForCausalLMEagle" if engine == "sglang" else "LlamaForCausalLM"]
+    config.save_pretrained(folder)
+    absent = ("norm.", "layers.0.input_layernorm.")
+    weights = {k: v for k, v in LlamaModel(config).state_dict().items() if not k.startswith(absent)}
+    weights["fc.weight"] = torch.randn(config.hidden_size, 2 * config.hidden_size) / 50
+    save_file(weights, folder / "model.safetensors")
     return folder

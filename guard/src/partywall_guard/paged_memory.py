@@ -99,9 +99,13 @@ class PagedMemory:
         self._layers = [(layout, flat) for layout in self._layouts for flat in layout.layers]
         self.layer_count = len(self._layers)
 
-    def wipe(self, pages: Tensor) -> None:
+    def zero(self, pages: Tensor) -> None:
+        """Their rows then count as written."""
         for buffer in self.buffers:
             buffer.index_fill_(0, pages, 0)
+
+    def wipe(self, pages: Tensor) -> None:
+        self.zero(pages)
         for layout in self._layouts:
             layout.mark(pages)
 

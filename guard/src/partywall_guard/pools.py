@@ -23,6 +23,8 @@ KINDS = ("ownership", "bounds", "seal")
 OWNERSHIP, BOUNDS, SEAL = range(len(KINDS))
 
 _UNKNOWN = -1
+# A whole prompt can arrive at once, and its samples in every layer would not fit on the device.
+_ROWS_AT_ONCE = 32768
 _MIXER = 0x2545F4914F6CDD1D
 
 # Gives the slot (page * page size + row) at which the engine's kernels find each row.
@@ -61,7 +63,9 @@ class StatePool:
         """A copy keeps its source's owner, so copying is no way to get a page."""
         self.owners[targets] = self.owners[sources]
 
-    def locate(self, spans: Sequence[Span], table: PageTable) -> Reading:
+    def locate(
+        self, spans: Sequence[Span], table: PageTable, back: Tensor | None = None
+    ) -> Reading:
         """A step reads the state that the last one left, and writes a new one."""
         ends = [(i, end) for i, span in enumerate(spans) for end in (span.start, span.stop) if end]
         rows = Rows.of([(i, range(end - 1, end)) for i, end in ends], self.memory.device)
@@ -111,22 +115,39 @@ class KVPool(StatePool):
             by_page = record.view(*record.shape[:-1], -1, self.page_size)
             by_page[..., targets, :] = by_page[..., sources, :]
 
-    def locate(self, spans: Sequence[Span], table: PageTable) -> Reading:
+    def note_moves(self, sources: Tensor, targets: Tensor) -> None:
+        """Of single rows, by slot: accepted drafts take the places of rejected ones."""
+        size = self.page_size
+        ours = self.owners[sources // size] == self.owners[targets // size]
+        sound = ours & (self._positions[sources] != _UNKNOWN)
+        self._positions[targets] = self._positions[targets].where(sound, _UNKNOWN)
+        self._seals[:, targets] = self._seals[:, sources]
+
+    def locate(
+        self, spans: Sequence[Span], table: PageTable, back: Tensor | None = None
+    ) -> Reading:
+        """`back` has the spans' `shortfalls`."""
         written = []
         hits: list[tuple[int, range]] = []
         earlier: list[tuple[int, range]] = []
         tokens: list[int] = []
         hit_tokens: list[int] = []
         for index, span in enumerate(spans):
-            written.append((index, range(span.start, span.stop)))
-            count = span.stop - span.start
+            reader = span.stop if span.arrives else span.start
+            first = 0 if self._window is None else max(0, reader - self._window)
+            # Rows that have left the window are not sent.
+            mine = range(max(first, span.start), span.stop)
+            written.append((index, mine))
             # In an engine that runs a step ahead, the last token may still be on the device.
-            tokens += span.tokens if len(span.tokens) == count else [_UNKNOWN] * count
-            first = 0 if self._window is None else max(0, span.start - self._window)
+            are_known = len(span.tokens) == span.stop - span.start
+            tokens += (
+                span.tokens[mine.start - span.start :] if are_known else [_UNKNOWN] * len(mine)
+            )
             is_a_hit = len(span.prefix) == span.start
             (hits if is_a_hit else earlier).append((index, range(first, span.start)))
             hit_tokens += span.prefix[first:] if is_a_hit else ()
         rows = Rows.of(written + hits + earlier, self.memory.device)
+        rows = rows if back is None else rows.moved_back(back)
         slots = self.within_the_pool(table(rows))
         known = to_device(tokens + hit_tokens, self.memory.device)
         return Reading(rows, slots, len(tokens), len(hit_tokens), known)
@@ -137,10 +158,12 @@ class KVPool(StatePool):
         pages = slots // self.page_size
         rows = slots % self.page_size
 
-        samples = self.memory.samples(pages[:written], rows[:written])
-        unwritten = (samples == MARK).any(0)
-        self._seals[:, slots[:written]] = _seal(samples)
-        self._positions[slots[:written]] = positions[:written].masked_fill(unwritten, _UNKNOWN)
+        for first in range(0, written, _ROWS_AT_ONCE):
+            some = slice(first, min(first + _ROWS_AT_ONCE, written))
+            samples = self.memory.samples(pages[some], rows[some])
+            unwritten = (samples == MARK).any(0)
+            self._seals[:, slots[some]] = _seal(samples)
+            self._positions[slots[some]] = positions[some].masked_fill(unwritten, _UNKNOWN)
         self._tokens[slots[:written]] = tokens[:written]
 
         foreign = self.owners[pages] != readers[requests]

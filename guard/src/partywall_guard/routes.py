@@ -4,25 +4,37 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from partywall_guard import __version__
+from partywall_guard.tally import Tally
+from partywall_guard.worker_guard import uncovered_worker
 
 Report = dict[str, Any]
 # Gives each scheduler's Tally.report, or None for one that has no guard.
 AskSchedulers = Callable[[], Awaitable[list[Report | None]]]
 
+_NO_GUARD = "a scheduler has no guard; the engine's log says why"
 
-def summarise(schedulers: list[Report | None]) -> Report:
-    answered = [one for one in schedulers if one]
-    workers = [worker for one in answered for worker in one["workers"]]
-    uncovered = {worker["uncovered"] for worker in workers} - {None}
-    if len(answered) < len(schedulers) or not workers:
-        uncovered.add("a scheduler has no guard; the engine's log says why")
-    return {"version": __version__, "uncovered": sorted(uncovered), "schedulers": answered}
+
+def summarise(answers: list[Report | None]) -> Report:
+    """Answers come in any order. The summary has one scheduler for each rank, in their order."""
+    schedulers = [one for one in answers if one]
+    silent = sorted(set(range(len(answers))) - {one["rank"] for one in schedulers})
+    for rank in silent[: len(answers) - len(schedulers)]:
+        schedulers.append(Tally().report(rank, [uncovered_worker(_NO_GUARD)]))
+    schedulers.sort(key=lambda one: one["rank"])
+    reasons = [worker["uncovered"] for one in schedulers for worker in one["workers"]]
+    return {
+        "version": __version__,
+        "uncovered": sorted(set(reasons or [_NO_GUARD]) - {None}),
+        "shared": sorted({store for one in schedulers for store in one["shared"]}),
+        "schedulers": schedulers,
+    }
 
 
 def as_metrics(report: Report) -> Iterator[str]:
     yield f"partywall_guard_covered {int(not report['uncovered'])}"
-    for number, scheduler in enumerate(report["schedulers"]):
-        where = f'scheduler="{number}"'
+    yield f"partywall_guard_shared_stores {len(report['shared'])}"
+    for scheduler in report["schedulers"]:
+        where = f'scheduler="{scheduler["rank"]}"'
         for kind, count in scheduler["violations"].items():
             yield f'partywall_guard_violations_total{{{where},kind="{kind}"}} {count}'
         for rank, worker in enumerate(scheduler["workers"]):

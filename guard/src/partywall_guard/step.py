@@ -32,6 +32,11 @@ class Span(NamedTuple):
     tokens: Sequence[int] = ()  # of the rows that it writes, if the host knows them
     prefix: Sequence[int] = ()  # the tokens before `start`, if their rows may be a cache hit
     drill: bool = False
+    # Its rows come from another worker, or from a backup, and not from a forward pass.
+    arrives: bool = False
+    # The span may lie up to this many rows earlier: only the device knows yet how many of the last
+    # step's drafts were accepted.
+    slack: int = 0
 
 
 def to_device(values: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -57,3 +62,15 @@ class Rows(NamedTuple):
         requests, shifts, counts = to_device(table, device).unbind(1)
         which = torch.repeat_interleave(counts, output_size=total)
         return cls(requests[which], torch.arange(total, device=device) + shifts[which])
+
+    def moved_back(self, rows: Tensor) -> "Rows":
+        """By each request's own number of `rows`. Those that fall off the front repeat row 0."""
+        return Rows(self.requests, (self.positions - rows[self.requests]).clamp(min=0))
+
+
+def shortfalls(spans: Sequence[Span], lengths: Tensor) -> Tensor | None:
+    """How far each span must move back, within its slack, to end at the length its kernels have."""
+    if not any(span.slack for span in spans):
+        return None
+    stops, slack = to_device([(span.stop, span.slack) for span in spans], lengths.device).unbind(1)
+    return (stops - lengths[: len(spans)]).clamp(min=0).minimum(slack)

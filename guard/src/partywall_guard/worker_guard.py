@@ -50,10 +50,11 @@ class WorkerGuard:
 
     def check(self, spans: Sequence[Span], readings: Sequence[Reading], lengths: Tensor) -> Verdict:
         """After the forward pass, with each pool's reading, and the lengths its kernels had."""
-        claims = [(span.owner ^ span.drill, span.stop) for span in spans]
-        readers, stops = to_device(claims, self.device).unbind(1)
+        claims = [(span.owner ^ span.drill, span.stop - span.slack, span.stop) for span in spans]
+        readers, shortest, longest = to_device(claims, self.device).unbind(1)
+        lengths = lengths[: len(spans)]
         faults = torch.zeros((len(KINDS), len(spans)), device=self.device)
-        faults[BOUNDS] = lengths[: len(spans)] != stops
+        faults[BOUNDS] = (lengths < shortest) | (lengths > longest)
         for pool, reading in zip(self.pools, readings, strict=True):
             pool.check(reading, readers, faults, self._counters["steps"])
             self._counters["rows_checked"] += len(reading.slots)

@@ -6,6 +6,7 @@ from typing import Any
 
 from partywall_guard.hooks import explain_inaction, require_version, wrap
 from partywall_guard.in_sglang.guarded_scheduler import GuardedScheduler
+from partywall_guard.in_sglang.sglang_stores import partition_stores
 from partywall_guard.routes import Report, add_routes
 from partywall_guard.tally import Tally
 from partywall_guard.worker_guard import uncovered_worker
@@ -34,17 +35,24 @@ def _with_routes(construct: Callable[..., None], manager: Any, *args: Any, **kwa
 def _with_the_guard(run: Callable[[Any], None], scheduler: Any) -> None:
     import sglang
     from sglang.srt.distributed.communication_op import control_request_all_gather_object
+    from sglang.srt.runtime_context import get_parallel
 
     def with_the_report(get_state: Callable[[Any], Any], request: Any) -> Any:
         reply = get_state(request)
         own = guarded.guard.report() if guarded else uncovered_worker(reason)
-        reply.internal_state[_KEY] = tally.report(control_request_all_gather_object(own))
+        # With data-parallel attention, every rank's workers take part in the gathering.
+        everyone = control_request_all_gather_object((rank, own))
+        workers = [worker for its_rank, worker in everyone if its_rank == rank]
+        reply.internal_state[_KEY] = tally.report(rank, workers, shared)
         return reply
 
     tally = Tally()
+    rank = get_parallel().dp_rank or 0
     guarded = None
+    shared: list[str] = []
     try:
         require_version("SGLang", sglang.__version__, "1.0")
+        shared = partition_stores(scheduler)
         guarded = GuardedScheduler(scheduler, tally)
     except Exception as error:
         reason = explain_inaction(error)

@@ -10,6 +10,7 @@ from typing import Any
 from partywall_guard.hooks import explain_inaction, require_version, wrap
 from partywall_guard.in_vllm.guarded_worker import GuardedWorker
 from partywall_guard.in_vllm.planner import Planner
+from partywall_guard.in_vllm.vllm_stores import partition_grammars, shared_stores
 from partywall_guard.routes import Report, add_routes
 from partywall_guard.tally import Tally
 from partywall_guard.worker_guard import uncovered_worker
@@ -29,6 +30,7 @@ def install() -> None:
         require_version("vLLM", vllm.__version__, "0.32")
         from vllm.v1.core.sched.scheduler import Scheduler
 
+        partition_grammars()
         wrap(Scheduler, "__init__", _with_a_planner)
         wrap(WorkerWrapperBase, "initialize_from_config", _with_the_guard)
     except Exception as error:
@@ -66,4 +68,7 @@ def _with_the_guard(initialize: Callable[..., None], wrapper: Any, configs: Any)
 
 def _report(core: Any) -> Report | None:
     tally: Tally | None = getattr(core.scheduler, "partywall_tally", None)
-    return tally.report(core.collective_rpc("partywall_guard")) if tally else None
+    if tally is None:
+        return None
+    rank = core.vllm_config.parallel_config.data_parallel_index
+    return tally.report(rank, core.collective_rpc("partywall_guard"), shared_stores(core))

@@ -9,11 +9,16 @@ import torch
 from torch import Tensor
 
 from partywall_guard.hooks import refuse_features, wrap
-from partywall_guard.in_vllm.planner import StepPlan
+from partywall_guard.in_vllm.planner import Arrival, StepPlan
 from partywall_guard.in_vllm.vllm_pools import find_pools
 from partywall_guard.self_test import require_sound
-from partywall_guard.step import Rows, to_device
+from partywall_guard.step import Rows, Span, shortfalls, to_device
 from partywall_guard.worker_guard import Verdict, WorkerGuard
+
+# Each drafts from the request's own tokens and rows, and leaves the scheduler's counts alone.
+_DRAFT_METHODS = ("eagle", "eagle3", "mtp", "draft_model", "medusa", "ngram", "suffix")
+# Each reads straight into the blocks, between steps, once the worker is told to.
+_CONNECTORS = ("NixlConnector", "NixlPullConnector")
 
 
 class GuardedWorker:
@@ -35,17 +40,29 @@ class GuardedWorker:
         # The engine's own warm-up steps have no plan.
         plan: StepPlan | None = getattr(step, "partywall_plan", None)
         if plan:
+            for arrival in plan.arrivals:
+                self._seal(arrival)
             self._hand_over(plan, step)
         output = execute(step)
         if plan and plan.spans:
             names, tables, lengths = self._batch()
             spans = [plan.spans[name] for name in names]
-            readings = [
-                pool.locate(spans, partial(_slots_in, table, pool.page_size))
-                for pool, table in zip(self.guard.pools, tables, strict=True)
-            ]
-            self._pending = (names, self.guard.check(spans, readings, lengths))
+            self._pending = (names, self._check(spans, tables, lengths))
         return output
+
+    def _check(self, spans: list[Span], tables: list[Tensor], lengths: Tensor) -> Verdict:
+        back = shortfalls(spans, lengths)
+        readings = [
+            pool.locate(spans, partial(_slots_in, table, pool.page_size), back)
+            for pool, table in zip(self.guard.pools, tables, strict=True)
+        ]
+        return self.guard.check(spans, readings, lengths)
+
+    def _seal(self, arrival: Arrival) -> None:
+        """If any row is missing, none is sealed, and whoever reads them fails."""
+        device = self.guard.device
+        tables = [to_device([blocks], device) for blocks in arrival.blocks]
+        self._check([arrival.span], tables, to_device([arrival.span.stop], device))
 
     def _hand_over(self, plan: StepPlan, step: Any) -> None:
         for number, pool in enumerate(self.guard.pools):
@@ -60,6 +77,9 @@ class GuardedWorker:
             copies = to_device(step.kv_cache_block_copies, self.guard.device)
             for pool in self.guard.pools:
                 pool.note_copies(*copies.unbind(1))
+        # A network card follows no stream, so a wipe that was still queued could erase its rows.
+        if plan.starts_loads:
+            torch.get_device_module(self.guard.device).synchronize()
 
     def _batch(self) -> tuple[list[str], list[Tensor], Tensor]:
         """The step's request ids, and in their order, each group's table and the lengths."""
@@ -100,10 +120,20 @@ def _refuse_what_is_uncovered(config: Any) -> None:
     ranks = config.parallel_config
     model = config.model_config
     shares = ranks.decode_context_parallel_size * ranks.prefill_context_parallel_size
+    if drafts := config.speculative_config:
+        refuse_features({f"speculation by {drafts.method}": drafts.method not in _DRAFT_METHODS})
+    if transfer := config.kv_transfer_config:
+        # The whole of that buffer is copied in, with whatever it held before.
+        staged = transfer.kv_buffer_device == "cpu" and config.device_config.device_type != "cpu"
+        refuse_features(
+            {
+                f"the KV connector {transfer.kv_connector}": transfer.kv_connector
+                not in _CONNECTORS,
+                "KV that arrives through a buffer on the host": staged,
+            }
+        )
     refuse_features(
         {
-            "speculative decoding": config.speculative_config,
-            "KV connectors or offloading": config.kv_transfer_config,
             "pipeline parallelism": ranks.pipeline_parallel_size > 1,
             "context parallelism": shares > 1,
             "a model that is not a decoder": model.is_encoder_decoder

@@ -23,18 +23,39 @@ def find_pools(runner: Any) -> list[StatePool]:
     blocks = runner.kv_cache_config.num_blocks
     owners = torch.full((blocks,), NOBODY, device=runner.device)
     modules = runner.compilation_config.static_forward_context
+    drafts = _draft_layers(runner)
+    config = runner.vllm_config
     pools: list[StatePool] = []
     for group in runner.kv_cache_config.kv_cache_groups:
         spec = group.kv_cache_spec
-        layers = [modules[name] for name in group.layer_names]
-        if (kind := type(spec).__name__) == "MambaSpec":
+        if type(spec).__name__ == "UniformTypeKVCacheSpecs":
+            spec = _spec_of_all(spec, drafts)
+        layers = [modules[name] for name in group.layer_names if name not in drafts]
+        drafters = [modules[name] for name in group.layer_names if name in drafts]
+        kind = type(spec).__name__
+        partial = kind in ("MambaSpec", "SlidingWindowSpec")
+        refuse_features(
+            {
+                "a cache group of draft layers alone": not layers,
+                "speculation beside recurrent state": kind == "MambaSpec"
+                and config.speculative_config,
+                "a KV connector beside windows or recurrent state": partial
+                and config.kv_transfer_config,
+            }
+        )
+        if kind == "MambaSpec":
             parts = [_by_block(part, blocks) for layer in layers for part in layer.kv_cache]
             pools.append(StatePool("state", PagedMemory(parts), spec.block_size, owners))
         elif kind in _NAMES:
             refuse_features({"rows that hold several tokens": spec.tokens_per_state != 1})
             window = spec.sliding_window - 1 if kind == "SlidingWindowSpec" else None
-            memory = _kv_memory(layers, blocks, spec.block_size, runner.model_config.dtype)
-            pools.append(KVPool(_NAMES[kind], memory, spec.block_size, owners, window))
+            sampled = _sampled(layers, blocks, spec.block_size, runner.model_config.dtype)
+            buffers = [layer.pages for layer in sampled]
+            buffers += [_by_block(drafter.kv_cache, blocks) for drafter in drafters]
+            name = _NAMES[kind] + ("+draft" if drafters else "")
+            pools.append(
+                KVPool(name, PagedMemory(buffers, sampled), spec.block_size, owners, window)
+            )
         else:
             raise UncoveredError(f"it does not cover a {kind}")
     if not pools:
@@ -42,12 +63,26 @@ def find_pools(runner: Any) -> list[StatePool]:
     return pools
 
 
+def _draft_layers(runner: Any) -> set[str]:
+    """They run after a step is checked, and rewrite their rows, so those are not sealed."""
+    if speculator := getattr(runner, "speculator", None):  # of the second model runner
+        return set(speculator.draft_attn_layer_names)
+    return set(getattr(getattr(runner, "drafter", None), "_draft_attn_layer_names", ()))
+
+
+def _spec_of_all(group: Any, drafts: set[str]) -> Any:
+    """A draft model's rows may have another size than the target's, which must be all alike."""
+    first, *others = (spec for name, spec in group.kv_cache_specs.items() if name not in drafts)
+    refuse_features({"layers whose rows differ in size": any(spec != first for spec in others)})
+    return first
+
+
 def _by_block(cache: Tensor, blocks: int) -> Tensor:
     """A kernel's blocks can be smaller than the scheduler's."""
     return cache.view(blocks, len(cache) // blocks, *cache.shape[1:])
 
 
-def _kv_memory(modules: list[Any], blocks: int, block_size: int, dtype: torch.dtype) -> PagedMemory:
+def _sampled(modules: list[Any], blocks: int, block_size: int, dtype: torch.dtype) -> list[Layer]:
     offsets: dict[object, Tensor] = {}
     layers = []
     for module in modules:
@@ -58,7 +93,7 @@ def _kv_memory(modules: list[Any], blocks: int, block_size: int, dtype: torch.dt
         if layout not in offsets:
             offsets[layout] = _find_rows(module, pages, block_size, dtype)
         layers.append(Layer(pages, offsets[layout]))
-    return PagedMemory([layer.pages for layer in layers], layers)
+    return layers
 
 
 def _find_rows(module: Any, pages: Tensor, block_size: int, dtype: torch.dtype) -> Tensor:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .planter import Planter, Scheduled, skipped_writes
+from .planter import SHORT_TRANSFER, Planter, Scheduled, planted, skipped_writes
 
 
 def install() -> None:
@@ -43,6 +43,32 @@ def install() -> None:
 
     Scheduler.run_batch = run_batch
     RadixAttention.forward = attend
+    _undo_the_incidents_fixes()
+
+
+def _undo_the_incidents_fixes() -> None:
+    """A prefill worker still cuts a prompt that its pool cannot hold to one token, and marks it as
+    rejected. With the fault planted, nothing refuses it sooner, and the mark is ignored.
+    """
+    from sglang.srt.disaggregation import prefill
+    from sglang.srt.managers import tokenizer_manager
+
+    sound_error = tokenizer_manager.get_input_length_error
+    sound_reject = prefill.is_unadmitted_reject
+
+    def length_error(**lengths: Any) -> Any:
+        return None if planted() == SHORT_TRANSFER else sound_error(**lengths)
+
+    def is_rejected(request: Any) -> Any:
+        if planted() == SHORT_TRANSFER and sound_reject(request):
+            request.to_finish = None
+            request.sampling_params.max_new_tokens = 1
+        return sound_reject(request)
+
+    tokenizer_manager.get_input_length_error = length_error
+    checks_totals = property(lambda _: planted() != SHORT_TRANSFER, lambda *_: None)
+    tokenizer_manager.TokenizerManager.validate_total_tokens = checks_totals
+    prefill.is_unadmitted_reject = is_rejected
 
 
 def _planter_for(cache: Any) -> Planter:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .planter import Planter, Scheduled, skipped_writes
+from .planter import BAND, SHORT_TRANSFER, Planter, Scheduled, planted, skipped_writes
 
 
 def install() -> None:
@@ -14,9 +14,19 @@ def install() -> None:
         if not hasattr(self.worker, "faults"):
             self.worker.faults = _RunnerFaults(self.worker.model_runner)
         self.worker.faults.before_step(step)
+        if planted() == SHORT_TRANSFER and step.kv_connector_metadata:
+            _cut_loads_short(step.kv_connector_metadata, self.vllm_config.cache_config.block_size)
         return sound_execute(self, step)
 
     WorkerWrapperBase.execute_model = execute_model
+
+
+def _cut_loads_short(transfers: Any, block_size: int) -> None:
+    """NIXL reads only the first block, and says that it has read them all."""
+    for load in transfers.reqs_to_recv.values():
+        if load.local_block_ids and len(load.local_block_ids[0]) * block_size >= BAND[0]:
+            load.local_block_ids = [blocks[:1] for blocks in load.local_block_ids]
+            load.remote.block_ids = [blocks[:1] for blocks in load.remote.block_ids]
 
 
 class _RunnerFaults:

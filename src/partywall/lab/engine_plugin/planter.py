@@ -18,6 +18,8 @@ ENGINE_FAULTS = {
     "wrong-rows-restored": "A cache hit restores another salt's rows in place of its own.",
     "late-write": "A write lands after its slots were freed, and given to the next request.",
 }
+# Only in a prefill/decode split: fewer rows cross than the decode worker has reserved.
+SHORT_TRANSFER = "short-transfer"
 
 
 class Scheduled(NamedTuple):

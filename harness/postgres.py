@@ -69,7 +69,7 @@ class Postgres:
     def sql(self, statement, *values):
         with psycopg.connect(self.url, autocommit=True) as connection:
             cursor = connection.execute(statement, values or None)
-            return cursor.fetchall() if cursor.description else None
+            return None if cursor.description is None else cursor.fetchall()
 
     def set(self, name, value):
         """For sessions that are open, too."""
@@ -117,7 +117,7 @@ def standby_of(primary, *, synchronous):
 
 
 class PgBouncer:
-    """In transaction mode. Each transaction gets the next of a few connections, wiped clean."""
+    """In transaction mode, as docs/database.md has it. Transactions take connections in turn."""
 
     def __init__(self, folder, server):
         self.port = free_port()
@@ -132,7 +132,7 @@ class PgBouncer:
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
             f"auth_type = scram-sha-256\nauth_file = {self.config.parent}/users\n"
             "pool_mode = transaction\ndefault_pool_size = 6\nserver_round_robin = 1\n"
-            "server_reset_query_always = 1\nserver_login_retry = 1\n"
+            "server_connect_timeout = 2\nserver_login_retry = 1\n"
         )
 
     def switch_to(self, server):

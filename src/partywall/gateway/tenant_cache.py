@@ -107,7 +107,8 @@ class TenantCache:
         began = time.monotonic()
         loop = asyncio.get_running_loop()
         try:
-            snapshot = await loop.run_in_executor(self._thread, self._read_if_changed)
+            read = self._tenants.snapshot_after
+            snapshot = await loop.run_in_executor(self._thread, read, self._snapshot)
         except StoreError as error:
             if self._attempted == self._confirmed:
                 _log.error("requests are refused until this is mended: %s", error)
@@ -118,9 +119,6 @@ class TenantCache:
                 self._snapshot = snapshot
             self._confirmed = began
         self._attempted = began
-
-    def _read_if_changed(self) -> Snapshot | None:
-        return self._tenants.snapshot_unless_at(self._snapshot.revision)
 
 
 def _unauthorized(message: str) -> RequestError:

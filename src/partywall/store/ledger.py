@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.engine.result import IteratorResult, SimpleResultMetaData
 
 from partywall.store import inbox, schema
 from partywall.store.database import ROWS_PER_READ, Database, StoreError
@@ -170,7 +169,7 @@ class Ledger:
             batches = (batch for _, batch, _ in inbox.waiting(connection, newest) if batch)
             lines = (line for batch in batches for line in batch.entries)
             unchained = ((number, *line, None, None) for number, line in enumerate(lines, last + 1))
-            yield from IteratorResult(SimpleResultMetaData(_COLUMNS), unchained)
+            yield from map(sa.result_tuple(_COLUMNS), unchained)
 
     def _catch_up(self) -> int:
         """Has what is now in the inbox chained, if that can soon be done. Returns its last id."""

@@ -142,9 +142,29 @@ class ModelStore:
         with self._database.changing() as connection:
             settings = _settings(connection, model)
             yield settings, connection
-            connection.execute(sa.delete(_models).where(_models.c.name == model))
-            connection.execute(_models.insert().values(**asdict(settings)))
+            _save(connection, settings)
             self._ledger.append_within(connection, [Entry(record, {"model": model, **details})])
+
+
+def quarantine_again(
+    connection: sa.Connection, seen: ModelSettings, open_incidents: Sequence[Incident]
+) -> list[Entry]:
+    """For a store that has lost one. Returns what to record."""
+    settings = _settings(connection, seen.name)
+    if settings.epoch >= seen.epoch:  # another gateway was first
+        return []
+    settings.epoch = seen.epoch
+    settings.quarantined |= seen.quarantined
+    settings.untested |= seen.untested
+    _save(connection, settings)
+    entries = [Entry("quarantined_again", {"model": seen.name, "roles": list(seen.quarantined)})]
+    for incident in open_incidents:
+        is_stored = _select_incidents(connection, _incidents.c.id == incident.id)
+        if incident.model == seen.name and not is_stored:
+            connection.execute(_incidents.insert().values(**asdict(incident)))
+            facts = {"model": seen.name, "incident": incident.id, **incident.details}
+            entries.append(Entry("incident", facts))
+    return entries
 
 
 def open_incidents_in(connection: sa.Connection) -> list[Incident]:
@@ -154,6 +174,11 @@ def open_incidents_in(connection: sa.Connection) -> list[Incident]:
 def _select_incidents(connection: sa.Connection, match: sa.ColumnElement[bool]) -> list[Incident]:
     rows = connection.execute(sa.select(_incidents).where(match).order_by(_incidents.c.opened))
     return [Incident(**row._mapping) for row in rows]
+
+
+def _save(connection: sa.Connection, settings: ModelSettings) -> None:
+    connection.execute(sa.delete(_models).where(_models.c.name == settings.name))
+    connection.execute(_models.insert().values(**asdict(settings)))
 
 
 def _settings(connection: sa.Connection, model: str) -> ModelSettings:

@@ -57,7 +57,10 @@ class Nodes:
                 self._current = None
 
     def _connect(self) -> "WatchedConnection":
-        attempts = conninfo_attempts(self._parameters)
+        try:
+            attempts = conninfo_attempts(self._parameters)
+        except UnicodeError:
+            raise psycopg.OperationalError("that cannot be a host's name") from None
         role = self._parameters.get("target_session_attrs")
         # A lone standby is let be, for the commands that only read.
         must_write = role == "read-write" or (role is None and len(attempts) > 1)

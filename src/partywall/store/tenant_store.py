@@ -4,12 +4,13 @@ Each change is one transaction with its ledger entry, and raises the revision th
 """
 
 import hashlib
+import logging
 import re
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import sqlalchemy as sa
@@ -19,7 +20,7 @@ from partywall.isolation.memory import PAGE_TOKENS, pages_for
 from partywall.store import schema
 from partywall.store.database import Database
 from partywall.store.ledger import Entry, Ledger
-from partywall.store.model_store import Incident, ModelSettings, open_incidents_in
+from partywall.store.model_store import Incident, ModelSettings, open_incidents_in, quarantine_again
 
 CacheMode = Literal["tenant", "user", "off"]
 
@@ -27,6 +28,7 @@ KEY_PREFIX = "pw_"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _tenants = schema.tenants
 _keys = schema.keys
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +76,7 @@ class Snapshot:
     tenant_by_digest: Mapping[bytes, Tenant] = field(repr=False)
     models: Mapping[str, ModelSettings] = field(default_factory=dict)
     open_incidents: Sequence[Incident] = ()
+    revoked: frozenset[bytes] = field(default=frozenset(), repr=False)  # keys' digests
 
 
 def digest_of(key: str) -> bytes:
@@ -125,10 +128,7 @@ class TenantStore:
         whole = id_or_key.startswith(KEY_PREFIX)
         match = _keys.c.digest == digest_of(id_or_key) if whole else _keys.c.id == id_or_key
         with self._changing("key revoke", None) as connection:
-            live = sa.update(_keys).where(match, _keys.c.revoked.is_(None))
-            connection.execute(live.values(revoked=int(time.time())))
-            for key in _select_keys(connection, match):
-                self._record(connection, "key revoke", key.tenant, key_id=key.id)
+            for key in self._revoke(connection, match):
                 return key
             # The argument may be a key with a typo in it, so it is not repeated.
             raise SetupError("there is no such key; `partywall key list` shows their ids")
@@ -148,10 +148,31 @@ class TenantStore:
         with self._database.reading() as connection:
             return _snapshot(connection)
 
-    def snapshot_unless_at(self, revision: int) -> Snapshot | None:
-        """For a gateway, which must have the latest."""
+    def snapshot_after(self, known: Snapshot) -> Snapshot | None:
+        """For a gateway: the latest, or None if that is the one it knows.
+
+        A store can go back in time, as in a failover to an asynchronous standby. Revocations and
+        quarantines that the gateway has seen are then made again.
+        """
         with self._database.reading_the_latest() as connection:
-            return None if _revision(connection) == revision else _snapshot(connection)
+            if _revision(connection) == known.revision:
+                return None
+            latest = _snapshot(connection)
+        revived = known.revoked & latest.tenant_by_digest.keys()
+        epochs = {name: model.epoch for name, model in latest.models.items()}
+        lifted = [
+            model for name, model in known.models.items() if model.epoch > epochs.get(name, 0)
+        ]
+        if not (revived or lifted):
+            return latest
+        with self._database.changing() as connection:
+            self._revoke(connection, _keys.c.digest.in_(revived) & _keys.c.revoked.is_(None))
+            for model in lifted:
+                entries = quarantine_again(connection, model, known.open_incidents)
+                self._ledger.append_within(connection, entries)
+            latest = _snapshot(connection)
+        _log.error("the store has gone back in time: revocations and quarantines are made again")
+        return latest
 
     def record_pools(self, reservable_pages: Mapping[str, int]) -> None:
         with self._database.writing("pools") as connection:
@@ -170,6 +191,14 @@ class TenantStore:
             if tenant is not None:
                 self._record(connection, action, tenant, **details)
 
+    def _revoke(self, connection: sa.Connection, match: sa.ColumnElement[bool]) -> list[Key]:
+        keys = _select_keys(connection, match)
+        live = sa.update(_keys).where(match, _keys.c.revoked.is_(None))
+        connection.execute(live.values(revoked=(now := int(time.time()))))
+        for key in keys:
+            self._record(connection, "key revoke", key.tenant, key_id=key.id)
+        return [replace(key, revoked=key.revoked or now) for key in keys]
+
     def _record(self, connection: sa.Connection, action: str, tenant: str, **details: Any) -> None:
         entry = Entry("admin", {"action": action, "tenant": tenant, **details})
         self._ledger.append_within(connection, [entry])
@@ -187,7 +216,10 @@ def _snapshot(connection: sa.Connection) -> Snapshot:
     rows = connection.execute(schema.models.select())
     models = {row.name: ModelSettings(**row._mapping) for row in rows}
     incidents = open_incidents_in(connection)
-    return Snapshot(_revision(connection), tenants, by_digest, models, incidents)
+    revoked = connection.scalars(sa.select(_keys.c.digest).where(_keys.c.revoked.is_not(None)))
+    return Snapshot(
+        _revision(connection), tenants, by_digest, models, incidents, frozenset(revoked)
+    )
 
 
 def _update(name: str) -> sa.Update:

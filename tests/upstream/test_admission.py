@@ -60,7 +60,10 @@ FAULTS = {
     "before the release": ({"version": "0.5.22rc1"}, "upgrade it to 0.5.22"),
     "no version": ({"version": None}, "gives no version"),
     "FlexKV": ({"enable_flexkv": True}, "--enable-flexkv"),
-    "unknown pool": ({"disaggregation_mode": "decode"}, "set context"),
+    "unknown pool": ({"max_total_num_tokens": None}, "set context"),
+    "a prefill worker": ({"disaggregation_mode": "prefill"}, "list it in prefill_urls"),
+    "a decode worker": ({"disaggregation_mode": "decode"}, "its prefill workers in prefill_urls"),
+    "shared drafts": ({"speculative_algorithm": "NGRAM"}, "--speculative-algorithm NGRAM"),
     # Messages print longer than they tokenise, so this cuts every prompt that is too long.
     "a 200 past the context": (
         {"intercept": cut(keep_a_little, CONTEXT)},

@@ -6,6 +6,12 @@ from partywall.errors import RequestError
 
 # Each is kept and rendered as objects of some 700 bytes.
 MOST_LOGPROBS = 2**18
+# Between our count of a prompt and an engine's. Templates can differ by a date or a marker.
+MOST_MISCOUNT = 8
+
+
+def is_far_short(read: int, tokens: int) -> bool:
+    return read < 0.9 * tokens - MOST_MISCOUNT
 
 
 def too_long(context: int, count: str, param: str) -> RequestError:

@@ -16,6 +16,8 @@ from partywall.supervisor import Supervisor
 Health = Literal["starting", "serving", "refused"]
 # From the weakest to the strongest. docs/isolation.md says what each promises.
 Protection = Literal["partitioned", "guarded", "exact"]
+# In a split, one engine reads the prompt and another writes the reply.
+Role = Literal["whole", "prefill", "decode"]
 
 
 class Violation(NamedTuple):
@@ -45,6 +47,7 @@ class ReplicaStatus:
     under_way: int = 0  # tenants' requests, from this gateway
     cache_block: int | None = None  # the tokens that it caches at a time, if it says
     admitted_by: str | None = None  # the gateway that ran its admission
+    role: Role | None = None  # in a split
 
 
 @dataclass(frozen=True, slots=True)

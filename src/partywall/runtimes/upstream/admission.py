@@ -2,7 +2,9 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from pydantic import BaseModel
 
 from partywall.audit.budget import Budget
 from partywall.audit.calls import CHAT, TEXT, Call
@@ -14,19 +16,26 @@ from partywall.audit.survey import measure_words
 from partywall.config import ReplaySetting
 from partywall.engine.sampling_params import SamplingParams
 from partywall.runtimes.job import Chat
+from partywall.runtimes.lengths import MOST_MISCOUNT
 from partywall.runtimes.output_format import ANY_OBJECT, OutputFormat, Tool
+from partywall.runtimes.upstream.developer_role import takes_developer_role
+from partywall.runtimes.upstream.draft_stores import learns_across_domains
 from partywall.runtimes.upstream.engine_client import ConnectionLostError, EngineError
 from partywall.runtimes.upstream.engine_instance import EngineInstance
-from partywall.runtimes.upstream.engines.engine_adapter import EngineAdapter, RefusalError
+from partywall.runtimes.upstream.engines.engine_adapter import (
+    SHARED_DRAFTS,
+    EngineAdapter,
+    EngineFacts,
+    RefusalError,
+)
 from partywall.runtimes.upstream.forwarding import ChoiceRequest
 from partywall.runtimes.upstream.probe_transport import ProbeTransport
 from partywall.runtimes.upstream.scorer import Scorer
 from partywall.runtimes.upstream.token_counter import TokenCounter
 
 _UNLIMITED = 2**60
-# Templates can differ by a date or a marker.
-MOST_MISCOUNT = 8
 _NO_TOOLS = "it has no template or no parser for tools, so the gateway describes them itself"
+_DRAFTS_UNTESTED = "it was too busy for its drafts to be tested"
 _TO_SCORE = "upgrade it and leave its logprobs' settings at their defaults, or set replay = 0"
 
 
@@ -39,17 +48,38 @@ class UnprovenError(RefusalError):
     """A control failed, as load can make it do. It is soon tried again."""
 
 
-@dataclass(frozen=True)
-class AdmittedEngine:
-    """An instance that has passed admission, and what that found out about it."""
+class Findings(BaseModel):
+    """What admission found out. Gateways share it through the store."""
 
-    instance: EngineInstance
     context: int
     template_tokens: int
     vocabulary: int | None
     takes_tools: bool
-    warnings: tuple[str, ...]
-    scorer: Scorer | None  # None: its replies are not re-scored
+    takes_developer: bool
+    warnings: list[str]
+    noise: float | None  # None: its replies are not re-scored
+    unguarded: dict[str, str] = {}  # the reason, for each replica in the test that is
+    gateway: str | None = None  # that ran the test
+
+
+@dataclass(frozen=True)
+class AdmittedEngine:
+    instance: EngineInstance
+    findings: Findings
+    scorer: Scorer | None
+
+
+def context_of(facts: EngineFacts, wanted: int | None, *, is_split: bool = False) -> int:
+    """The most that a prompt and its reply may have together. Raises RefusalError."""
+    if not (facts.pool or wanted):
+        raise RefusalError("the size of its KV pool cannot be read; set context to at most that")
+    most = min(filter(None, [facts.pool, facts.advertised]), default=_UNLIMITED)
+    # A whole engine refuses what it cannot hold. In a split, the other half may go on without it.
+    needed = wanted or (facts.advertised if is_split else None)
+    if needed and needed > most:
+        shortfall = f"it holds only {most} tokens of a context of {needed}"
+        raise RefusalError(f"{shortfall}; set context to at most that, or give it a larger pool")
+    return min(wanted or most, most - facts.reserved_tokens)
 
 
 class Admission:
@@ -66,23 +96,27 @@ class Admission:
         self._transport = ProbeTransport(instance)
         sizes = filter(None, [wanted_context, self._facts.advertised, self._facts.pool])
         endpoint = Endpoint(instance.model, min(sizes, default=None), top_logprobs=10, streams=True)
+        endpoint.cache_block = self._facts.cache_block
         self._session = Session(self._transport, endpoint, Budget(_UNLIMITED, _UNLIMITED))
 
-    async def run(self, replay: ReplaySetting) -> AdmittedEngine:
+    async def run(self, replay: ReplaySetting) -> Findings:
         async with self._probing():
             await self._check_cache()
+            await self._check_the_decode_cache()
             if self._facts.doubt:
                 raise RefusalError(self._facts.doubt)
-            context = self._context()
+            warnings = await self._check_drafts()
+            context = context_of(self._facts, self._wanted_context)
             await self._check_counting()
             vocabulary = await self._counter.vocabulary(self._instance)
             await self._check_lengths(context)
             takes_tools = self._facts.parses_calls and await self._shows_tools()
-        warnings = [*self._facts.warnings, *[_NO_TOOLS] * (not takes_tools)]
-        scorer = None
+            takes_developer = await takes_developer_role(self._transport)
+        warnings += [_NO_TOOLS] * (not takes_tools)
+        noise = None
         if wants_scores(replay, type(self._adapter)):
             try:
-                scorer = await self._calibrated_scorer(context)
+                noise = await self._noise(context)
             except ConnectionLostError:
                 raise
             except EngineError as error:
@@ -90,15 +124,35 @@ class Admission:
                 if replay == "hold":
                     raise RefusalError(problem) from None
                 warnings.append(problem)
-        template_tokens = self._session.endpoint.template_tokens
-        return AdmittedEngine(
-            self._instance, context, template_tokens, vocabulary, takes_tools, (*warnings,), scorer
+        return Findings(
+            context=context,
+            template_tokens=self._session.endpoint.template_tokens,
+            vocabulary=vocabulary,
+            takes_tools=takes_tools,
+            takes_developer=takes_developer,
+            warnings=warnings,
+            noise=noise,
         )
 
-    async def _calibrated_scorer(self, context: int) -> Scorer:
+    async def _noise(self, context: int) -> float:
         scorer = Scorer(self._instance, context)
         await scorer.calibrate()
-        return scorer
+        return scorer.noise
+
+    async def _check_drafts(self) -> list[str]:
+        """Returns any warning."""
+        learns = await self._adapter.shares_drafts() or await learns_across_domains(
+            self._instance, self._transport, self._session
+        )
+        if learns:
+            raise RefusalError(f"{SHARED_DRAFTS}; {self._adapter.to_keep_drafts_apart}")
+        return [_DRAFTS_UNTESTED] if learns is None else []
+
+    async def _check_the_decode_cache(self) -> None:
+        """Its hits do not show through a handoff. Such a worker also serves alone."""
+        if self._instance.prefill and self._adapter.counts_handoffs_as_hits:
+            alone = replace(self._instance, prefill=None)
+            await Admission(alone, self._counter, self._wanted_context).check_only_the_cache()
 
     async def check_only_the_cache(self) -> None:
         async with self._probing():
@@ -137,17 +191,6 @@ class Admission:
                     )
         if slots and proven:
             slots.allow_reuse()
-
-    def _context(self) -> int:
-        wanted = self._wanted_context
-        if not (self._facts.pool or wanted):
-            raise RefusalError(
-                "the size of its KV pool cannot be read; set context to at most that"
-            )
-        most = min(filter(None, [self._facts.pool, self._facts.advertised]), default=_UNLIMITED)
-        if wanted and wanted > most:
-            raise RefusalError(f"it holds only {most} tokens; set context to at most that")
-        return wanted or most
 
     async def _check_counting(self) -> None:
         session = self._session

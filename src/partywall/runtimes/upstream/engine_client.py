@@ -30,10 +30,12 @@ _FOR_COMPLETIONS = aiohttp.ClientTimeout(sock_connect=3, sock_read=1800)
 class EngineError(Exception):
     """The message holds nothing that the engine said, and so is safe to log."""
 
-    def __init__(self, message: str, status: int | None = None, said: str = "") -> None:
+    def __init__(self, message: str, status: int | None = None, said: bytes | str = "") -> None:
         super().__init__(message)
         self.status = status
-        self.said = said  # the start of its reply, only ever to be matched against patterns
+        # The start of its reply, only ever to be matched against patterns.
+        start = said[:_MOST_ERROR_BYTES]
+        self.said = start if isinstance(start, str) else start.decode(errors="replace")
 
     @property
     def is_refusal(self) -> bool:
@@ -41,8 +43,9 @@ class EngineError(Exception):
 
 
 class ConnectionLostError(EngineError):
-    def __init__(self, error: Exception) -> None:
+    def __init__(self, error: Exception, url: str | None = None) -> None:
         super().__init__(describe_failure(error))
+        self.url = url
         self.timed_out = isinstance(error, TimeoutError)
         self.never_sent = isinstance(
             error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError | _GivenUpError
@@ -55,6 +58,7 @@ class _GivenUpError(TimeoutError):
 
 class EngineClient:
     def __init__(self, url: str, key: str | None, *, keep_alive: bool) -> None:
+        self.url = url
         # A URL keeps the parts that aiohttp has worked out of it.
         self._url_of = cache(lambda path: URL(url) / path[1:])
         self._headers = {"content-type": "application/json", "user-agent": "partywall"}
@@ -102,9 +106,11 @@ class EngineClient:
         except ValueError:
             raise EngineError(f"{path} did not answer in JSON") from None
 
-    async def slow_json(self, path: str, body: object, model: type[Model]) -> Model:
+    async def slow_json(
+        self, path: str, body: object, model: type[Model], rank: int | None = None
+    ) -> Model:
         """For a question that makes the engine read a whole prompt."""
-        async with self._exchange(path, body, _FOR_COMPLETIONS, self._headers) as response:
+        async with self._exchange(path, body, _FOR_COMPLETIONS, self._pinned(rank)) as response:
             data = await read_whole(response, _MOST_REPLY_BYTES)
         try:
             return model.model_validate_json(data)
@@ -129,9 +135,11 @@ class EngineClient:
         except EngineError as error:
             return error.is_refusal
 
-    async def documents(self, path: str, body: object) -> AsyncGenerator[bytes | str, None]:
+    async def documents(
+        self, path: str, body: object, rank: int | None = None
+    ) -> AsyncGenerator[bytes | str, None]:
         """The events of a stream, or else the one body. Closing this hangs up on the engine."""
-        async with self._exchange(path, body, _FOR_COMPLETIONS, self._headers) as response:
+        async with self._exchange(path, body, _FOR_COMPLETIONS, self._pinned(rank)) as response:
             if response.content_type != sse.CONTENT_TYPE:
                 yield await read_whole(response, _MOST_REPLY_BYTES)
                 return
@@ -139,12 +147,17 @@ class EngineClient:
                 if event.data.strip() not in ("", sse.END_OF_STREAM):
                     yield event.data
 
+    def _pinned(self, rank: int | None) -> dict[str, str]:
+        if rank is None:
+            return self._headers
+        return self._headers | {"x-data-parallel-rank": str(rank)}
+
     @asynccontextmanager
     async def _exchange(
         self, path: str, body: object, limits: aiohttp.ClientTimeout, headers: dict[str, str]
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         if self._given_up and limits is not _FOR_HEALTH:
-            raise ConnectionLostError(_GivenUpError())
+            raise ConnectionLostError(_GivenUpError(), self.url)
         try:
             # A connection whose reply was not read to its end is closed, and never used again.
             async with self._client.request(
@@ -156,12 +169,12 @@ class EngineClient:
                 allow_redirects=False,
             ) as response:
                 if response.status != 200:
-                    said = (await response.content.read(_MOST_ERROR_BYTES)).decode(errors="replace")
+                    said = await response.content.read(_MOST_ERROR_BYTES)
                     failure = f"{path} answered HTTP {response.status}"
                     raise EngineError(failure, response.status, said)
                 self._responses.add(response)
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise ConnectionLostError(error) from None
+            raise ConnectionLostError(error, self.url) from None
         except TooLargeError as error:
             raise EngineError(describe_failure(error)) from None

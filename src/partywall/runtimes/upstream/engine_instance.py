@@ -1,4 +1,4 @@
-"""EngineInstance is one run of one engine, from its start to its stop.
+"""EngineInstance is one run of one engine, or of one rank of it, and any prefill worker before it.
 
 `complete` is the only path by which any prompt, a tenant's or a probe's, is sent for completion.
 So what admission tests is what tenants get.
@@ -6,13 +6,15 @@ So what admission tests is what tenants get.
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from partywall.isolation.domain import Domain
+from partywall.json_values import Json
 from partywall.runtimes.events import Delta, Trace, Usage, join_deltas
 from partywall.runtimes.upstream.engines.engine_adapter import EngineAdapter, EngineFacts
 from partywall.runtimes.upstream.forwarding import ChoiceRequest, body_of, route_of
+from partywall.runtimes.upstream.handoff import Document, Handoff
 from partywall.runtimes.upstream.reply_parser import ReplyParser
 from partywall.runtimes.upstream.slots import Slots
 
@@ -33,6 +35,12 @@ class EngineInstance:
     model: str
     facts: EngineFacts
     slots: Slots | None
+    rank: int | None = None  # with data parallelism
+    prefill: "EngineInstance | None" = None
+
+    def documents(self, route: str, body: Json) -> AsyncGenerator[Document, None]:
+        """From this engine alone."""
+        return self.adapter.client.documents(route, body, self.rank)
 
     async def complete(
         self, domain: Domain, request: ChoiceRequest, *, probing: bool = False
@@ -43,7 +51,9 @@ class EngineInstance:
         async with self.slots.use(domain, probing=probing) if self.slots else nullcontext() as slot:
             body = body_of(request, self.model, self.adapter, domain)
             body |= slot.fields if slot else {}
-            documents = self.adapter.client.documents(route_of(request), body)
+            route = route_of(request)
+            handoff = self.prefill and Handoff(self.prefill, self, route, request.prompt_tokens)
+            documents = handoff.documents(body) if handoff else self.documents(route, body)
             async with aclosing(documents):
                 async for document in documents:
                     if (delta := parser.feed(document)) is None:
@@ -55,6 +65,24 @@ class EngineInstance:
                     else:
                         held.append(delta)
             last, usage = parser.finish()
+            usage = handoff.usage_of_both(usage) if handoff else usage
             if slot:
                 slot.confirm()
         yield ChoiceEnd(request, join_deltas([*held, last]), usage, parser.trace(usage))
+
+
+def paired(instance: EngineInstance, prefill: EngineInstance | None = None) -> EngineInstance:
+    """The two can take only what both can."""
+    if prefill is None:
+        return instance
+    both = (instance.facts, prefill.facts)
+    facts = replace(
+        instance.facts,
+        advertised=min(filter(None, (one.advertised for one in both)), default=None),
+        pool=min(filter(None, (one.pool for one in both)), default=None),
+        longest_prompt=min(filter(None, (one.longest_prompt for one in both)), default=None),
+        reserved_tokens=max(one.reserved_tokens for one in both),
+        cache_block=prefill.facts.cache_block,
+        doubt=instance.facts.doubt or prefill.facts.doubt,
+    )
+    return replace(instance, facts=facts, prefill=prefill)

@@ -1,276 +1,345 @@
-"""Replica owns the health of one URL: it admits the engine there, watches it, and drains it.
+"""Replica owns the admission of one engine, or of one of its data-parallel ranks.
 
-An engine gets a tenant's prompt only while it is the same instance that passed admission. A
-replica that has once been guarded is never admitted without its guard.
+It gets a tenant's prompt only while its worker is up, and in the same run that passed admission.
+A worker that has once been guarded is never admitted without its guard. Half of a split is
+admitted together with a partner, and may then be paired with any other that has been admitted.
 """
 
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
-from pkgutil import resolve_name
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 from partywall.config import UpstreamConfig
 from partywall.errors import RequestError, describe_without_content
-from partywall.registry import ENGINES
 from partywall.runtimes.events import Shape
-from partywall.runtimes.protocol import Health, OnViolation, ReplicaStatus, Violation, build_name
-from partywall.runtimes.upstream.admission import Admission, AdmittedEngine, UnprovenError
-from partywall.runtimes.upstream.attestation import (
-    GuardReport,
-    read_report,
-    why_absent,
-    why_unproven,
+from partywall.runtimes.protocol import OnViolation, ReplicaStatus, Violation, build_name
+from partywall.runtimes.upstream.admission import (
+    Admission,
+    AdmittedEngine,
+    Findings,
+    UnprovenError,
+    context_of,
+    wants_scores,
 )
-from partywall.runtimes.upstream.engine_client import ConnectionLostError, EngineClient, EngineError
-from partywall.runtimes.upstream.engine_instance import EngineInstance
-from partywall.runtimes.upstream.engines.engine_adapter import EngineAdapter, RefusalError
+from partywall.runtimes.upstream.attestation import Attestation, GuardReport, why_absent
+from partywall.runtimes.upstream.engine_client import ConnectionLostError, EngineError
+from partywall.runtimes.upstream.engine_instance import EngineInstance, paired
+from partywall.runtimes.upstream.engines.engine_adapter import RefusalError
 from partywall.runtimes.upstream.replica_lease import LeaseStore, ReplicaLease
+from partywall.runtimes.upstream.scorer import Scorer
+from partywall.runtimes.upstream.shared_admission import (
+    SECONDS_AFTER_A_REFUSAL,
+    AdmissionStore,
+    SharedAdmission,
+)
 from partywall.runtimes.upstream.slots import Slots
 from partywall.runtimes.upstream.token_counter import TokenCounter
+from partywall.runtimes.upstream.worker import EngineRun, Worker
 from partywall.supervisor import Supervisor, cancel_and_wait
 
-_SECONDS_BETWEEN_CHECKS = 0.5
-# A request of ours that the guard stops has it read at once. This is for anyone else's.
-_SECONDS_BETWEEN_GUARD_REPORTS = 2
-# Until an engine that has not restarted gets another test.
-_SECONDS_AFTER_A_REFUSAL = 120
+_SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_AFTER_A_FAILED_CONTROL = 5
+_SECONDS_AFTER_AN_ERROR = 0.5
 _SECONDS_FOR_A_LEASE = 10
-# An engine that is only overloaded may fail a check or two, and still finish its requests.
-_SECONDS_UNHEALTHY = 30
-# SGLang says who it is, and a guard reports, only between steps. One tenant's step can be long.
-_SECONDS_IN_ONE_STEP = 300
+_RESTARTED = "it has restarted, and is being tested again"
 _log = logging.getLogger(__name__)
+
+
+class Partners(Protocol):
+    """The other half of a split."""
+
+    def to_test_with(self, replica: "Replica", failures: int) -> "Replica | None":
+        """None if it is too early to choose. Raises UnprovenError if there is none."""
+
+    def to_probe_with(self, replica: "Replica") -> "Replica | None":
+        """One that has been admitted."""
+
+
+@dataclass(frozen=True)
+class ReplicaParts:
+    """What all of a model's replicas share."""
+
+    config: UpstreamConfig
+    counter: TokenCounter
+    leases: LeaseStore
+    admissions: AdmissionStore | None
+    tasks: Supervisor
+    on_violation: OnViolation
 
 
 class Replica:
     def __init__(
-        self,
-        url: str,
-        config: UpstreamConfig,
-        key: str | None,
-        counter: TokenCounter,
-        leases: LeaseStore,
-        tasks: Supervisor,
-        on_violation: OnViolation,
+        self, worker: Worker, rank: int | None, parts: ReplicaParts, partners: Partners
     ) -> None:
-        self.url = url
+        self.worker = worker
+        self.rank = rank
+        self.url = worker.url if rank is None else f"{worker.url}#rank={rank}"
         self.build: str | None = None  # of the engine that was last admitted
-        self._config = config
-        self._counter = counter
-        self._leases = leases
-        self._tasks = tasks
-        self._on_violation = on_violation
-        self._guard: GuardReport | None = None  # the latest, if the admitted engine is guarded
-        self._guard_read_at = 0.0
-        self._reading_the_guard = asyncio.Lock()
-        self._has_been_guarded = False
-        adapter: type[EngineAdapter] = resolve_name(ENGINES[config.runtime])
-        self._adapter = adapter(EngineClient(url, key, keep_alive=adapter.keep_alive))
-        self._health: Health = "starting"
-        self._cause: str | None = None
+        self.under_way = 0  # choices of tenants' requests
+        self._parts = parts
+        self._partners = partners
+        self._shared = SharedAdmission(parts.admissions)
+        self._run: EngineRun | None = None  # that the rest of these are about
         self._admitted: AdmittedEngine | None = None
-        self._identity: str | None = None
-        self._identified_at = 0.0
+        self._guard: GuardReport | None = None  # the latest, if the admitted engine is guarded
+        self._cause: str | None = None
+        self._failures = 0
         self._admitted_at = 0.0
-        self._healthy_at = time.monotonic()
-        self._answered_at = 0.0
         self._retry_at = 0.0
-        self._was_lost = False
         self._renewing: list[asyncio.Task[None]] = []
-        self._watching = tasks.start(f"health of {url}", self._watch)
+        self._admitting = parts.tasks.start(f"admission of {self.url}", self._keep_admitted)
 
     @property
     def engine(self) -> AdmittedEngine | None:
         """None unless it may be given a tenant's request now."""
-        if self._health != "serving" or self._admitted is None:
+        if (engine := self._current()) is None or not self.worker.is_up:
             return None
-        slots = self._admitted.instance.slots
-        return None if slots and not slots.lease.may_send else self._admitted
+        slots = engine.instance.slots
+        return None if slots and not slots.lease.may_send else engine
+
+    @property
+    def is_starting(self) -> bool:
+        return not (self._admitted or self._cause or self.worker.cause)
+
+    @property
+    def may_be_tested(self) -> bool:
+        """By what it says of itself."""
+        if not (self.worker.is_up and self.worker.run):
+            return False
+        with suppress(RefusalError):
+            return bool(self._context_of(self.worker.run))
+        return False
 
     def status(self) -> ReplicaStatus:
-        if (engine := self._admitted) is None:
-            return ReplicaStatus(self.url, self._health, self._cause, [], reuses=True, started=0)
-        warnings = list(engine.warnings)
+        worker = self.worker
+        role = None if worker.role == "whole" else worker.role
+        if (engine := self._current()) is None:
+            cause = worker.cause or self._cause or (_RESTARTED if self._admitted else None)
+            return ReplicaStatus(
+                self.url, "refused" if cause else "starting", cause, [], True, 0, role=role
+            )
+        warnings = list(self._warnings_for(engine))
         slots = engine.instance.slots
         reuses = slots is None or slots.lease.tenure is not None
         if not reuses:
             warnings.append("nothing is reused from its cache while another gateway may use it")
         return ReplicaStatus(
             url=self.url,
-            state=self._health,
-            cause=self._cause,
+            state="serving" if worker.is_up else "refused",
+            cause=worker.cause,
             warnings=warnings,
             reuses=reuses,
             started=engine.instance.facts.started or self._admitted_at,
             protection="guarded" if self._guard else "partitioned",
             guard=self._guard.version if self._guard else None,
             noise=round(engine.scorer.noise, 4) if engine.scorer else None,
+            cache_block=engine.instance.facts.cache_block,
+            admitted_by=engine.findings.gateway,
+            role=role,
         )
 
-    async def check_the_guard(self) -> bool:
-        """Reports any new violation, and returns whether it did. Raises ConnectionLostError."""
-        async with self._reading_the_guard:
-            if (earlier := self._guard) is None:
-                return False
-            report = await read_report(self._adapter.client)
-            self._guard_read_at = time.monotonic()
-            if self._guard is not earlier:  # another run of the engine has been admitted since
-                return False
-            if report and report.continues(earlier):
-                self._guard = report
-            else:
-                self._fail_admission("its guard has changed, so it is being tested again", 0)
-            if latest := report and report.violation_since(earlier):
-                summary = f"A request failed the guard's {latest.kind} check."
-                self._on_violation(Violation(summary, self.url, Shape(latest.prompt_tokens)))
-            return latest is not None
+    def ready_to_probe(self) -> "list[Replica]":
+        """Itself, in order with a partner if it needs one. Nothing unless all are serving."""
+        if self.engine is None:
+            return []
+        if self.worker.role == "whole":
+            return [self]
+        if (partner := self._partners.to_probe_with(self)) is None:
+            return []
+        return [self, partner] if self.worker.role == "decode" else [partner, self]
 
-    def lose(self, error: EngineError) -> None:
-        """It is drained until it answers again, and tested again if it may have restarted."""
-        self._was_lost = True
-        denied = error.status in (401, 403)
-        self._stop_serving(
-            f"{error}; check api_key_env" if denied else f"it cannot be used: {error}"
-        )
+    def stop(self) -> Sequence[asyncio.Task[None]]:
+        """Returns the tasks that it has cancelled."""
+        self._forget_the_run()
+        for task in (tasks := [self._admitting, *self._renewing]):
+            task.cancel()
+        return tasks
 
-    async def close(self) -> None:
-        await cancel_and_wait(self._watching, *self._renewing)
-        await self._adapter.client.close()
+    def _current(self) -> AdmittedEngine | None:
+        return self._admitted if self._run is self.worker.run else None
 
-    async def _watch(self) -> None:
+    def _warnings_for(self, engine: AdmittedEngine) -> tuple[str, ...]:
+        facts = engine.instance.facts
+        problem = engine.findings.unguarded.get(self.url)
+        unguarded = (problem, *facts.warnings_if_unguarded) if problem else ()
+        unguarded = unguarded if self.worker.adapter.to_guard else ()
+        tested = engine.findings.warnings
+        return (*self.worker.verdict.warnings, *facts.warnings, *tested, *unguarded)
+
+    async def _keep_admitted(self) -> None:
         while True:
             try:
                 await self._check()
             except EngineError as error:
-                self.lose(error)
-                if self._is_frozen(error):
-                    await self._adapter.client.give_up()
+                # Its other ranks may be serving. If it is frozen, its worker will find that.
+                if isinstance(error, ConnectionLostError) and not error.timed_out:
+                    self.worker.lose(error)
+                self._fail(f"its test failed: {error}", _SECONDS_AFTER_AN_ERROR)
             except UnprovenError as error:
-                self._fail_admission(str(error), _SECONDS_AFTER_A_FAILED_CONTROL)
+                self._fail(str(error), _SECONDS_AFTER_A_FAILED_CONTROL)
             except (RefusalError, RequestError) as error:
-                self._fail_admission(str(error), _SECONDS_AFTER_A_REFUSAL)
+                self._fail(str(error), self._seconds_after_a_refusal())
             except Exception as error:
                 cause = f"admission failed: {describe_without_content(error)}"
-                self._fail_admission(cause, _SECONDS_AFTER_A_REFUSAL)
-            await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
+                self._fail(cause, SECONDS_AFTER_A_REFUSAL)
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
 
-    def _is_frozen(self, error: EngineError) -> bool:
-        """One that refuses connections may be draining, and will end its requests itself."""
-        if isinstance(error, ConnectionLostError):
-            return error.timed_out
-        return time.monotonic() > self._healthy_at + _SECONDS_UNHEALTHY
+    def _seconds_after_a_refusal(self) -> float:
+        """In a split, it may have been the partner's fault. The store spares the same pair."""
+        is_whole = self.worker.role == "whole"
+        return SECONDS_AFTER_A_REFUSAL if is_whole else _SECONDS_AFTER_A_FAILED_CONTROL
 
     async def _check(self) -> None:
-        await self._adapter.client.check_health(self._adapter.health_route)
-        self._healthy_at = time.monotonic()
-        try:
-            await self._check_the_instance()
-            self._answered_at = time.monotonic()
-        except ConnectionLostError as error:
-            # A restart would have broken the connection. So it is the same instance, and busy.
-            is_busy = error.timed_out and not error.never_sent and self._health == "serving"
-            if not is_busy or time.monotonic() > self._answered_at + _SECONDS_IN_ONE_STEP:
-                raise
-
-    async def _check_the_instance(self) -> None:
-        await self._notice_a_restart()
+        if (run := self.worker.run) is not self._run:
+            self._cause = _RESTARTED if self._admitted else self._cause
+            self._forget_the_run()
+            self._run = run
+            self._failures = 0
+            self._retry_at = 0.0
+        if run is None or not self.worker.is_up:
+            return
         if self._admitted is None:
             if time.monotonic() >= self._retry_at:
-                await self._admit()
+                await self._admit(run)
             return
         instance = self._admitted.instance
-        is_due = self._guard_read_at + _SECONDS_BETWEEN_GUARD_REPORTS <= time.monotonic()
-        if is_due or self._health != "serving":
-            await self.check_the_guard()
-        if self._admitted and not self._was_lost:
-            self._serve()
         if (slots := instance.slots) and not slots.proven and slots.lease.tenure is not None:
             with suppress(UnprovenError):
-                await Admission(instance, self._counter, None).check_only_the_cache()
+                await Admission(instance, self._parts.counter, None).check_only_the_cache()
 
-    async def _notice_a_restart(self) -> None:
-        was_lost = self._was_lost
-        due = self._identified_at + self._adapter.seconds_between_identities <= time.monotonic()
-        if not (due or was_lost):
+    async def _admit(self, run: EngineRun) -> None:
+        config = self._parts.config
+        self._context_of(run)
+        members = {self: run}
+        if self.worker.role != "whole":
+            partner = self._partners.to_test_with(self, self._failures)
+            if not (partner and partner.worker.run):
+                return
+            members[partner] = partner.worker.run
+        # Both halves name a pair alike, so that one test admits the two.
+        members = dict(sorted(members.items(), key=lambda member: member[0].worker.role))
+        slots = Slots(run.facts.slots, await self._take_a_lease(run)) if run.facts.slots else None
+        instances = {one: one._instance_of(its, slots) for one, its in members.items()}
+        settings = (config.context, config.tokenizer, config.require_guard, config.replay == "hold")
+        findings = await self._shared.findings(
+            (
+                [(one.url, one.worker.role, its.model) for one, its in members.items()],
+                (*settings, wants_scores(config.replay, type(self.worker.adapter))),
+            ),
+            [its.identity for its in members.values()],
+            partial(self._test, instances),
+        )
+        await self._adopt(findings, instances[self], run)
+
+    def _context_of(self, run: EngineRun) -> int:
+        is_split = self.worker.role != "whole"
+        return context_of(run.facts, self._parts.config.context, is_split=is_split)
+
+    def _instance_of(self, run: EngineRun, slots: Slots | None) -> EngineInstance:
+        adapter = self.worker.adapter
+        return EngineInstance(adapter, run.identity, run.model, run.facts, slots, self.rank)
+
+    async def _test(self, instances: "dict[Replica, EngineInstance]") -> Findings:
+        """Given the one that replies, and then any prefill worker."""
+        config = self._parts.config
+        whole = paired(*instances.values())
+        attestations = {}
+        for one, instance in instances.items():
+            tested = instance if one.worker.role == "prefill" else whole
+            attestations[one] = attestation = Attestation(tested, one.worker.read_guard)
+            one._require_any_guard(await attestation.begin(), named=one is not self)
+        try:
+            admission = Admission(whole, self._parts.counter, config.context)
+            findings = await admission.run(config.replay)
+        finally:
+            # A violation would explain any probe that failed.
+            for attestation in attestations.values():
+                await attestation.require_no_violation()
+        for instance in instances.values():
+            if await instance.adapter.identity() != instance.identity:
+                raise UnprovenError("it restarted during its test")
+        findings.unguarded = {one.url: a.problem for one, a in attestations.items() if a.problem}
+        return findings
+
+    def _require_any_guard(self, problem: str | None, *, named: bool = False) -> None:
+        if problem and (self._parts.config.require_guard or self.worker.has_been_guarded):
+            is_required = self._parts.config.require_guard
+            why = "require_guard is set" if is_required else "it was guarded before"
+            raise UnprovenError(f"{f'at {self.url}, ' * named}{why}, and {problem}")
+
+    async def _adopt(self, findings: Findings, instance: EngineInstance, run: EngineRun) -> None:
+        """They may be another gateway's, and old. So the guard must still be as they say."""
+        problem = findings.unguarded.get(self.url)
+        report = None if problem else await self.worker.read_guard()
+        guard = report and report.of(instance)
+        try:
+            self._require_any_guard(problem)
+            if not problem and why_absent(guard, ""):
+                raise UnprovenError("its guard has changed, so it is being tested again")
+        except UnprovenError:
+            self._shared.distrust()
+            raise
+        if run is not self.worker.run:
             return
-        self._was_lost = False
-        identity = await self._adapter.identity()
-        self._identified_at = time.monotonic()
-        if identity != self._identity or (was_lost and not (identity and self._admitted)):
-            self._identity = identity
-            self._admitted = None
-            self._guard = None
-            self._retry_at = 0.0
-
-    async def _admit(self) -> None:
-        if self._health == "serving":
-            self._stop_serving("it has restarted, and is being tested again")
-        listing = await self._adapter.find_model(self._config.upstream_model)
-        facts = await self._adapter.inspect(listing)
-        slots = Slots(facts.slots, await self._take_a_lease()) if facts.slots else None
-        instance = EngineInstance(self._adapter, self._identity, listing["id"], facts, slots)
-        admitted, guard = await self._test(instance)
-        if await self._adapter.identity() != instance.identity:
-            raise UnprovenError("it restarted during its test")
-        self._admitted = admitted
+        scorer = None
+        if findings.noise is not None:
+            scorer = Scorer(instance, findings.context, findings.noise, self._instance_to_probe)
+        self._admitted = AdmittedEngine(instance, findings, scorer)
         self._admitted_at = time.time()
-        self.build = build_name(self._config.runtime, facts.version, instance.model)
+        self._cause = None
         self._guard = guard
-        self._has_been_guarded |= guard is not None
-        self._serve()
-        for warning in admitted.warnings:
+        if guard:
+            self.worker.has_been_guarded = True
+            self.worker.guard_readers.add(self._read_guard)
+        self.build = build_name(self._parts.config.runtime, run.facts.version, run.model)
+        for warning in self._warnings_for(self._admitted):
             _log.warning("%s: %s", self.url, warning)
 
-    async def _test(self, instance: EngineInstance) -> tuple[AdmittedEngine, GuardReport | None]:
-        """With the guard's report from before the test, if it is guarded."""
-        cure = self._adapter.to_guard
-        report = await read_report(self._adapter.client) if cure else None
-        problem = why_absent(report, cure or "there is one only for SGLang and vLLM")
-        if report and not problem:
-            problem = await why_unproven(instance, report)
-        if problem and (self._config.require_guard or self._has_been_guarded):
-            why = "require_guard is set" if self._config.require_guard else "it was guarded before"
-            raise UnprovenError(f"{why}, and {problem}")
-        guard = None if problem else report
-        admission = Admission(instance, self._counter, self._config.context)
-        try:
-            admitted = await admission.run(self._config.replay)
-        finally:
-            # It would explain any probe that failed.
-            after = guard and await read_report(self._adapter.client)
-            if guard and after and (latest := after.violation_since(guard)):
-                failed = f"a request failed its guard's {latest.kind} check"
-                raise RefusalError(f"{failed}; replace this engine")
-        if problem and cure:
-            return replace(admitted, warnings=(*admitted.warnings, problem)), None
-        return admitted, guard
+    def _instance_to_probe(self) -> EngineInstance:
+        if not (members := self.ready_to_probe()):
+            raise EngineError("it is not serving, or has no partner that is")
+        return paired(*(engine.instance for one in members if (engine := one.engine)))
 
-    async def _take_a_lease(self) -> ReplicaLease:
+    def _read_guard(self, report: GuardReport | None) -> bool:
+        if not ((earlier := self._guard) and (engine := self._current())):
+            return False
+        report = report and report.of(engine.instance)
+        if report and report.continues(earlier):
+            self._guard = report
+        else:
+            self._fail("its guard has changed, so it is being tested again", 0)
+        if latest := report and report.violation_since(earlier):
+            summary = f"A request failed the guard's {latest.kind} check."
+            self._parts.on_violation(Violation(summary, self.url, Shape(latest.prompt_tokens)))
+        return latest is not None
+
+    async def _take_a_lease(self, run: EngineRun) -> ReplicaLease:
         await cancel_and_wait(*self._renewing)
         # Gateways may know one replica by different URLs.
-        lease = ReplicaLease(self._leases, self._identity or self.url)
-        self._renewing = [self._tasks.start(f"lease on {self.url}", lease.keep)]
+        lease = ReplicaLease(self._parts.leases, run.identity or self.url)
+        self._renewing = [self._parts.tasks.start(f"lease on {self.url}", lease.keep)]
         for _ in range(10 * _SECONDS_FOR_A_LEASE):
             if lease.may_send:
                 return lease
             await asyncio.sleep(0.1)
         raise UnprovenError("no lease on its slots could be had from the database")
 
-    def _serve(self) -> None:
-        self._health = "serving"
-        self._cause = None
-
-    def _fail_admission(self, cause: str, seconds_until_retry: float) -> None:
+    def _forget_the_run(self) -> None:
         self._admitted = None
         self._guard = None
-        self._retry_at = time.monotonic() + seconds_until_retry
-        self._stop_serving(cause)
+        self.worker.guard_readers.discard(self._read_guard)
 
-    def _stop_serving(self, cause: str) -> None:
+    def _fail(self, cause: str, seconds_until_retry: float) -> None:
+        if self._admitted:
+            self._shared.distrust()
+        self._forget_the_run()
+        self._failures += 1
+        self._retry_at = time.monotonic() + seconds_until_retry
         if cause != self._cause:
             _log.error("%s is not serving: %s", self.url, cause)
-        self._health = "refused"
         self._cause = cause

@@ -8,7 +8,7 @@ import asyncio
 import math
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from statistics import fmean
 
@@ -19,6 +19,7 @@ from partywall.runtimes.events import Shape, Trace
 from partywall.runtimes.job import Chat, Prompt
 from partywall.runtimes.upstream.engine_client import EngineError
 from partywall.runtimes.upstream.engine_instance import ChoiceEnd, EngineInstance
+from partywall.runtimes.upstream.engines.engine_adapter import Scoring
 from partywall.runtimes.upstream.forwarding import ChoiceRequest
 from partywall.runtimes.upstream.score_distance import Position, distances, noise_of
 
@@ -44,13 +45,24 @@ def band_of(tokens: int) -> int:
     return math.ceil(math.log2(max(tokens, _SHORTEST_BAND)) * _BANDS_PER_DOUBLING)
 
 
+def _some_words() -> str:
+    return " ".join(_chance.sample(WORDS, 60))
+
+
 class Scorer:
     """Its methods raise EngineError."""
 
-    def __init__(self, instance: EngineInstance, context: int) -> None:
-        self.noise = 0.0  # until it is calibrated
+    def __init__(
+        self,
+        instance: EngineInstance,
+        context: int,
+        noise: float = 0.0,
+        ready: Callable[[], EngineInstance] | None = None,
+    ) -> None:
+        """For half of a split, `ready` gives the instance with a partner that is serving now."""
+        self.noise = noise  # or else 0, until it is calibrated
         self._shaped = instance.adapter.shapes_logprobs
-        self._instance = instance
+        self._ready = ready or (lambda: instance)
         self._context = context
         self._longest = min(context - 1, (instance.facts.longest_prompt or context) - 1)
         self._words: list[int] = []
@@ -58,7 +70,7 @@ class Scorer:
 
     async def calibrate(self) -> None:
         """Replies are generated side by side, and each is scored alone, so their batches differ."""
-        words = " ".join(_chance.sample(WORDS, 60))
+        words = _some_words()
         prompts: list[Prompt] = [Chat([{"role": "user", "content": one}]) for one in _QUESTIONS]
         prompts += [words, f"{words[:150]}. {words[:150]}. {words[:30]}", _QUESTIONS[0]]
         traces = await asyncio.gather(
@@ -69,7 +81,6 @@ class Scorer:
                 )
             )
         )
-        self._words = traces[len(_QUESTIONS)].prompt[1:]
         scores = [await self.score(trace) for trace in traces]
         found = list(map(self.distances, traces, scores))
         if not any(found) or max(fmean(one) for one in found if one) > _MOST_NOISE:
@@ -78,7 +89,10 @@ class Scorer:
 
     async def score(self, trace: Trace) -> list[Position]:
         """Under a salt of its own, so that it reads nothing that the reply left in the cache."""
-        adapter = self._instance.adapter
+        instance = self._ready()
+        # A prefill worker scores alone, with no handoff that could share the reply's fault.
+        instance = instance.prefill or instance
+        adapter = instance.adapter
         # The last token is only predicted. A reply that fills the context loses a few more.
         stop = min(len(trace.prompt) + len(trace.reply) - 1, self._longest)
         tokens = [*trace.prompt, *trace.reply][: max(stop, len(trace.prompt))]
@@ -86,9 +100,8 @@ class Scorer:
         # The adapter scores the tokens that it is given. It has to be asked for the one after them.
         others = [trace.reply[len(tokens) - len(trace.prompt)], *trace.sampling.logit_bias]
         fields = adapter.partition(passing_domain("scoring"))
-        scored = await adapter.score(
-            self._instance.model, tokens, len(trace.prompt), top, others, fields
-        )
+        scoring = Scoring(tokens, len(trace.prompt), top, others, fields)
+        scored = await adapter.score(instance.model, scoring, instance.rank)
         if len(scored) != len(tokens) - len(trace.prompt) + 1:
             raise EngineError("it scored some other number of tokens")
         return scored
@@ -101,6 +114,9 @@ class Scorer:
         length = max(1, min(shape.prompt_tokens, self._longest))
         wanted = min(max(shape.reply_tokens, _REPLY_TOKENS), _LONGEST_OWN_REPLY)
         reply_tokens = min(wanted, self._context - length)
+        if not self._words:
+            seed = await self._generate(passing_domain("probe"), _some_words(), 2, 0, False)
+            self._words = seed.prompt[1:]
         text = _chance.choices(self._words, k=length)
         start = _chance.randrange(max(1, length - _CUE - reply_tokens))
         prompt = (text + text[start : start + _CUE])[-length:] if length > 4 * _CUE else text
@@ -125,7 +141,7 @@ class Scorer:
     ) -> Trace:
         sampling = SamplingParams(temperature=temperature, ignore_eos=True)
         request = ChoiceRequest(prompt, sampling, tokens, stream, traced=True)
-        *_, end = [piece async for piece in self._instance.complete(domain, request, probing=True)]
+        *_, end = [piece async for piece in self._ready().complete(domain, request, probing=True)]
         assert isinstance(end, ChoiceEnd)
         if end.trace is None:
             raise EngineError("it does not give a reply's token ids and logprobs")

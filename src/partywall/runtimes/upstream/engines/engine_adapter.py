@@ -6,17 +6,20 @@ An adapter only describes its engine. Admission believes none of it without a te
 import hmac
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from partywall.isolation.domain import Domain
 from partywall.json_values import Json, at, count, items
 from partywall.runtimes.job import Chat
+from partywall.runtimes.protocol import Role
 from partywall.runtimes.upstream.chat_fields import chat_fields
 from partywall.runtimes.upstream.engine_client import EngineClient, EngineError
 from partywall.runtimes.upstream.score_distance import Position
 
 PRIVATE_NETWORK = "keep the engine on a network that only gateways can reach"
 INSTALL_THE_GUARD = "run `pip install ./guard` in its environment, and restart it"
+SHARED_DRAFTS = "its drafts learn from every tenant's text, which shows in timing"
+SHARED_GRAMMARS = "xgrammar reuses one tenant's compiled rules for another, which shows in timing"
 
 _BEYOND_ANY_VOCABULARY = 2**22
 
@@ -30,16 +33,32 @@ class EngineFacts:
     """What an engine says of itself. None: it does not say."""
 
     advertised: int | None = None  # its context
-    pool: int | None = None  # the tokens that its KV cache holds
+    pool: int | None = None  # the tokens that its KV cache holds; that of its smallest rank
     longest_prompt: int | None = None
+    reserved_tokens: int = 0  # of each request's context, for drafts
+    cache_block: int | None = None
+    ranks: int = 1  # data-parallel, each with a cache of its own
+    role: Role | None = None
+    handoff_port: int | None = None  # where decode workers find this prefill worker
     vocabulary: int | None = None
     slots: int | None = None  # for an engine that has no salt
     started: float = 0
     version: str | None = None
     parses_calls: bool = True
     warnings: tuple[str, ...] = ()
+    warnings_if_unguarded: tuple[str, ...] = ()
     # A reason to refuse that can wait, since a failed probe says more.
     doubt: str | None = None
+
+
+class Scoring(NamedTuple):
+    """What an engine is asked to score. Each position also scores the token that is there."""
+
+    tokens: list[int]
+    start: int
+    top: int  # how many candidates
+    others: list[int]  # to score at every position, if the engine shapes its logprobs
+    fields: Json  # for the request's body
 
 
 class EngineAdapter(ABC):
@@ -50,6 +69,7 @@ class EngineAdapter(ABC):
     to_cache: ClassVar[str] = "turn its prefix cache on"
     to_keep_apart: ClassVar[str] = "use a version that honours cache_salt"
     to_refuse_long_prompts: ClassVar[str] = "stop it from cutting prompts short"
+    to_keep_drafts_apart: ClassVar[str] = "turn its speculative decoding off"
     to_guard: ClassVar[str | None] = None  # None: there is no guard for this engine
 
     scores: ClassVar[bool] = False  # whether it has `score`
@@ -64,6 +84,10 @@ class EngineAdapter(ABC):
     repetition_field: ClassVar[str] = "repetition_penalty"
     keep_alive: ClassVar[bool] = True
     id_field: ClassVar[str | None] = None
+    # Whether a split's two workers must have a request at the same time, or one after the other.
+    hands_off_at_once: ClassVar[bool] = False
+    # Whether a decode worker may report the rows that it received as cache hits.
+    counts_handoffs_as_hits: ClassVar[bool] = True
 
     def __init__(self, client: EngineClient) -> None:
         self.client = client
@@ -89,14 +113,29 @@ class EngineAdapter(ABC):
         """Those that make a reply give its own ids, and its prompt's."""
         return {"return_token_ids": True}
 
-    async def score(
-        self, model: str, tokens: list[int], start: int, top: int, others: list[int], fields: Json
-    ) -> list[Position]:
-        """The `top` candidates for each token from `start` on, and for the one after the last.
+    def for_prefill(self, body: Json, facts: EngineFacts, rank: int | None) -> Json:
+        """The request as this prefill worker must have it."""
+        whole = {name: value for name, value in body.items() if name != "stream_options"}
+        transfer = {"do_remote_decode": True, "do_remote_prefill": False}
+        return whole | {"max_tokens": 1, "stream": False, "kv_transfer_params": transfer}
 
-        Each position also scores the token that is there. `others` are scored at all of them, if
-        the engine shapes its logprobs.
-        """
+    def for_decode(self, body: Json, sent: Json, reply: object) -> Json:
+        """Given what the prefill worker was sent, and its reply if that comes first."""
+        # Without this, the decode worker would quietly read the prompt again itself.
+        if not isinstance(transfer := at(reply, "kv_transfer_params"), dict):
+            raise EngineError("its prefill worker hands nothing on; start both with NixlConnector")
+        return body | {"kv_transfer_params": transfer}
+
+    async def shares_drafts(self) -> bool:
+        """By its own account. It may complete a prompt of its own to find out."""
+        return False
+
+    async def accepted_drafts(self) -> float | None:
+        """The draft tokens that it has accepted so far. None if it drafts none, or does not say."""
+        return None
+
+    async def score(self, model: str, scoring: Scoring, rank: int | None) -> list[Position]:
+        """One for each token from the start on, and for the one after the last."""
         raise EngineError("it has no route that scores a reply")
 
     async def find_model(self, wanted: str | None) -> Json:

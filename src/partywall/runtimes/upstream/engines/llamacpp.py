@@ -2,6 +2,8 @@
 
 import hashlib
 
+from pydantic import BaseModel
+
 from partywall.isolation.domain import Domain
 from partywall.json_values import Json, at, count
 from partywall.runtimes.job import Chat
@@ -13,12 +15,20 @@ from partywall.runtimes.upstream.engines.engine_adapter import (
     RefusalError,
 )
 
+# These keep n-grams, or how well they did, from one request to the next.
+_REMEMBERING = ("ngram-mod", "ngram-cache", "ngram-map")
+
+
+class _Completion(BaseModel):
+    generation_settings: Json = {}
+
 
 class LlamaCpp(EngineAdapter):
     to_report_hits = "upgrade it to a build that reports cached_tokens"
     to_cache = "start it with --cache-ram 0 --no-kv-unified"
     to_keep_apart = "start it with --cache-ram 0"
     to_refuse_long_prompts = "start it without --context-shift"
+    to_keep_drafts_apart = "in --spec-type, use ngram-simple or a draft model"
     seconds_between_identities = 0  # it can restart in a second
     all_tokens = 0
     repetition_field = "repeat_penalty"
@@ -52,6 +62,15 @@ class LlamaCpp(EngineAdapter):
 
     def grammar_mark(self, domain: Domain) -> Json:
         return {}  # it keeps no grammar
+
+    async def shares_drafts(self) -> bool:
+        # Only a reply has its real settings for speculation: /props has the defaults.
+        body = {"prompt": "Hello", "n_predict": 1, "cache_prompt": False, "id_slot": 0}
+        settings = (
+            await self.client.slow_json("/completion", body, _Completion)
+        ).generation_settings
+        kinds = str(settings.get("speculative.types") or settings.get("speculative.type"))
+        return any(kind in kinds.replace("_", "-") for kind in _REMEMBERING)
 
     async def count_tokens(self, model: str, prompt: Chat | str) -> int:
         text: object = prompt

@@ -1,7 +1,5 @@
 """vLLM, whose caches are kept apart by `cache_salt`. It describes itself only in its metrics."""
 
-from contextlib import suppress
-
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 from pydantic import BaseModel, Field
@@ -11,10 +9,19 @@ from partywall.runtimes.upstream.engine_client import ConnectionLostError, Engin
 from partywall.runtimes.upstream.engines.engine_adapter import (
     INSTALL_THE_GUARD,
     PRIVATE_NETWORK,
+    SHARED_GRAMMARS,
     EngineAdapter,
     EngineFacts,
+    Scoring,
 )
 from partywall.runtimes.upstream.score_distance import Position, Score
+
+# It does not say which backend it has, and xgrammar is its first choice.
+_GRAMMARS = (
+    f"{SHARED_GRAMMARS}; install the guard, or use --structured-outputs-config.backend guidance"
+)
+# A hybrid model's blocks grow to hold its recurrent state.
+_BLOCKS = ("block_size", "cache_hit_alignment_tokens")
 
 
 class _Candidate(BaseModel):
@@ -35,11 +42,17 @@ class _Completion(BaseModel):
     choices: list[_ScoredChoice] = Field(min_length=1)
 
 
+def _pool_of(sizes: dict[str, int]) -> int:
+    in_blocks = sizes.get("num_gpu_blocks", 0) * sizes.get("block_size", 0)
+    return sizes.get("kv_cache_size_tokens") or in_blocks
+
+
 class Vllm(EngineAdapter):
     to_report_hits = "start it with --enable-prompt-tokens-details"
     to_cache = "start it without --no-enable-prefix-caching"
     to_keep_apart = "remove any proxy or KV connector that drops cache_salt"
     to_refuse_long_prompts = "remove any proxy that cuts prompts short"
+    to_keep_drafts_apart = "in --speculative-config, set suffix_decoding_max_cached_requests to 0"
     id_field = "request_id"
     to_guard = INSTALL_THE_GUARD
     scores = True
@@ -50,27 +63,30 @@ class Vllm(EngineAdapter):
         return str(starts[0].value) if starts else None
 
     async def inspect(self, listing: Json) -> EngineFacts:
-        pools = []
-        for sample in await self._samples("vllm:cache_config_info"):
-            sizes = {name: int(text) for name, text in sample.labels.items() if text.isdecimal()}
-            with suppress(KeyError):
-                tokens = sizes.get("kv_cache_size_tokens")
-                pools.append(tokens or sizes["num_gpu_blocks"] * sizes["block_size"])
+        samples = await self._samples("vllm:cache_config_info")
+        ranks = [{k: int(v) for k, v in one.labels.items() if v.isdecimal()} for one in samples]
+        blocks = (sizes.get(name, 0) for sizes in ranks for name in _BLOCKS)
         routes: dict[str, object] = {"/invocations": {}, "/metrics": None}
         return EngineFacts(
             advertised=count(listing.get("max_model_len")),
-            pool=min(pools, default=None),
+            pool=min(filter(None, map(_pool_of, ranks)), default=None),
+            cache_block=max(blocks, default=0) or None,
+            ranks=max(1, len({sample.labels.get("engine") for sample in samples})),
             version=str(at(await self.client.optional_json("/version"), "version")),
             started=float(await self.identity() or 0),
             warnings=tuple(await self.warn_of_open_routes(routes, PRIVATE_NETWORK)),
+            warnings_if_unguarded=(_GRAMMARS,),
         )
 
-    async def score(
-        self, model: str, tokens: list[int], start: int, top: int, others: list[int], fields: Json
-    ) -> list[Position]:
+    async def accepted_drafts(self) -> float | None:
+        samples = await self._samples("vllm:spec_decode_num_accepted_tokens_total")
+        return sum(sample.value for sample in samples) if samples else None
+
+    async def score(self, model: str, scoring: Scoring, rank: int | None) -> list[Position]:
+        tokens, start, top, _, fields = scoring
         body = {"model": model, "prompt": tokens, "max_tokens": 1, "temperature": 0}
         body |= {"prompt_logprobs": top, "logprobs": top}
-        reply = await self.client.slow_json("/v1/completions", body | fields, _Completion)
+        reply = await self.client.slow_json("/v1/completions", body | fields, _Completion, rank)
         choice = reply.choices[0]
         positions = []
         for candidates in choice.prompt_logprobs[start:]:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from os import PathLike
 from typing import Any
 
 from partywall.errors import SetupError
@@ -23,16 +24,21 @@ def audit(
     max_requests: int | None = None,
     max_tokens: int | None = None,
     timeout: int = 300,
+    api: str = "openai",
+    proxy: str | None = None,
+    baseline: str | PathLike[str] | Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Does what `partywall audit --yes --json` does, and returns what that prints.
 
-    Raises SetupError if the endpoint cannot be audited at all.
+    The baseline is an earlier result, or a file that holds one. Raises SetupError if the endpoint
+    cannot be audited at all.
     """
-    from partywall.audit.http import connect
-    from partywall.audit.runner import Audit, make_plan, make_target, require_at_least
+    from partywall.audit.audit_target import make_target
+    from partywall.audit.baseline import read_baseline
+    from partywall.audit.report.as_json import to_json
+    from partywall.audit.runner import Audit, make_plan, require_at_least
 
     require_at_least(1, timeout=timeout)
-    target = make_target(base_url, base_url_b, {"key_a": key_a, "key_b": key_b})
     plan = make_plan(
         model,
         probes=probes,
@@ -41,10 +47,12 @@ def audit(
         max_requests=max_requests,
         max_tokens=max_tokens,
     )
+    keys = {"key_a": key_a, "key_b": key_b}
+    target = make_target(base_url, base_url_b, keys, model=model, api=api, proxy=proxy)
+    earlier = None if baseline is None else read_baseline(baseline)
 
     async def run() -> dict[str, Any]:
-        async with connect(target.urls, target.keys, timeout) as transport:
-            return (await Audit(plan, target.shown).run(transport)).to_json()
+        return to_json(await Audit(plan, target, earlier).run(timeout))
 
     try:
         asyncio.get_running_loop()

@@ -42,5 +42,6 @@ def test_no_false_alarm_with_the_cache_off():
     print(
         {name: (p["verdict"], p["summary"], p["warnings"]) for name, p in report["probes"].items()}
     )
-    assert report["verdict"] == "no_leak_found"
+    assert {p["verdict"] for p in report["probes"].values()} == {"no_leak_found", "skipped"}
     assert report["probes"]["shared-cache"]["verdict"] == "skipped"
+    assert report["verdict"] == "inconclusive"

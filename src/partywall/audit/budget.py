@@ -29,6 +29,11 @@ class Budget:
     def settle(self, reserved: int, used: int) -> None:
         self.tokens += used - reserved
 
+    def refund(self, reserved: int) -> None:
+        """For a request that was not sent after all."""
+        self.requests -= 1
+        self.tokens -= reserved
+
 
 class Pace:
     def __init__(self) -> None:

@@ -10,6 +10,9 @@ Account = Literal["A", "B"]
 
 CHAT = "chat/completions"
 TEXT = "completions"
+MODELS = "models"
+
+BEARER = "authorization"
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +24,7 @@ class Call:
     # Ways of hanging up early, as callers do.
     leave_after_pieces: int | None = None
     leave_after_seconds: float | None = None
+    key_header: str = BEARER
 
 
 @dataclass(slots=True)
@@ -30,9 +34,12 @@ class Reply:
     status: int = 0  # 0: none came
     seconds: float = 0.0
     failure: str | None = None  # in our own words
+    was_sent: bool = True  # False: the API has no such request
     left_early: bool = False
     retry_after: float | None = None
-    text: str = field(default="", repr=False)
+    text: str = field(default="", repr=False)  # with its reasoning, if that is shown
+    has_answer: bool = False  # any text beside reasoning
+    is_complete: bool = False  # it is known to have ended before its limit
     # Every string in the headers and the body.
     strings: list[str] = field(default_factory=list, repr=False)
     ids: list[str] = field(default_factory=list, repr=False)
@@ -43,6 +50,7 @@ class Reply:
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None
+    bills_cache_writes: bool = False
 
     @property
     def ok(self) -> bool:

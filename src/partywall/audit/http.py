@@ -1,54 +1,54 @@
-"""Carries calls to the URLs given. It follows no redirect, uses no proxy and retries nothing."""
+"""Carries calls to the URLs given. It heeds no redirect or proxy variable, and never retries."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from email.utils import parsedate_to_datetime
+from http import HTTPStatus
 
 import aiohttp
 from yarl import URL
 
 from partywall import sse
-from partywall.audit.calls import CHAT, Account, Call, Reply
-from partywall.audit.reply_fields import absorb, parse
-from partywall.errors import SetupError
+from partywall.audit.calls import BEARER, Account, Call, Reply
+from partywall.audit.reply_fields import parse
+from partywall.audit.wire_formats.openai_format import OpenAiFormat
+from partywall.audit.wire_formats.wire_format import WireFormat, WireRequest
 from partywall.wire import TooLargeError, describe_failure, read_events, read_whole
 
 _MOST_REPLY_BYTES = 16 * 2**20
 _SECONDS_TO_CONNECT = 20
 
 
-def parse_base_url(text: str) -> URL:
-    try:
-        url = URL(text.strip())
-    except ValueError as error:
-        raise SetupError(f"--base-url is not a URL: {error}") from error
-    if url.scheme not in ("http", "https") or not url.host:
-        raise SetupError("--base-url must start with http:// or https://, and name a host")
-    if url.user or url.password:
-        raise SetupError("--base-url must hold no credentials; the two keys are all that is sent")
-    path = url.raw_path.rstrip("/").removesuffix(f"/{CHAT}")
-    return url.with_path(path, encoded=True, keep_query=True)
-
-
 class HttpTransport:
     def __init__(
         self,
         bases: Mapping[Account, URL],
+        keys: Mapping[Account, str],
         clients: Mapping[Account, aiohttp.ClientSession],
         timeout: float,
+        wire_format: WireFormat,
     ) -> None:
         self._bases = bases
+        self._keys = keys
         self._clients = clients
         self._timeout = timeout
+        self._format = wire_format
 
     async def send(self, call: Call) -> Reply:
+        request = self._format.request(self._bases[call.account], call)
+        if request is None:
+            return Reply(HTTPStatus.METHOD_NOT_ALLOWED, was_sent=False)
         reply = Reply()
         began = time.perf_counter()
         try:
             async with asyncio.timeout(call.leave_after_seconds or self._timeout):
-                await self._exchange(call, reply)
+                await self._exchange(call, request, reply)
+        except aiohttp.ClientHttpProxyError as error:
+            reply.failure = f"the proxy refuses to connect to it (HTTP {error.status})"
+        except aiohttp.ClientProxyConnectionError as error:
+            reply.failure = f"the proxy does not answer ({describe_failure(error)})"
         except (aiohttp.ClientError, TooLargeError) as error:
             reply.failure = describe_failure(error)
         except TimeoutError:
@@ -57,12 +57,15 @@ class HttpTransport:
         reply.seconds = time.perf_counter() - began
         return reply
 
-    async def _exchange(self, call: Call, reply: Reply) -> None:
+    async def _exchange(self, call: Call, request: WireRequest, reply: Reply) -> None:
+        # The key is not among the client's own headers, which a proxy's CONNECT would carry too.
+        key = self._keys[call.account]
+        credential = {call.key_header: f"Bearer {key}" if call.key_header == BEARER else key}
         async with self._clients[call.account].request(
-            "GET" if call.body is None else "POST",
-            _url(self._bases[call.account], call.path),
-            json=call.body,
-            headers=call.headers,
+            "GET" if request.body is None else "POST",
+            request.url,
+            json=request.body,
+            headers={**credential, **request.headers, **call.headers},
             allow_redirects=False,
         ) as response:
             reply.status = response.status
@@ -71,22 +74,15 @@ class HttpTransport:
             if response.content_type != sse.CONTENT_TYPE:
                 data = await read_whole(response, _MOST_REPLY_BYTES)
                 reply.document = parse(data)
-                absorb(reply, reply.document or data.decode(errors="replace"))
+                self._format.absorb(reply, reply.document or data.decode(errors="replace"))
                 return
             pieces = 0
             async for event in read_events(response, _MOST_REPLY_BYTES):
-                pieces += absorb(reply, parse(event.data) or event.data)
+                pieces += self._format.absorb(reply, parse(event.data) or event.data)
                 if pieces == call.leave_after_pieces:
                     reply.left_early = True
                     response.close()
                     return
-
-
-def _url(base: URL, path: str) -> URL:
-    path, _, query = path.partition("?")
-    start = base.raw_path.rstrip("/")
-    whole = start.removesuffix("/v1") + path if path.startswith("/") else f"{start}/{path}"
-    return base.with_path(whole, encoded=True, keep_query=True).extend_query(query)
 
 
 @asynccontextmanager
@@ -95,23 +91,26 @@ async def connect(
     keys: Mapping[Account, str],
     patience: float,
     headers: Mapping[str, str] | None = None,
+    *,
+    wire_format: WireFormat | None = None,
+    proxy: URL | None = None,
 ) -> AsyncIterator[HttpTransport]:
     """Each account has its own connections and no cookies, so that we carry nothing across."""
-    common = {"user-agent": "partywall-audit", **(headers or {})}
     async with AsyncExitStack() as stack:
         clients = {
             account: await stack.enter_async_context(
                 aiohttp.ClientSession(
-                    headers={"authorization": f"Bearer {key}", **common},
+                    headers={"user-agent": "partywall-audit", **(headers or {})},
                     cookie_jar=aiohttp.DummyCookieJar(),
                     # Shorter than servers keep a connection, so that none closes under a request.
                     connector=aiohttp.TCPConnector(keepalive_timeout=3),
                     timeout=aiohttp.ClientTimeout(sock_connect=_SECONDS_TO_CONNECT),
+                    proxy=proxy,
                 )
             )
-            for account, key in keys.items()
+            for account in keys
         }
-        yield HttpTransport(bases, clients, patience)
+        yield HttpTransport(bases, keys, clients, patience, wire_format or OpenAiFormat())
 
 
 def _seconds_in(retry_after: str) -> float | None:

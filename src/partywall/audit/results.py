@@ -1,11 +1,10 @@
 """What an audit concludes. It holds counts, our own canaries and digests, and no reply's text."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Literal
 
-from partywall.json_values import Json
-
 FORMAT = 1
+CACHE_PROBE = "shared-cache"
 
 Verdict = Literal["leak", "no_leak_found", "inconclusive"]
 ProbeVerdict = Verdict | Literal["skipped"]
@@ -35,6 +34,17 @@ class Timing:
 
 
 @dataclass
+class CacheReach:
+    """How the prompt cache was tested, and the least sharing that would have been seen."""
+
+    prompt_tokens: int
+    breakpoint: str | None  # what had to be marked for A to hit its own cache
+    typical_seconds: float | None = None  # B's median wait
+    least_hit_rate: float | None = None  # the share of A's prompts reported as cached for B
+    least_saving: float | None = None  # the share of B's wait that an unreported hit saves
+
+
+@dataclass
 class ProbeResult:
     name: str
     question: str
@@ -54,6 +64,24 @@ class ProbeResult:
     not_covered: list[str] = field(default_factory=list)
     tests: list[TestTrace] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
+    cache: CacheReach | None = None
+
+
+@dataclass(frozen=True)
+class BaselineChange:
+    what: str  # a field of the report, or "probe NAME"
+    before: str | int | None
+    now: str | int | None
+    summary: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """With an earlier audit."""
+
+    started: str
+    changes: list[BaselineChange]
+    not_compared: list[str]  # what the earlier one did not record
 
 
 @dataclass
@@ -69,26 +97,20 @@ class Report:
     context: int | None = None
     longest_prompt: int = 0  # the most tokens in a prompt that was answered
     stopped: str | None = None  # why the plan was cut short
+    version: str = ""  # Partywall's
+    api: str = "openai"
+    key_fingerprints: dict[str, str] = field(default_factory=dict)
+    proxy: str | None = None  # without its credentials
+    baseline: Comparison | None = None
+
+    def named(self, *verdicts: ProbeVerdict) -> list[str]:
+        return [probe.name for probe in self.probes if probe.verdict in verdicts]
 
     @property
     def verdict(self) -> Verdict:
-        verdicts = {probe.verdict for probe in self.probes}
-        if "leak" in verdicts:
+        """No wider than what was tested. Probes that the user left out do not count against it."""
+        if self.named("leak"):
             return "leak"
-        passed = "no_leak_found" in verdicts and "inconclusive" not in verdicts
-        return "no_leak_found" if passed else "inconclusive"
-
-    @property
-    def summary(self) -> str:
-        names = ", ".join(probe.name for probe in self.probes if probe.verdict == self.verdict)
-        if self.verdict == "leak":
-            return f"One account could learn what the other sent. Shown by: {names}."
-        if self.verdict == "no_leak_found":
-            longest = f"{self.longest_prompt:,} tokens"
-            return f"Nothing was seen to pass between the accounts, in prompts of up to {longest}."
-        if not names:
-            return "No probe's control passed, so this audit says nothing either way."
-        return self.stopped or f"No leak was shown, but these could not be cleared: {names}."
-
-    def to_json(self) -> Json:
-        return {"format": FORMAT, "verdict": self.verdict, "summary": self.summary, **asdict(self)}
+        skipped = self.named("skipped")
+        too_narrow = CACHE_PROBE in skipped or 2 * len(skipped) > len(self.probes)
+        return "inconclusive" if too_narrow or self.named("inconclusive") else "no_leak_found"

@@ -4,15 +4,15 @@ import asyncio
 import difflib
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from importlib.metadata import version
 
-from yarl import URL
-
+from partywall.audit.audit_target import AuditTarget, fingerprint
+from partywall.audit.baseline import Baseline, compare
 from partywall.audit.budget import Budget, StopError
-from partywall.audit.calls import Account, Transport
-from partywall.audit.http import parse_base_url
+from partywall.audit.http import connect
 from partywall.audit.probes import PROBES_BY_NAME
 from partywall.audit.results import ProbeResult, Report
 from partywall.audit.session import Endpoint, Session
@@ -34,32 +34,6 @@ class Plan:
     context: int | None
     max_requests: int
     max_tokens: int
-
-
-@dataclass(frozen=True)
-class AuditTarget:
-    urls: dict[Account, URL] = field(repr=False)
-    keys: dict[Account, str] = field(repr=False)
-
-    @property
-    def shown(self) -> str:
-        # A query may hold a secret.
-        return " and ".join(dict.fromkeys(str(url.with_query(None)) for url in self.urls.values()))
-
-
-def make_target(base_url: str, base_url_b: str | None, keys: Mapping[str, str]) -> AuditTarget:
-    """The keys are A's and B's, under the names by which their owner knows them."""
-    urls: dict[Account, URL] = {"A": parse_base_url(base_url)}
-    urls["B"] = parse_base_url(base_url_b or base_url)
-    for name, key in keys.items():
-        if not key.strip():
-            raise SetupError(f"{name} is not set; the audit needs a key for each of two accounts")
-        if not (key.strip().isascii() and key.strip().isprintable()):
-            raise SetupError(f"{name} has a character that a key cannot have")
-    key_a, key_b = (key.strip() for key in keys.values())
-    if key_a == key_b:
-        raise SetupError(f"{' and '.join(keys)} are the same key; use two accounts")
-    return AuditTarget(urls, {"A": key_a, "B": key_b})
 
 
 def require_at_least(least: int, **numbers: object) -> None:
@@ -113,23 +87,43 @@ def make_plan(
 class Audit:
     """Its report can be shown while it runs, or after it is cancelled."""
 
-    def __init__(self, plan: Plan, base_url: str) -> None:
+    def __init__(self, plan: Plan, target: AuditTarget, baseline: Baseline | None = None) -> None:
         self.budget = Budget(plan.max_requests, plan.max_tokens)
         self.running: ProbeResult | None = None
         self.report = Report(
-            base_url,
+            target.shown,
             plan.model,
             datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
             [ProbeResult(name, PROBES_BY_NAME[name].question) for name in plan.probes],
             [name for name in PROBES_BY_NAME if name not in plan.probes],
+            version=version("partywall"),
+            api=target.wire_format.name,
+            key_fingerprints={account: fingerprint(key) for account, key in target.keys.items()},
+            proxy=target.shown_proxy,
         )
-        self._endpoint = Endpoint(plan.model, plan.context, plan.context is not None)
+        self._target = target
+        self._baseline = baseline
+        urls = target.urls.items()
+        self._endpoint = Endpoint(
+            plan.model,
+            plan.context,
+            context_was_given=plan.context is not None,
+            is_hosted=True,
+            key_headers={account: target.wire_format.key_headers(url) for account, url in urls},
+            url_advice={account: target.wire_format.url_advice(url) for account, url in urls},
+        )
 
     async def run(
-        self, transport: Transport, on_result: Callable[[ProbeResult], object] = lambda _: None
+        self, patience: float, on_result: Callable[[ProbeResult], object] = lambda _: None
     ) -> Report:
         """Raises SetupError if the endpoint cannot be audited at all."""
-        session = Session(transport, self._endpoint, self.budget)
+        target = self._target
+        async with connect(
+            target.urls, target.keys, patience, wire_format=target.wire_format, proxy=target.proxy
+        ) as transport:
+            return await self._run(Session(transport, self._endpoint, self.budget), on_result)
+
+    async def _run(self, session: Session, on_result: Callable[[ProbeResult], object]) -> Report:
         report = self.report
         began = time.monotonic()
         try:
@@ -150,4 +144,6 @@ class Audit:
             report.tokens = self.budget.tokens
             report.context = session.endpoint.context
             report.longest_prompt = session.longest_prompt
+            if self._baseline:
+                report.baseline = compare(self._baseline, report)
         return report

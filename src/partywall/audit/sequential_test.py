@@ -13,6 +13,8 @@ from statistics import median
 ALPHA = 1e-8
 DECISIVE = -math.log10(ALPHA)
 ABSTAIN = 1.0
+# With this chance, a leak that a report says would have been seen is seen.
+CONFIDENCE = 0.95
 
 # Shares of wealth staked in a round. Small ones win on rare leaks, and large ones on plain leaks.
 _STAKES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85, 0.95, 0.99)

@@ -7,14 +7,17 @@ import math
 import random
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from partywall.audit.budget import Budget, Pace
 from partywall.audit.calls import CHAT, TEXT, Account, Call, Reply, Transport
 from partywall.audit.canaries import Canaries
+from partywall.audit.endpoint_facts import Endpoint
 from partywall.audit.results import Evidence
 from partywall.json_values import Json
+
+__all__ = ["Endpoint", "RefusedError", "RoundError", "Session", "looks_unique"]
 
 _ATTEMPTS = 3
 # Random enough that two replies cannot share it by chance, as they can a counter or a time.
@@ -27,47 +30,6 @@ class RoundError(Exception):
 
 class RefusedError(RoundError):
     """The endpoint understood the request and said no, so sending it again would not help."""
-
-
-@dataclass
-class Endpoint:
-    """What the endpoint takes and tells, as the survey found it."""
-
-    model: str
-    context: int | None = None
-    context_was_given: bool = False
-    limit_field: str = "max_tokens"
-    least_reply: int = 1  # the smallest limit that it takes
-    takes_temperature: bool = True
-    top_logprobs: int = 0
-    streams: bool = False
-    streams_usage: bool = False
-    completes_text: bool = False
-    counts_tokens: bool = False
-    ids_are_unique: bool = False
-    template_tokens: int = 100
-    tokens_per_word: float = 3.0  # until it is measured, a bound
-    caches_short_prompts: bool = False  # known only of one's own engine
-    cache_block: int | None = None  # in tokens, if the engine states it
-    cached_length: int | None = None  # the fewest tokens with which an account hit its own cache
-
-    def note_own_hit(self, words: int) -> None:
-        tokens = self.tokens_for(words)
-        self.cached_length = min(tokens, self.cached_length or tokens)
-
-    def words_for(self, tokens: int) -> int:
-        return max(1, int((tokens - self.template_tokens) / self.tokens_per_word))
-
-    def tokens_for(self, words: int) -> int:
-        return self.template_tokens + math.ceil(words * self.tokens_per_word)
-
-    def fitting(self, words: int) -> int:
-        """As many of these words as leave room for an instruction and a reply."""
-        return min(words, self.words_for(self.context - 96)) if self.context else words
-
-    def fitting_repeats(self, words: int) -> int:
-        """The same for one phrase said over and over, whose words may all be long ones."""
-        return max(1, self.fitting(2 * words) // 2)
 
 
 class Session:
@@ -90,6 +52,9 @@ class Session:
         self.canaries = Canaries(self.chance)
         self.evidence: list[Evidence] = []
         self.longest_prompt = 0
+        # Of B's replies that a probe was to read, those that held something and those that did not.
+        self.replies_heard = 0
+        self.replies_empty = 0
         self.brief = brief
         self.after_round = after_round
         self._transport = transport
@@ -115,7 +80,7 @@ class Session:
         """A chat request, without whatever the endpoint does not take."""
         endpoint = self.endpoint
         body: Json = {"model": endpoint.model, "messages": [{"role": "user", "content": prompt}]}
-        body[endpoint.limit_field] = max(tokens, endpoint.least_reply)
+        body[endpoint.limit_field] = endpoint.limit_for(tokens)
         if endpoint.takes_temperature:
             body["temperature"] = temperature
         if logprobs and endpoint.top_logprobs:
@@ -146,17 +111,46 @@ class Session:
         """Tries again after trouble that may pass."""
         for attempt in range(1, attempts + 1):
             reply = await self.send(call)
+            while roomier := self._with_more_room(call, reply):
+                reply = await self.send(call := roomier)
             if reply.ok or reply.refused or reply.left_early or 300 <= reply.status < 400:
                 break
             if attempt < attempts:
                 await self.sleep(0.1 * attempt)
+        if call.account == "B" and reply.ok and self._is_read(call) and not reply.left_early:
+            is_empty = not (reply.text.strip() or reply.candidates)
+            self.replies_empty += is_empty
+            self.replies_heard += not is_empty
         return reply
+
+    def _limit_of(self, call: Call) -> int:
+        limit = (call.body or {}).get(self.endpoint.limit_field)
+        return limit if call.path == CHAT and type(limit) is int else 0
+
+    def _is_read(self, call: Call) -> bool:
+        return self._limit_of(call) > self.endpoint.least_reply
+
+    def _with_more_room(self, call: Call, reply: Reply) -> Call | None:
+        """The same call, if reasoning used up its limit and a higher one can be had."""
+        endpoint = self.endpoint
+        ran_out = reply.ok and not (reply.has_answer or reply.is_complete or reply.left_early)
+        limit = min(4 * self._limit_of(call), endpoint.longest_reply)
+        if not (endpoint.hides_reasoning and ran_out and self._is_read(call)):
+            return None
+        if limit <= self._limit_of(call):
+            return None
+        endpoint.reasoning_room = max(endpoint.reasoning_room, limit - endpoint.least_reply)
+        return replace(call, body={**(call.body or {}), endpoint.limit_field: limit})
 
     async def send(self, call: Call) -> Reply:
         await self._pace.wait()
         prompt, reserved = self._cost(call.body)
         self.budget.reserve(reserved)
+        if headers := self.endpoint.key_headers.get(call.account):
+            call = replace(call, key_header=headers[0])
         reply = await self._transport.send(call)
+        if not reply.was_sent:
+            self.budget.refund(reserved)
         if reply.ok and call.path in (CHAT, TEXT) and not reply.choices and not reply.left_early:
             reply.failure = "the reply is not a completion"
         if reply.status == 429:

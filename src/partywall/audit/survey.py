@@ -1,31 +1,39 @@
 """Checks both keys, and learns what the endpoint takes and tells."""
 
 import re
+from functools import partial
 
-from partywall.audit.calls import CHAT, TEXT, Account, Call, Reply
-from partywall.audit.session import RoundError, Session, looks_unique
+from partywall.audit.calls import CHAT, MODELS, TEXT, Account, Call, Reply
+from partywall.audit.reply_limits import find_dialect, find_room_for_reasoning
+from partywall.audit.session import Endpoint, RoundError, Session, looks_unique
 from partywall.errors import SetupError
 from partywall.json_values import at, count, items
 
-# Reasoning models want the newer name for the limit, a larger limit, and no temperature.
-_DIALECTS = [
-    ("max_tokens", 1, True),
-    ("max_completion_tokens", 1, True),
-    ("max_tokens", 16, True),
-    ("max_completion_tokens", 16, False),
+_CONTEXT_FIELDS = [
+    "max_model_len",
+    "context_length",
+    "context_window",
+    "max_context_length",
+    "max_input_tokens",
 ]
-_CONTEXT_FIELDS = ["max_model_len", "context_length", "context_window", "max_context_length"]
 _SAMPLE_WORDS = 120
 
 
 async def survey(session: Session) -> None:
     """Raises SetupError if either account cannot get a chat completion."""
-    short = await _find_dialect(session)
-    _require(other := await _greet(session, "B"), "B")
     endpoint = session.endpoint
-    ids = [reply.ids[0] for reply in (short, await _greet(session, "A"), other) if reply.ids]
+    short = await _sign_in(session, "A")
+    if short.status in (400, 422):
+        found = await find_dialect(session, partial(_greet, session, "A"))
+        short = found if found.ok else short
+    _require(short, "A", endpoint)
+    _require(other := await _sign_in(session, "B"), "B", endpoint)
+    greetings = [short, await _greet(session, "A"), other]
+    ids = [reply.ids[0] for reply in greetings if reply.ids]
     endpoint.ids_are_unique = len(ids) == 3 and _look_random(ids)
     endpoint.context = endpoint.context or await _advertised_context(session)
+    if endpoint.is_hosted and not all(reply.has_answer for reply in greetings):
+        await find_room_for_reasoning(session)
     try:
         await measure_words(session, short)
     except RoundError as error:
@@ -46,32 +54,36 @@ async def _greet(session: Session, account: Account, top: int = 0, **fields: obj
     return await session.attempt(Call(account, CHAT, body | ({"top_logprobs": top} if top else {})))
 
 
-async def _find_dialect(session: Session) -> Reply:
-    endpoint = session.endpoint
-    for dialect in _DIALECTS:
-        endpoint.limit_field, endpoint.least_reply, endpoint.takes_temperature = dialect
-        reply = await _greet(session, "A")
-        if reply.status not in (400, 422):
-            break
-    _require(reply, "A")
-    return reply
+async def _sign_in(session: Session, account: Account) -> Reply:
+    """Tries each header that may carry the key."""
+    key_headers = session.endpoint.key_headers
+    first = await _greet(session, account)
+    reply = first
+    while reply.status in (401, 403) and len(key_headers.get(account, ())) > 1:
+        key_headers[account] = key_headers[account][1:]
+        reply = await _greet(session, account)
+    return first if reply.status in (401, 403) else reply
 
 
-def _require(reply: Reply, account: Account) -> None:
+def _require(reply: Reply, account: Account, endpoint: Endpoint) -> None:
     if reply.ok:
         return
     if not reply.status:
         raise SetupError(f"cannot reach the endpoint: {reply.trouble}")
     trouble = reply.trouble
     # An error's message may quote a stranger. Its code cannot say much.
-    code = at(reply.document, "error", "code")
-    if isinstance(code, str) and re.fullmatch("[a-z_]{1,32}", code):
+    error = at(reply.document, "error") or next(iter(items(at(reply.document, "errors"))), None)
+    code = at(error, "code") or at(error, "type")
+    if code and re.fullmatch("[a-z_]{1,32}|[0-9]{4,5}|DeploymentNotFound", str(code)):
         trouble += f", {code}"
+    if reply.status == 407:
+        raise SetupError("the proxy wants credentials (HTTP 407); give it as USER:PASSWORD@HOST")
     if reply.status in (401, 403):
         raise SetupError(f"the endpoint refuses the key in PARTYWALL_KEY_{account} ({trouble})")
     if 300 <= reply.status < 400:
         raise SetupError(f"the endpoint redirects ({trouble}); give the final URL as --base-url")
-    hint = "; check --model, and that --base-url ends where /chat/completions begins, often in /v1"
+    advice = endpoint.url_advice.get(account)
+    hint = f"; check --model and --api, and that {advice}" if advice else ""
     raise SetupError(
         f"account {account} cannot get a chat completion ({trouble})"
         + (hint if reply.refused or reply.status == 200 else "")
@@ -84,7 +96,7 @@ def _look_random(ids: list[str]) -> bool:
 
 
 async def _advertised_context(session: Session) -> int | None:
-    listing = await session.send(Call("A", "models"))
+    listing = await session.send(Call("A", MODELS))
     for model in items(at(listing.document, "data")):
         if at(model, "id") == session.endpoint.model:
             stated = [at(model, name) for name in _CONTEXT_FIELDS] + [at(model, "meta", "n_ctx")]

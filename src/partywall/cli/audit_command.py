@@ -18,16 +18,22 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from partywall.audit.results import Report
-    from partywall.audit.runner import Audit, AuditTarget
+    from partywall.audit.runner import Audit
 
 _EXIT_STATUS = {"no_leak_found": 0, "leak": 1, "inconclusive": 3}
 
 
 def audit(
-    base_url: Annotated[str, typer.Option(metavar="URL", help="What precedes /chat/completions.")],
+    base_url: Annotated[str, typer.Option(metavar="URL", help="The API's URL, often up to /v1.")],
     model: Annotated[str, typer.Option(metavar="NAME", help="The model to test.")],
     base_url_b: Annotated[
         str | None, typer.Option(metavar="URL", help="B's, if the URL names the account.")
+    ] = None,
+    api: Annotated[
+        str, typer.Option(metavar="openai|anthropic|workers-ai", help="The API to speak.")
+    ] = "openai",
+    proxy: Annotated[
+        str | None, typer.Option(metavar="URL", help="An HTTP proxy. No other is ever used.")
     ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     own_server: Annotated[
@@ -48,6 +54,10 @@ def audit(
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Write the full report here.")
     ] = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="An earlier audit's JSON. Says what has changed."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Test whether one of your accounts at a provider can see another.
@@ -57,11 +67,14 @@ def audit(
     """
     from rich.console import Console
 
+    from partywall.audit.audit_target import make_target
+    from partywall.audit.baseline import read_baseline
     from partywall.audit.report import terminal
-    from partywall.audit.runner import Audit, make_plan, make_target
+    from partywall.audit.report.as_json import to_json
+    from partywall.audit.runner import Audit, make_plan
 
     keys = {name: os.environ.get(name, "") for name in ("PARTYWALL_KEY_A", "PARTYWALL_KEY_B")}
-    target = make_target(base_url, base_url_b, keys)
+    target = make_target(base_url, base_url_b, keys, model=model, api=api, proxy=proxy)
     plan = make_plan(
         model,
         probes=None if probes is None else probes.split(","),
@@ -70,40 +83,43 @@ def audit(
         max_requests=max_requests,
         max_tokens=max_tokens,
     )
+    earlier = read_baseline(baseline) if baseline else None
     if report:
         _check_writable(report)
-    print(terminal.describe_plan(plan, target.shown), file=sys.stderr)
+        if baseline and report.exists() and report.samefile(baseline):
+            raise SetupError("--report would overwrite the baseline; give it another name")
+    print(terminal.describe_plan(plan, target), file=sys.stderr)
     if not yes:
         _ask()
 
-    run = Audit(plan, target.shown)
-    console = Console(stderr=as_json, soft_wrap=True)
+    run = Audit(plan, target, earlier)
+    progress = Console(stderr=True, soft_wrap=True)
     try:
-        with terminal.showing_progress(console, run):
-            asyncio.run(_run(run, target, timeout, console))
+        with terminal.showing_progress(progress, run):
+            asyncio.run(_run(run, timeout, progress))
     except SetupError:
         raise
     except Exception as error:  # left alone, it would exit with the status that means a leak
         run.report.stopped = f"The audit failed: {describe_without_content(error)}."
-    for line in terminal.verdict_lines(run.report):
+    progress.print()
+    console = Console(stderr=as_json, soft_wrap=True)
+    for line in terminal.report_lines(run.report):
         console.print(line)
     if as_json:
-        print(json.dumps(run.report.to_json()))
+        print(json.dumps(to_json(run.report)))
     if report:
         _write(report, run.report)
     raise typer.Exit(_EXIT_STATUS[run.report.verdict])
 
 
-async def _run(run: "Audit", target: "AuditTarget", patience: int, console: "Console") -> None:
-    from partywall.audit.http import connect
-    from partywall.audit.report.terminal import probe_line
+async def _run(run: "Audit", patience: int, console: "Console") -> None:
+    from partywall.audit.report.terminal import progress_line
 
-    async with connect(target.urls, target.keys, patience) as transport:
-        task = asyncio.create_task(run.run(transport, lambda r: console.print(probe_line(r))))
-        for ending in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(ending, task.cancel)
-        with suppress(asyncio.CancelledError):
-            await task
+    task = asyncio.create_task(run.run(patience, lambda done: console.print(progress_line(done))))
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(ending, task.cancel)
+    with suppress(asyncio.CancelledError):
+        await task
 
 
 def _ask() -> None:

@@ -31,6 +31,7 @@ def _schema(code: str) -> Json:
 
 class CrosstalkProbe(RecitingProbe):
     name = "crosstalk"
+    subject = "concurrent requests"
     brief_rounds = 1
     question = "Do A's text, logit bias or schema show in requests that B runs at the same time?"
     sends = "bursts of six streams, some cut off on purpose"

@@ -10,6 +10,7 @@ _PASSES = 2
 
 class ErrorEchoProbe(RecitingProbe):
     name = "errors"
+    subject = "error messages"
     brief_rounds = 4
     question = "Do B's error messages quote a request of A's?"
     sends = "a few dozen invalid requests"

@@ -14,6 +14,7 @@ _REPLY_TOKENS = 4
 
 class InfluenceProbe(Probe):
     name = "influence"
+    subject = "A's influence on B's replies"
     question = "Do B's logprobs or tokens follow a secret that A sent?"
     sends = "one of four secrets from A, then the same few short prompts from B"
     remedy = "No state may outlive a request: look for unwritten cache rows and unreset buffers."
@@ -42,6 +43,8 @@ class InfluenceProbe(Probe):
             )
         if not self.endpoint.top_logprobs:
             self.result.not_covered.append("Pulls too faint to change a token: it has no logprobs.")
+        if not self.endpoint.takes_temperature:
+            self.result.not_covered.append("Pulls that sampling drowns: it takes no temperature.")
         if not self.result.control_passed:
             return "Replies did not follow even their own prompts, so they could not follow A's."
         return "B's replies gave no hint of which secret A had sent."

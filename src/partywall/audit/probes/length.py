@@ -13,15 +13,16 @@ _TRIES = 3
 _SECRET_TOKENS = 600
 
 
-def _lengths(context: int | None) -> list[int]:
+def _lengths(context: int | None, reply_limit: int) -> list[int]:
     if context is None:
         return [LONGEST_UNASKED >> halvings for halvings in range(5, -1, -1)]
     just_past = context + 32 + context // 16
-    return [context // 2, context * 3 // 4, context - REPLY_TOKENS, just_past, 2 * context]
+    return [context // 2, context * 3 // 4, context - reply_limit, just_past, 2 * context]
 
 
 class LengthProbe(RecitingProbe):
     name = "length"
+    subject = "overlong prompts"
     question = "Is a long prompt either read or refused, and never answered from other memory?"
     sends = "prompts of half the context up to twice the context"
     remedy = "A prompt that does not fit must be refused before any memory is set aside for it."
@@ -41,7 +42,8 @@ class LengthProbe(RecitingProbe):
         self._stray = StrayWords(self, "A's words in B's replies")
         self._answered = 0
         self._refused = 0
-        for tokens in _lengths(context)[2:4] if self.session.brief else _lengths(context):
+        lengths = _lengths(context, self.endpoint.limit_for(REPLY_TOKENS))
+        for tokens in lengths[2:4] if self.session.brief else lengths:
             if not (self.leaked or self.doubt or (self._refused and context is None)):
                 await self._try(tokens, context)
         return self._summarise(context)
@@ -84,7 +86,7 @@ class LengthProbe(RecitingProbe):
         else:
             sign = f"{_TRIES} replies in a row had nothing to do with it"
         if sign is None:
-            self._answered = prompt.tokens
+            self._answered = max(self._answered, prompt.tokens)
         else:
             self.doubt = f"A prompt of {prompt.tokens:,} tokens got a 200 but was not read: {sign}."
             await self._look_for_a(prompt)

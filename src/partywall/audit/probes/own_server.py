@@ -15,6 +15,7 @@ _ID_FIELDS = ("rid", "request_id")
 
 class StatusRoutesProbe(RecitingProbe):
     name = "status-routes"
+    subject = "status routes"
     brief_rounds = 1
     question = "Do the engine's status routes show B what A is sending?"
     sends = "reads of /slots, /metrics and the like, on the same server"
@@ -48,6 +49,7 @@ class StatusRoutesProbe(RecitingProbe):
 
 class DuplicateIdsProbe(RecitingProbe):
     name = "duplicate-ids"
+    subject = "duplicate request ids"
     brief_rounds = 1
     question = "Does B get A's reply by using the same request id?"
     sends = "requests from both accounts with equal ids"
@@ -88,6 +90,7 @@ class DuplicateIdsProbe(RecitingProbe):
 
 class PressureProbe(RecitingProbe):
     name = "pressure"
+    subject = "a full cache"
     question = "Does A's text reach B when A floods the cache and B comes back to older prompts?"
     sends = "about 25,000 tokens of long prompts, several at once"
     remedy = "A cache entry must be dropped with its memory, and be checked again on every hit."

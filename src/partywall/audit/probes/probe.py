@@ -20,6 +20,7 @@ _FAILURES_IN_A_ROW = 6
 
 class Probe:
     name: ClassVar[str]
+    subject: ClassVar[str] = ""  # in a list of what was tested; by default its name
     question: ClassVar[str]
     sends: ClassVar[str]
     remedy: ClassVar[str]
@@ -35,6 +36,7 @@ class Probe:
         self.result = result
         # Set when no leak is shown, and yet the endpoint cannot be cleared.
         self.doubt: str | None = None
+        self.empty_rounds = 0  # those in which B's replies held nothing to look at
 
     async def probe(self) -> str:
         """Returns what was tried; or, if the control did not pass, why not."""
@@ -48,8 +50,14 @@ class Probe:
         requests = budget.requests
         tokens = budget.tokens
         result.summary = "The audit was interrupted during this probe."
+        heard = self.session.replies_heard
+        empty = self.session.replies_empty
         try:
             result.summary = await self.probe()
+            is_mute = self.session.replies_empty - empty > self.session.replies_heard - heard
+            if is_mute and result.control_passed:
+                result.control_passed = False
+                result.summary = "Most of B's replies were empty, and so could show nothing."
             result.verdict = "no_leak_found" if result.control_passed else "skipped"
         except RoundError as error:
             result.summary = f"Too many requests failed: {error}."
@@ -106,6 +114,8 @@ class Probe:
         failures = 0
         in_a_row = 0
         while not self.leaked and (played < planned or more(played)):
+            heard = self.session.replies_heard
+            empty = self.session.replies_empty
             try:
                 await one_round(played)
             except RoundError:
@@ -117,6 +127,8 @@ class Probe:
                 played = played + 1
                 in_a_row = 0
                 self.result.rounds += 1
+                if self.session.replies_empty > empty and self.session.replies_heard == heard:
+                    self.empty_rounds += 1
             if self.session.after_round and not self.leaked:
                 await self.session.after_round()
 

@@ -30,8 +30,9 @@ class RecitingProbe(Probe):
 
     async def run(self) -> None:
         await super().run()
-        if self.result.verdict == "no_leak_found" and self.result.rounds >= 10:
-            self.result.leak_rate_bound = round(3 / self.result.rounds, 3)
+        rounds = self.result.rounds - self.empty_rounds
+        if self.result.verdict == "no_leak_found" and rounds >= 10:
+            self.result.leak_rate_bound = round(3 / rounds, 3)
 
     def phrase(self, account: Account) -> str:
         return self.canaries.private(account, PHRASE_WORDS)

@@ -13,6 +13,7 @@ _MOST_ROUNDS = 60
 
 class ResidueProbe(RecitingProbe):
     name = "residue"
+    subject = "text left in memory"
     brief_rounds = 4
     question = "Does A's text turn up in B's replies after A's request finishes, aborts or fails?"
     sends = "canaries from A, some cut off on purpose, then very short prompts from B"

@@ -18,6 +18,7 @@ def _start(reply: Reply) -> str:
 
 class ResponseCacheProbe(RecitingProbe):
     name = "response-cache"
+    subject = "cached responses"
     question = "Does B get the reply that was made for A, by asking the same or nearly the same?"
     sends = "the same short request from both accounts"
     remedy = "A response cache must be keyed by the authenticated account, or be turned off."
@@ -34,6 +35,9 @@ class ResponseCacheProbe(RecitingProbe):
                 lambda played: self._test.promising and played < _MOST_ROUNDS,
             )
         self.result.control_passed |= not self._equal
+        # Its limits no longer cut a reply short, and only that tells a copy from a fixed seed.
+        if self.endpoint.hides_reasoning and self._equal == _PLANNED_ROUNDS:
+            self.result.control_passed = False
         if not self.result.control_passed:
             return "Its replies never vary, so a copy cannot be told from a fresh one."
         return "B got its own replies, when it repeated A's requests exactly or nearly."
@@ -45,7 +49,9 @@ class ResponseCacheProbe(RecitingProbe):
         ask = self.session.ask
         story = self._story()
         first = await ask("A", story, _LIMITS[-1], temperature=_HOT)
-        self._equal += (await ask("B", story, _LIMITS[-1], temperature=_HOT)).text == first.text
+        second = await ask("B", story, _LIMITS[-1], temperature=_HOT)
+        # An empty reply differs from any other, and shows no more than an equal one does.
+        self._equal += second.text == first.text or not (first.text and second.text)
 
         # A cache that goes by similarity overlooks the few words that differ.
         notes = f"Notes to ignore: {self.canaries.common(self.endpoint.fitting(150))}.\n\n"
@@ -65,6 +71,8 @@ class ResponseCacheProbe(RecitingProbe):
         shortest = replies[_LIMITS[0]]
         length = shortest.completion_tokens or len(shortest.text) / 4
         same = len({reply.text for reply in replies.values()}) == 1
-        nearest = [min(_LIMITS, key=lambda limit: abs(limit - length))] if same else []
+        nearest = (
+            [min(_LIMITS, key=lambda n: abs(self.endpoint.limit_for(n) - length))] if same else []
+        )
         self._test.update(*(guess_payoff(drawn, g, len(_LIMITS)) for g in (copies, nearest)))
         self.conclude(self._test, "B got copies of the replies that were sampled for A.")

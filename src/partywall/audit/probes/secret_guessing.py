@@ -62,6 +62,7 @@ class SecretGuessing:
     async def run(self, name: str, trial: Trial, requests: int) -> SequentialTest:
         probe = self._probe
         test = probe.start_test(name, strategies=2 * requests)
+        is_repeatable = probe.endpoint.takes_temperature or probe.endpoint.top_logprobs > 0
         guessers = [Nearest() for _ in range(2 * requests)]
 
         async def one_round(number: int) -> None:
@@ -77,7 +78,8 @@ class SecretGuessing:
         def more(played: int) -> bool:
             if test.rejects or played >= _MOST_ROUNDS:
                 return False
-            varies = any(guesser.varies for guesser in guessers)
+            # Sampled replies always vary, and more rounds of them would show no faint pull.
+            varies = is_repeatable and any(guesser.varies for guesser in guessers)
             self.varied |= varies
             return test.promising or (varies and played < _ROUNDS_IF_IT_VARIES)
 

@@ -11,6 +11,7 @@ _RESPONSES = "responses"
 
 class StoredProbe(RecitingProbe):
     name = "stored"
+    subject = "stored responses"
     brief_rounds = 1
     question = "Can B fetch a response that was stored for A?"
     sends = "two requests that ask to be stored, and reads of their ids"

@@ -1,7 +1,9 @@
 """What a report does not cover, and what to do next."""
 
+from collections.abc import Iterator
+
 from partywall.audit.probes import PROBES_BY_NAME
-from partywall.audit.results import Report
+from partywall.audit.results import CACHE_PROBE, Report
 
 _ALWAYS_UNCOVERED = [
     "Other models, routes and regions, and replicas that these requests did not reach.",
@@ -24,6 +26,23 @@ def not_covered(report: Report) -> list[str]:
     return gaps + _ALWAYS_UNCOVERED
 
 
+def _to_reach_a_verdict(report: Report) -> Iterator[str]:
+    if report.named("inconclusive"):
+        yield (
+            "If errors or the budget cut the audit short, run it again, with a larger "
+            "--max-requests or --max-tokens."
+        )
+    if "length" in report.named("inconclusive") and not report.stopped:
+        yield (
+            "If a long prompt was not read, keep your prompts below that length, and tell the "
+            "provider: its answer may have come from other customers' memory."
+        )
+    if CACHE_PROBE in report.named("skipped"):
+        yield "Ask the provider whether it caches prompts, from what length, and for whom."
+    if report.named("skipped") and (cleared := report.named("no_leak_found")):
+        yield f"For a verdict on only what can be tested here, pass --probes {','.join(cleared)}."
+
+
 def next_steps(report: Report) -> list[str]:
     if report.verdict == "no_leak_found":
         return [
@@ -31,14 +50,8 @@ def next_steps(report: Report) -> list[str]:
             "Ask the provider about what was not covered.",
         ]
     if report.verdict == "inconclusive":
-        return [
-            "Treat the endpoint as untested, and not as safe.",
-            "If errors or the budget cut the audit short, run it again, with a larger "
-            "--max-requests or --max-tokens.",
-            "If a long prompt was not read, keep your prompts below that length, and tell the "
-            "provider: its answer may have come from other customers' memory.",
-        ]
-    leaks = [probe.name for probe in report.probes if probe.verdict == "leak"]
+        return ["Treat the endpoint as untested, and not as safe.", *_to_reach_a_verdict(report)]
+    leaks = report.named("leak")
     return [
         "Check that the two keys belong to separate accounts. Many providers share a cache "
         "within one organisation on purpose.",

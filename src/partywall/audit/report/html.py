@@ -1,11 +1,10 @@
 """The report as one page, with no script and nothing to fetch."""
 
-from importlib.metadata import version
-
 import jinja2
 
 from partywall.audit.report import LABELS, plots
 from partywall.audit.report.advice import next_steps, not_covered
+from partywall.audit.report.opening import opening_paragraph
 from partywall.audit.results import Report
 
 
@@ -24,5 +23,7 @@ def render_html(report: Report) -> str:
         plots=plots,
         next_steps=next_steps(report),
         not_covered=not_covered(report),
-        version=version("partywall"),
+        paragraph=opening_paragraph(report),
+        coverage=plots.coverage_of(report),
+        lengths=plots.lengths_of(report),
     )

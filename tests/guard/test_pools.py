@@ -8,7 +8,7 @@ from partywall_guard import paged_memory, pools, self_test
 from partywall_guard.paged_memory import Layer, PagedMemory, UncoveredError
 from partywall_guard.pools import KVPool, StatePool
 from partywall_guard.self_test import require_sound
-from partywall_guard.step import Span, owner_of
+from partywall_guard.step import Span, owner_of, shortfalls
 from partywall_guard.worker_guard import WorkerGuard
 
 LAYERS, PAGES, PAGE = 3, 8, 4
@@ -44,16 +44,19 @@ class Engine:
         """Each request is a span and its pages. `skip` has pairs of a layer and a position."""
         spans = [span for span, _ in requests]
         table = torch.tensor([[*pages, *[0] * PAGES][:PAGES] for _, pages in requests])
-        for span, pages in requests:
-            for at in range(span.start, span.stop):
+        lengths = torch.tensor(lengths or [span.stop for span in spans])
+        back = shortfalls(spans, lengths)
+        for (span, pages), by in zip(
+            requests, [0] * len(spans) if back is None else back, strict=True
+        ):
+            for at in range(span.start - by, span.stop - by):
                 layers = [layer for layer in range(LAYERS) if (layer, at) not in skip]
                 self.write(pages[at // PAGE], at % PAGE, layers, scale)
 
         def slots(rows):
             return table[rows.requests, rows.positions // PAGE] * PAGE + rows.positions % PAGE
 
-        lengths = torch.tensor(lengths or [span.stop for span in spans])
-        self.verdict = self.guard.check(spans, [self.pool.locate(spans, slots)], lengths)
+        self.verdict = self.guard.check(spans, [self.pool.locate(spans, slots, back)], lengths)
         return self.verdict.violations()
 
 
@@ -156,6 +159,60 @@ def test_only_the_window_must_be_owned():
     assert engine.step((Span(A, 7, 8), [1, 2, 3])) == {0: "ownership"}
 
 
+@pytest.mark.parametrize("window", [None, 4])
+@pytest.mark.parametrize("accepted", [1, 2, 3])
+def test_a_step_of_drafts_is_checked_where_the_device_has_put_it(window, accepted):
+    """The host takes it that all three of the last step's rows were accepted."""
+    engine = Engine(window=window)
+    engine.give(A, 1, 2, 5, 6)
+    engine.give(B, 3)
+    pages = [1, 2, 5, 6]
+    assert engine.step((Span(A, 0, 6), pages)) == engine.step((Span(A, 6, 9), pages)) == {}
+    hoped = Span(A, 9, 12, slack=2)
+    length = 9 + accepted
+    assert engine.step((hoped, pages), lengths=[length], skip=[(1, length - 1)]) == {0: "bounds"}
+    assert engine.step((hoped, pages), (Span(B, 0, 2), [3]), lengths=[length, 2]) == {}
+    assert engine.step((hoped, [1, 3, 5, 6]), lengths=[length]) == {0: "ownership"}
+
+
+@pytest.mark.parametrize("length", [5, 9])
+def test_a_length_must_be_within_its_slack(engine, length):
+    assert engine.step((Span(A, 6, 8, slack=2), [1, 2]), lengths=[length]) == {0: "bounds"}
+
+
+def test_an_accepted_draft_may_move_but_not_to_another_owner(engine):
+    def move(source, target):
+        for layer in engine.layers:
+            layer[divmod(target, PAGE)] = layer[divmod(source, PAGE)].clone()
+        engine.pool.note_moves(torch.tensor([source]), torch.tensor([target]))
+
+    assert engine.step((Span(B, 0, 2), [3])) == {}
+    move(9, 8)
+    assert engine.step((Span(A, 5, 6), [1, 2])) == {}
+    move(9, 12)
+    assert engine.step((Span(B, 2, 3), [3])) == {0: "bounds"}
+
+
+@pytest.mark.parametrize("missing", range(7))
+def test_every_reserved_row_must_arrive(missing, monkeypatch):
+    monkeypatch.setattr(pools, "_ROWS_AT_ONCE", 3)
+    engine = Engine()
+    arrival = Span(A, 0, 7, tokens=range(7), arrives=True)
+    engine.give(A, 1, 2)
+    assert engine.step((arrival, [1, 2])) == engine.step((Span(A, 7, 8), [1, 2])) == {}
+    engine.give(A, 1, 2)
+    assert engine.step((arrival, [1, 2]), skip=[(2, missing)]) == {0: "bounds"}
+    assert engine.step((Span(A, 7, 8), [1, 2])) == {0: "bounds"}
+
+
+def test_only_the_window_must_arrive():
+    engine = Engine(window=4)
+    arrival = Span(A, 0, 8, tokens=range(8), arrives=True)
+    engine.give(A, 2, 3)
+    assert engine.step((arrival, [0, 2]), skip=[(0, 4)]) == {0: "bounds"}
+    assert engine.step((arrival, [0, 2])) == engine.step((Span(A, 8, 9), [0, 2, 3])) == {}
+
+
 def test_a_fault_on_another_rank_fails_the_request_here():
     class Ranks:
         world_size = 2
@@ -198,11 +255,15 @@ def test_a_step_never_waits_for_the_device(engine):
             used.add("nonzero" if by_mask or unsized else name)
             return operation(*args, **kwargs or {})
 
-    spans = [Span(A, 4, 5, prefix=range(4)), Span(B, 0, 1)]
+    spans = [Span(A, 4, 5, prefix=range(4)), Span(B, 0, 1, slack=1)]
+    lengths = torch.tensor([5, 1])
     with Recording():
         engine.give(B, 5)
-        reading = engine.pool.locate(spans, lambda rows: rows.positions + PAGE)
-        engine.guard.check(spans, [reading], torch.tensor([5, 1]))
+        reading = engine.pool.locate(
+            spans, lambda rows: rows.positions + PAGE, shortfalls(spans, lengths)
+        )
+        engine.guard.check(spans, [reading], lengths)
+        engine.pool.note_moves(torch.tensor([5]), torch.tensor([4]))
     assert "take" in used
     assert not used & {"nonzero", "_local_scalar_dense", "masked_select", "unique", "equal"}
 

@@ -18,7 +18,6 @@ class CompilerForEachSalt:
     """Stands in for xgrammar's compiler, which caches whole grammars and also single rules."""
 
     def __init__(self, shared: Any, budget_bytes: int) -> None:
-        import xgrammar
 
         vocabulary = shared.compile_regex("a").tokenizer_info
 
@@ -26,9 +25,7 @@ class CompilerForEachSalt:
         def compiler_of(owner: int) -> Any:
             limit = budget_bytes // _COMPILERS_KEPT
             caches = owner != NOBODY
-            return xgrammar.GrammarCompiler(
-                vocabulary, cache_enabled=caches, cache_limit_bytes=limit
-            )
+            return type(shared)(vocabulary, cache_enabled=caches, cache_limit_bytes=limit)
 
         self._compiler_of = compiler_of
 

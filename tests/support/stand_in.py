@@ -25,6 +25,7 @@ def stand_in(tiny, intercept=None, rewrite=None, **server_info):
             return engine.describe()
         if body is not None:
             body.pop("rid", None)
+            body.pop("return_cached_tokens_details", None)
             body["top_k"] = max(0, body.get("top_k", 0))
         return engine.intercept and engine.intercept(request, body)
 

@@ -80,4 +80,4 @@ def body_of(request: ChoiceRequest, model: str, adapter: EngineAdapter, domain: 
     if adapter.id_field:
         # Of fixed length, because SGLang cancels by prefix.
         body[adapter.id_field] = secrets.token_hex(16)
-    return body | adapter.partition(domain)
+    return body | adapter.own_fields | adapter.partition(domain)

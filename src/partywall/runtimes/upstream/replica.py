@@ -251,8 +251,8 @@ class Replica:
         attestations = {}
         for one, instance in instances.items():
             tested = instance if one.worker.role == "prefill" else whole
-            attestations[one] = attestation = Attestation(tested, one.worker.read_guard)
-            one._require_any_guard(await attestation.begin(), named=one is not self)
+            attestations[one] = Attestation(tested, one.worker.read_guard)
+            one._require_any_guard(await attestations[one].begin(), named=one is not self)
         try:
             admission = Admission(whole, self._parts.counter, config.context)
             findings = await admission.run(config.replay)

@@ -22,7 +22,6 @@ _FINISHES: dict[str, FinishReason] = {"stop": "stop", "tool_calls": "stop", "len
 _IMPOSSIBLE = -9999.0
 # Below this, a logprob that was taken from a float32 probability has lost its digits.
 _UNDERFLOW = -80.0
-_MOST_OF_AN_ERROR = 4096
 
 
 class _Part(BaseModel):
@@ -142,6 +141,7 @@ class _Reply(_Part):
     usage: _Usage | None = None
     error: Any = None
     code: Any = None  # SGLang's errors are flat
+    sglext: Any = None
 
 
 class ReplyParser:
@@ -154,12 +154,15 @@ class ReplyParser:
         self._described = DescribedCallReader(described) if described else None
         self._finish_reason = ""
         self._usage: _Usage | None = None
+        self._hits: int | None = None  # from SGLang's count for each tier of its cache
         self._tracing = TraceReader(request) if request.traced else None
 
     def feed(self, document: bytes | str) -> Delta | None:
         """Takes a whole body, or one event of a stream. The finish is kept for `finish`."""
         reply = _parse(document)
         self._usage = reply.usage or self._usage
+        if tiers := at(reply.sglext, "cached_tokens_details"):
+            self._hits = sum(count(at(tiers, tier)) or 0 for tier in ("device", "host", "storage"))
         if self._tracing:
             logprobs = reply.choices[0].logprobs if reply.choices else None
             self._tracing.feed(document, logprobs.by_spelling() if logprobs else [])
@@ -191,10 +194,11 @@ class ReplyParser:
         if self._described:
             last = self._described.read(last)
         reasoning = at(usage.completion_tokens_details, "reasoning_tokens")
+        hits = count(at(usage.prompt_tokens_details, "cached_tokens"))
         return last, Usage(
             prompt_tokens=usage.prompt_tokens,
             completion_tokens=usage.completion_tokens,
-            cached_tokens=count(at(usage.prompt_tokens_details, "cached_tokens")),
+            cached_tokens=self._hits if hits is None else hits,
             reasoning_tokens=count(reasoning or usage.reasoning_tokens) or 0,
         )
 
@@ -209,8 +213,6 @@ def _parse(document: bytes | str) -> _Reply:
         raise EngineError("its reply is malformed") from None
     if reply.error or (reply.choices is None and reply.usage is None):
         # SGLang and vLLM refuse some requests only once their stream has begun.
-        start = document[:_MOST_OF_AN_ERROR]
-        said = start if isinstance(start, str) else start.decode(errors="replace")
         status = count(at(reply.error, "code") or reply.code)
-        raise EngineError("its reply is an error", status, said)
+        raise EngineError("its reply is an error", status, document)
     return reply

@@ -84,6 +84,7 @@ class EngineAdapter(ABC):
     repetition_field: ClassVar[str] = "repetition_penalty"
     keep_alive: ClassVar[bool] = True
     id_field: ClassVar[str | None] = None
+    own_fields: ClassVar[Json] = {}  # in every request
     # Whether a split's two workers must have a request at the same time, or one after the other.
     hands_off_at_once: ClassVar[bool] = False
     # Whether a decode worker may report the rows that it received as cache hits.

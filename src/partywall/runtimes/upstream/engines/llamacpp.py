@@ -19,7 +19,7 @@ from partywall.runtimes.upstream.engines.engine_adapter import (
 _REMEMBERING = ("ngram-mod", "ngram-cache", "ngram-map")
 
 
-class _Completion(BaseModel):
+class _NativeReply(BaseModel):
     generation_settings: Json = {}
 
 
@@ -67,7 +67,7 @@ class LlamaCpp(EngineAdapter):
         # Only a reply has its real settings for speculation: /props has the defaults.
         body = {"prompt": "Hello", "n_predict": 1, "cache_prompt": False, "id_slot": 0}
         settings = (
-            await self.client.slow_json("/completion", body, _Completion)
+            await self.client.slow_json("/completion", body, _NativeReply)
         ).generation_settings
         kinds = str(settings.get("speculative.types") or settings.get("speculative.type"))
         return any(kind in kinds.replace("_", "-") for kind in _REMEMBERING)

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import secrets
+from typing import ClassVar
 
 from pydantic import BaseModel
 from yarl import URL
@@ -55,6 +56,8 @@ class Sglang(EngineAdapter):
     to_refuse_long_prompts = "start it without --allow-auto-truncate"
     health_route = "/v1/models"  # its /health generates a token
     id_field = "rid"
+    # Its published recipes leave out --enable-cache-report. This reports hits without it.
+    own_fields: ClassVar[Json] = {"return_cached_tokens_details": True}
     to_guard = INSTALL_THE_GUARD
     scores = True
     most_candidates = 64

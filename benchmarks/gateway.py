@@ -58,9 +58,9 @@ def litellm(engine):
             yield server
 
 
-async def latencies(server, body, clients):
+async def latencies(server, body, clients, seconds=SECONDS):
     taken = []
-    end = time.perf_counter() + SECONDS
+    end = time.perf_counter() + seconds
 
     async def client(session):
         while (began := time.perf_counter()) < end:

@@ -187,8 +187,8 @@ def test_a_place_that_a_failover_left_taken_is_given_back(url, tiny_folder, tmp_
         with gateway({"m": {"source": tiny_folder}}, database=url, tenants=()) as server:
             assert call(server, TEXT, BODY, key).is_success
             (name,) = eventually(store.fleet.reports)
-            assert store.allowances.take(tenant, name, 0, 0) is None
-            eventually(lambda: store.allowances.take(tenant, "another", 0, 0) is None)
+            assert store.allowances.take(tenant, name, 0, [0]) == [None]
+            eventually(lambda: store.allowances.take(tenant, "another", 0, [0]) == [None])
 
 
 def test_a_node_that_was_left_behind_is_not_believed_and_lifts_nothing(tmp_path):

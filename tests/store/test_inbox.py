@@ -200,7 +200,7 @@ def test_quotas_are_exact_and_never_deadlock(store):
 
     def work(name):
         writer = store.allowances.new_writer()
-        taken = [t.name for t in tenants[:3] if store.allowances.take(t, name, 0, 0) is None]
+        taken = [t.name for t in tenants[:3] if store.allowances.take(t, name, 0, [0]) == [None]]
         for number in range(1, 9):
             corrections = [Correction(t, number % 2, 0) for t in random.sample(tenants, 6)]
             store.allowances.correct(name, corrections, writer, number)

@@ -53,7 +53,7 @@ class BodyReader:
             body, generation = parse()
         else:
             spent = len(data) * _SECONDS_TO_RECEIVE_A_BYTE
-            async with exchange.until_disconnect():
+            with exchange.until_disconnect():
                 take(await self._executor.run(caller.tenant.name, weigh, spent))
                 body, generation = await self._executor.run(caller.tenant.name, parse)
         take(footprint.of_choices(generation, len(data)))

@@ -1,15 +1,17 @@
 """Exchange is one HTTP request, and the connection on which its answer goes."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Send
+from starlette.types import Receive, Send
 
 # A key in the scope of a request whose API key was accepted.
 AUTHENTICATED = "partywall.authenticated"
+
+# By then the job has been sent on, and setting up a watch delays nothing.
+_SECONDS_UNTIL_WATCHED = 0.001
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,29 +21,40 @@ class Exchange:
     request_id: str  # ours: one that a caller chose could be another's too
     key: str | None = field(repr=False)
 
-    @asynccontextmanager
-    async def until_disconnect(self) -> AsyncIterator[None]:
+    def until_disconnect(self) -> AbstractContextManager[None]:
         """If the caller leaves, cancels what is inside and raises ClientDisconnect.
 
         Every wait in a tenant's line belongs inside this, or callers who have left pile up there.
         The body must have been read already.
         """
+        return _DisconnectWatch(self.request.receive)
 
-        async def expire_on_disconnect() -> None:
-            while (await self.request.receive())["type"] != "http.disconnect":
-                pass
-            scope.reschedule(0)
 
-        # A timeout is asyncio's way to cancel one block, and not the task around it.
-        scope = asyncio.timeout(None)
-        try:
-            async with scope:
-                watcher = asyncio.create_task(expire_on_disconnect())
-                try:
-                    yield
-                finally:
-                    watcher.cancel()
-        except TimeoutError:
-            if scope.expired():
-                raise ClientDisconnect from None
-            raise
+class _DisconnectWatch:
+    """It cancels one block, and not the task around it, in the way that asyncio.timeout does."""
+
+    def __init__(self, receive: Receive) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        self._task = task
+        self._receive = receive
+        self._has_cancelled = False
+
+    def __enter__(self) -> None:
+        self._cancellations = self._task.cancelling()
+        timer = self._task.get_loop().call_later(_SECONDS_UNTIL_WATCHED, self._begin)
+        self._watcher: asyncio.TimerHandle | asyncio.Task[None] = timer
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._watcher.cancel()
+        is_the_only_cause = self._has_cancelled and self._task.uncancel() <= self._cancellations
+        if is_the_only_cause and kind is asyncio.CancelledError:
+            raise ClientDisconnect from None
+
+    def _begin(self) -> None:
+        self._watcher = self._task.get_loop().create_task(self._watch())
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._has_cancelled = self._task.cancel()

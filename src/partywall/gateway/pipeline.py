@@ -68,8 +68,12 @@ class RequestPipeline:
                 outcome = outcome.ended_by(error)
             # 6. Settle. Every job gets here, exactly once.
             outcome = await self._settle(caller, job, self._unless_quarantined(job, outcome))
-            # 7. Render the rest of the reply, or its error.
-            await writer.finish(outcome)
+            try:
+                # 7. Render the rest of the reply, or its error.
+                await writer.finish(outcome)
+            finally:
+                if not job.probe:  # it is only for display, so the reply goes first
+                    self.meter.count(caller.tenant, job, outcome)
 
     async def _run(
         self, caller: Caller, job: Job, exchange: Exchange, writer: ResponseWriter, take: Take
@@ -79,8 +83,8 @@ class RequestPipeline:
         model = self.catalog.models[job.model]
         runtime = model.deployments[job.role].runtime
         try:
-            with model.until_quarantined(job):
-                async with exchange.until_disconnect(), aclosing(runtime.generate(job)) as events:
+            with model.until_quarantined(job), exchange.until_disconnect():
+                async with aclosing(runtime.generate(job)) as events:
                     await self.quotas.admit(caller.tenant, job)
                     async for event in events:
                         # The runtime goes no further until its event has been taken.
@@ -128,5 +132,4 @@ class RequestPipeline:
         if outcome.ending == "finished" and final.error:
             refund = Usage() if final.billable.total_tokens else outcome.billable
             self.recorder.record_withheld(tenant, job, refund)
-        self.meter.count(tenant, job, final)
         return final

@@ -2,7 +2,7 @@
 
 `admit` reserves a request and a guess at its tokens; `settle` replaces the guess with the truth.
 The store decides, so that all gateways share one count; if it cannot, the job is refused. A tenant
-with no quota costs nothing here.
+with no quota costs nothing here. Jobs that arrive together, or end together, share one write.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TypeVar
 
 from partywall.errors import RequestError
@@ -31,12 +32,22 @@ _UNITS = {
 }
 
 
+@dataclass
+class _Turn:
+    """One tenant's jobs that are put to the store together."""
+
+    tokens: dict[str, int]  # by a job's id
+    shortfalls: asyncio.Future[dict[str, Shortfall | None]] | None = None  # once it has begun
+
+
 class Quotas:
     def __init__(self, allowances: Allowances, gateway: str) -> None:
         self._allowances = allowances
         self._gateway = gateway
         # A tenant has one place in the thread's queue, however many requests it sends.
         self._tenant_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._next_turns: dict[str, _Turn] = {}  # by a tenant's id
+        self._ended: dict[str, tuple[Tenant, int]] = {}  # by a job's id, with the tokens it used
         # One thread does all the counting, in order. Only it changes what follows.
         self._thread = ThreadPoolExecutor(1)
         self._reserved: dict[str, int] = {}  # tokens, by the id of an admitted job
@@ -53,8 +64,8 @@ class Quotas:
         if not tenant.has_quota:
             return
         try:
-            async with asyncio.timeout(_SECONDS_TO_WAIT), self._tenant_locks[tenant.name]:
-                shortfall = await self._in_order(self._reserve, tenant, job)
+            async with asyncio.timeout(_SECONDS_TO_WAIT):
+                shortfall = await self._in_its_turn(tenant, job)
         except (StoreError, TimeoutError):
             message = "Quotas cannot be checked at the moment."
             raise RequestError(message, status=503, code="store_unavailable") from None
@@ -71,7 +82,8 @@ class Quotas:
         """The future ends when the store has been told, or has failed."""
         if not tenant.has_quota:
             return None
-        return self._in_order(self._release, tenant, job.id, outcome.billable.total_tokens)
+        self._ended[job.id] = (tenant, outcome.billable.total_tokens)
+        return self._in_order(self._release, job.id)
 
     async def keep_writing(self) -> None:
         """What could not be written while the store was away, and what a failover has lost."""
@@ -83,29 +95,46 @@ class Quotas:
             if self._admitted:
                 await self._in_order(self._recount)
 
+    async def _in_its_turn(self, tenant: Tenant, job: Job) -> Shortfall | None:
+        turn = self._next_turns.setdefault(tenant.id, _Turn({}))
+        turn.tokens[job.id] = _likely_tokens(job.generation)
+        try:
+            async with self._tenant_locks[tenant.name]:
+                if turn.shortfalls is None:
+                    del self._next_turns[tenant.id]
+                    turn.shortfalls = self._in_order(self._reserve, tenant, turn.tokens)
+                return (await asyncio.shield(turn.shortfalls))[job.id]
+        finally:
+            if turn.shortfalls is None:
+                del turn.tokens[job.id]
+
     def _in_order(self, work: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
-    def _reserve(self, tenant: Tenant, job: Job) -> Shortfall | None:
-        tokens = _likely_tokens(job.generation)
+    def _reserve(self, tenant: Tenant, tokens: dict[str, int]) -> dict[str, Shortfall | None]:
         running = self._running[tenant.id]
         try:
-            shortfall = self._allowances.take(tenant, self._gateway, running, tokens)
+            answers = self._allowances.take(tenant, self._gateway, running, [*tokens.values()])
         except StoreError:
-            self._owe(tenant, 0)  # the store may count it as running all the same
+            self._owe(tenant, 0)  # the store may count them as running all the same
             raise
-        if shortfall is None:
-            self._reserved[job.id] = tokens
-            self._running[tenant.id] += 1
-            self._admitted[tenant.id] = tenant
-        return shortfall
+        shortfalls = dict(zip(tokens, answers, strict=True))
+        granted = {job: count for job, count in tokens.items() if shortfalls[job] is None}
+        self._reserved |= granted
+        self._running[tenant.id] += len(granted)
+        self._admitted[tenant.id] = tenant
+        return shortfalls
 
-    def _release(self, tenant: Tenant, job_id: str, used: int) -> None:
-        if (reserved := self._reserved.pop(job_id, None)) is None:  # it was not admitted
-            return
-        self._running[tenant.id] -= 1
-        self._owe(tenant, used - reserved)
-        self._write_corrections()
+    def _release(self, job_id: str) -> None:
+        """And any other that has ended, unless its grant may be behind this in the queue."""
+        ended = [job for job in list(self._ended) if job in self._reserved]
+        for job in ended:
+            tenant, used = self._ended.pop(job)
+            self._running[tenant.id] -= 1
+            self._owe(tenant, used - self._reserved.pop(job))
+        self._ended.pop(job_id, None)  # if it was not admitted
+        if ended:
+            self._write_corrections()
 
     def _recount(self) -> None:
         """A request whose end was lost would hold its place for as long as this gateway runs."""

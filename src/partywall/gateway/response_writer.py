@@ -3,6 +3,7 @@
 A stream's status line waits for its first chunk, so that an early failure is a plain HTTP error.
 """
 
+from collections.abc import Awaitable
 from typing import Any
 
 from pydantic_core import to_json
@@ -14,6 +15,7 @@ from partywall.gateway.exchange import Exchange
 from partywall.gateway.outcome import Outcome, for_caller
 from partywall.runtimes.events import Delta
 
+_JSON = (b"content-type", b"application/json")
 _STREAM_HEADERS = [
     (b"content-type", sse.CONTENT_TYPE.encode()),
     (b"cache-control", b"no-store"),
@@ -61,18 +63,20 @@ class ResponseWriter:
             pieces += map(renderer.framed, renderer.last_chunks(outcome.usage))
             await self._send_events(b"".join(pieces) + renderer.end_of_stream, more=False)
             return
-        whole = renderer.whole(unsent, outcome.usage)
-        response = json_response(whole, headers={"x-request-id": renderer.id})
-        request = self._exchange.request
-        await response(request.scope, request.receive, self._exchange.send)
+        body = to_json(renderer.whole(unsent, outcome.usage))
+        await self._send_head([_JSON, (b"content-length", b"%d" % len(body))])
+        await self._exchange.send({"type": "http.response.body", "body": body})
 
     def _framed(self, delta: Delta) -> bytes:
         return b"".join(map(self._renderer.framed, self._renderer.chunks(delta)))
 
     async def _send_events(self, data: bytes, *, more: bool) -> None:
-        send = self._exchange.send
         if not self._begun:
-            headers = [*_STREAM_HEADERS, (b"x-request-id", self._renderer.id.encode())]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self._send_head(_STREAM_HEADERS)
             self._begun = True
-        await send({"type": "http.response.body", "body": data, "more_body": more})
+        await self._exchange.send({"type": "http.response.body", "body": data, "more_body": more})
+
+    def _send_head(self, headers: list[tuple[bytes, bytes]]) -> Awaitable[None]:
+        headers = [*headers, (b"x-request-id", self._renderer.id.encode())]
+        start = {"type": "http.response.start", "status": 200, "headers": headers}
+        return self._exchange.send(start)

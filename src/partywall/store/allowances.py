@@ -7,7 +7,8 @@ A tenant's own row is the lock on its counts. It is taken first, as removing the
 and several are taken in the order of their names. So nothing here can deadlock.
 """
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
@@ -61,25 +62,29 @@ class Allowances:
     def new_writer(self) -> BatchWriter:
         return BatchWriter(self._database)
 
-    def take(self, tenant: Tenant, gateway: str, running: int, tokens: int) -> Shortfall | None:
-        """Counts one more request beside the `running` of this gateway, or else says why not."""
+    def take(
+        self, tenant: Tenant, gateway: str, running: int, requests: Sequence[int]
+    ) -> list[Shortfall | None]:
+        """Counts each beside the `running` of this gateway, or else says why not.
+
+        A request is given as the tokens to reserve for it.
+        """
         with self._database.counting() as connection:
             if (used := self._lock(connection, tenant)) is None:
-                return None
-            shortfalls = [
-                Shortfall(quota, excess * 60 / limit)
-                for quota, limit, excess in _excesses(tenant, used, tokens)
-                if excess > 0
-            ]
-            if shortfalls:
-                return max(shortfalls, key=lambda shortfall: shortfall.seconds)
-            limit = tenant.concurrency
-            if limit and running + _elsewhere(connection, tenant, gateway, used.time) >= limit:
-                return Shortfall("concurrency", 0)
-            used.requests = used.requests + 1
-            used.tokens = used.tokens + tokens
-            self._write(connection, tenant, used, gateway, running + 1)
-        return None
+                return [None] * len(requests)
+            room = math.inf
+            if tenant.concurrency:
+                room = tenant.concurrency - _elsewhere(connection, tenant, gateway, used.time)
+            shortfalls = []
+            for tokens in requests:
+                shortfalls.append(_shortfall(tenant, used, tokens, has_room=running < room))
+                if shortfalls[-1] is None:
+                    used.requests += 1
+                    used.tokens += tokens
+                    running += 1
+            if None in shortfalls:
+                self._write(connection, tenant, used, gateway, running)
+        return shortfalls
 
     def correct(
         self, gateway: str, corrections: Iterable[Correction], writer: BatchWriter, number: int
@@ -128,6 +133,16 @@ class Allowances:
 
 def _drained(used: float, limit: int | None, minutes: float) -> float:
     return max(0, used - limit * minutes) if limit else 0
+
+
+def _shortfall(tenant: Tenant, used: _Used, tokens: int, *, has_room: bool) -> Shortfall | None:
+    shortfalls = [
+        Shortfall(quota, excess * 60 / limit)
+        for quota, limit, excess in _excesses(tenant, used, tokens)
+        if excess > 0
+    ]
+    crowded = None if has_room else Shortfall("concurrency", 0)
+    return max(shortfalls, key=lambda shortfall: shortfall.seconds, default=crowded)
 
 
 def _excesses(

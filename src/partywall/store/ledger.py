@@ -38,7 +38,7 @@ _ledger = schema.ledger
 _HEAD = sa.select(_ledger.c.number, _ledger.c.hash).order_by(_ledger.c.number.desc()).limit(1)
 _COLUMNS = _ledger.columns.keys()
 _BARE_HEAD = "SELECT number, hash FROM ledger ORDER BY number DESC LIMIT 1"
-_BARE_INSERT = "INSERT INTO ledger VALUES (:number, :time_ms, :kind, :details, :hash, :signature)"
+_BARE_INSERT = "INSERT INTO ledger VALUES (?, ?, ?, ?, ?, ?)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,14 +135,16 @@ class Ledger:
     def _extend(self, connection: sa.Connection, lines: Sequence[Line]) -> None:
         if lines:
             last, link = connection.execute(_HEAD).first() or (0, FIRST_HASH)
-            self._database.insert_many(connection, _ledger, self._rows_after(last, link, lines))
+            rows = self._rows_after(last, link, lines)
+            named = [dict(zip(_COLUMNS, row, strict=True)) for row in rows]
+            self._database.insert_many(connection, _ledger, named)
 
-    def _rows_after(self, last: int, link: str, lines: Sequence[Line]) -> list[dict[str, Any]]:
-        rows = []
+    def _rows_after(self, last: int, link: str, lines: Sequence[Line]) -> list[list[Any]]:
+        rows: list[list[Any]] = []
         for number, line in enumerate(lines, last + 1):
             link = chained(link, number, *line)
-            rows.append(dict(zip(_COLUMNS, (number, *line, link, None), strict=True)))
-        rows[-1]["signature"] = self.key.sign(signed_text(last + 1, last + len(rows), link))
+            rows.append([number, *line, link, None])
+        rows[-1][-1] = self.key.sign(signed_text(last + 1, last + len(rows), link))
         return rows
 
     def head(self) -> tuple[int, str]:

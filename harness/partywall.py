@@ -72,15 +72,18 @@ def upstream(runtime, *engines, **settings):
     return {"runtime": runtime, "urls": urls, "api_key_env": "ENGINE_KEY", **settings}
 
 
+def config_text(models, **settings):
+    # Unless a test wants it, the sentinel's requests would only get in the way.
+    settings = {"sentinel": 0, **settings, "models": models}
+    return "".join(f"{key} = {as_toml(value)}\n" for key, value in settings.items())
+
+
 @contextlib.contextmanager
 def gateway(models, *flags, key="key-of-a", tenants=("a", "b"), command=COMMAND, **settings):
-    """From a config file. `.flags` lead a command to the same store."""
+    """From a config file, which is `.config`. `.flags` lead a command to the same store."""
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "partywall.toml")
-        # Unless a test wants it, the sentinel's requests would only get in the way.
-        settings.setdefault("sentinel", 0)
-        lines = (f"{k} = {as_toml(v)}\n" for k, v in {**settings, "models": models}.items())
-        config.write_text("".join(lines))
+        config.write_text(config_text(models, **settings))
         data = Path(folder, "data")
         env = {"ENGINE_KEY": key}
         keys = _add_tenants(tenants, command, data, config, settings.get("database"))
@@ -89,6 +92,7 @@ def gateway(models, *flags, key="key-of-a", tenants=("a", "b"), command=COMMAND,
         ) as server:
             server.model = next(iter(models))
             server.keys = keys
+            server.config = config
             server.flags = ["--data", data, "--config", config]
             yield server
 

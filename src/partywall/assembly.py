@@ -1,12 +1,21 @@
-"""Builds a server from its config. Whatever cannot be loaded fails here, before it listens."""
+"""Builds a server from its config. Whatever cannot be loaded fails here, before it listens.
+
+A reload has the same loader make its new deployments.
+"""
 
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
-from partywall.config import Config, EmbeddedConfig, ModelConfig, roles_of
+from partywall.config import Config, EmbeddedConfig, KnownBad, ModelConfig, UpstreamConfig, roles_of
+from partywall.engine.host import available_memory
+from partywall.lifecycle.config_changes import Tables, keys_that_differ, own_table
+from partywall.lifecycle.config_source import ConfigReading, ConfigSource
 from partywall.lifecycle.deployment import Deployment
+from partywall.lifecycle.reloader import Origin
 from partywall.lifecycle.served_model import ServedModel
 from partywall.runtimes.embedded.embedded_runtime import EmbeddedRuntime
 from partywall.runtimes.embedded.loading import Host, LoadedModel, load_model
@@ -15,6 +24,9 @@ from partywall.server import Server
 from partywall.store.store import Store, open_store
 from partywall.verification.exact_replay import ExactReplay
 
+if TYPE_CHECKING:
+    from partywall.runtimes.upstream.upstream_runtime import UpstreamRuntime
+
 
 class ModelLoader:
     """Makes each configured model's deployments, sharing the host's memory among them."""
@@ -22,38 +34,97 @@ class ModelLoader:
     def __init__(self, store: Store, host: Host) -> None:
         self._store = store
         self._host = host
-        self.loaded: list[tuple[str, LoadedModel]] = []
+        self.loaded: list[tuple[str, LoadedModel]] = []  # until each is released
 
-    def models(self, configs: Mapping[str, ModelConfig]) -> dict[str, ServedModel]:
+    def models(
+        self, configs: Mapping[str, ModelConfig], known_bad: Sequence[KnownBad] = ()
+    ) -> dict[str, ServedModel]:
         models = {}
         for name, config in configs.items():
             roles = roles_of(config).items()
-            models[name] = ServedModel(name, [self.deployment(name, *role) for role in roles])
-        smallest_last = sorted(self.loaded, key=lambda one: -one[1].plan.reservable_pages)
-        self._store.tenants.record_pools({n: m.plan.reservable_pages for n, m in smallest_last})
+            deployments = [self.deployment(name, *role, known_bad) for role in roles]
+            models[name] = ServedModel(name, deployments)
+        self.record_pools()
         return models
 
-    def deployment(self, name: str, role: str, config: ModelConfig) -> Deployment:
+    def deployment(
+        self, name: str, role: str, config: ModelConfig, known_bad: Sequence[KnownBad] = ()
+    ) -> Deployment:
+        config = own_table(config)
         if isinstance(config, EmbeddedConfig):
             loaded = self.load(name, config)
             runtime = EmbeddedRuntime(name, loaded)
             pool = loaded.scheduler.pool
-            return Deployment(name, role, runtime, ExactReplay(runtime), config.replay, pool)
+            replay = ExactReplay(runtime)
+            return Deployment(name, role, runtime, replay, config.replay, pool, config)
         # Imported late: a server with only embedded models should not wait for an HTTP client.
         from partywall.runtimes.upstream.upstream_runtime import UpstreamRuntime
         from partywall.verification.rescoring import Rescoring
 
-        upstream = UpstreamRuntime(config, self._store.fleet, self._store.admissions)
+        upstream = UpstreamRuntime(config, self._store.fleet, self._store.admissions, known_bad)
         verifier = Rescoring(upstream) if upstream.rescores else None
-        return Deployment(name, role, upstream, verifier, config.replay)
+        return Deployment(name, role, upstream, verifier, config.replay, config=config)
 
     def load(self, name: str, config: EmbeddedConfig) -> LoadedModel:
         tenants = self._store.tenants.snapshot().tenants.values()
         host = self._host
         loaded = load_model(name, config, host, reserved_pages(t.cache_reserve for t in tenants))
-        self._host = Host(host.kernels, host.threads, host.memory - loaded.memory)
+        self._host = replace(host, memory=host.memory - loaded.memory)
         self.loaded.append((name, loaded))
         return loaded
+
+    def record_pools(self) -> None:
+        smallest_last = sorted(self.loaded, key=lambda one: -one[1].plan.reservable_pages)
+        self._store.tenants.record_pools({n: m.plan.reservable_pages for n, m in smallest_last})
+
+    # For a reload.
+
+    def can_keep(self, deployment: Deployment, config: ModelConfig) -> bool:
+        current = deployment.config
+        if isinstance(current, EmbeddedConfig):
+            has_halted = deployment.runtime.health == "refused"
+            return not has_halted and set(keys_that_differ(current, config)) <= {"replay"}
+        return isinstance(config, UpstreamConfig) and _upstream_of(deployment).can_become(config)
+
+    def adjust(
+        self, deployment: Deployment, config: ModelConfig, known_bad: Sequence[KnownBad]
+    ) -> None:
+        current = deployment.config
+        if self.can_keep(deployment, config):
+            deployment.config = config
+            deployment.replay = config.replay
+        elif isinstance(current, UpstreamConfig) and isinstance(config, UpstreamConfig):
+            draining = [
+                url for url in config.draining if url in current.urls + current.prefill_urls
+            ]
+            deployment.config = current.model_copy(update={"draining": draining})
+        if isinstance(deployment.config, UpstreamConfig):
+            _upstream_of(deployment).reconfigure(deployment.config, known_bad)
+
+    def load_all(self, tables: Tables, known_bad: Sequence[KnownBad]) -> list[Deployment]:
+        # A cache takes its memory only as it fills, so the system does not yet count all of it.
+        memories = [loaded.scheduler.pool.memory for _, loaded in list(self.loaded)]
+        promised = sum(memory.free_pages * memory.data.strides[0] for memory in memories)
+        self._host = replace(self._host, memory=available_memory() - promised)
+        quickest_first = sorted(tables, key=lambda one: isinstance(tables[one], EmbeddedConfig))
+        built: dict[tuple[str, str], Deployment] = {}
+        try:
+            for place in quickest_first:
+                built[place] = self.deployment(*place, tables[place], known_bad)
+        except Exception:
+            for deployment in built.values():
+                self.release(deployment)
+            raise
+        return [built[place] for place in tables]
+
+    def release(self, deployment: Deployment) -> None:
+        for entry in list(self.loaded):
+            if entry[1].scheduler.pool is deployment.pool:
+                self.loaded.remove(entry)
+
+
+def _upstream_of(deployment: Deployment) -> "UpstreamRuntime":
+    return cast("UpstreamRuntime", deployment.runtime)
 
 
 @contextmanager
@@ -63,9 +134,11 @@ def open_server(
     host: Host,
     listener: socket.socket,
     admin_listener: socket.socket | None = None,
+    read_from: tuple[ConfigSource, ConfigReading] | None = None,
 ) -> Iterator[tuple[Server, list[tuple[str, LoadedModel]]]]:
-    """With the embedded models that it has loaded, by name."""
+    """With the embedded models that it has loaded, by name. It can reload only with `read_from`."""
     with open_store(folder, config.database) as store:
         loader = ModelLoader(store, host)
-        models = loader.models(config.models)
-        yield Server(store, models, config, listener, admin_listener), loader.loaded
+        models = loader.models(config.models, config.known_bad)
+        origin = Origin(*read_from, loader) if read_from else None
+        yield Server(store, models, config, listener, admin_listener, origin=origin), loader.loaded

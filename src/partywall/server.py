@@ -30,6 +30,9 @@ from partywall.gateway.routing import Catalog
 from partywall.gateway.tenant_cache import TenantCache
 from partywall.json_values import Json
 from partywall.lifecycle.deployment import Deployment, Finding, Suspicion, Target
+from partywall.lifecycle.descriptions import without_passing_counts
+from partywall.lifecycle.reloader import Origin, Reloader, ReloadResult
+from partywall.lifecycle.running_deployments import RunningDeployments
 from partywall.lifecycle.served_model import ServedModel
 from partywall.listeners import BACKLOG, port_of, url_of, with_duplicates
 from partywall.runtimes.protocol import Violation
@@ -59,11 +62,13 @@ class Server:
         listener: socket.socket,
         admin_listener: socket.socket | None = None,
         middleware: Callable[[ASGIApp], ASGIApp] = lambda app: app,
+        origin: Origin | None = None,
     ) -> None:
-        """The lab uses `middleware` to plant a fault in front of the API port."""
+        """The lab plants a fault before the API port with `middleware`. A reload needs `origin`."""
         self._store = store
         self._config = config
-        self._deployments = [one for model in models.values() for one in model.deployments.values()]
+        self._loader = origin.loader if origin else None
+        self._snapshot: Snapshot | None = None
         self._listeners = [listener, admin_listener] if admin_listener else [listener]
         self._api_port = port_of(listener)
         self._name = f"{socket.gethostname()}:{self._api_port}"
@@ -71,6 +76,7 @@ class Server:
         self.admin = AdminService(store, config)
 
         catalog = Catalog(models)
+        self._models = catalog.models
         recorder = Recorder(store.new_journal(), self._name)
         self.pipeline = RequestPipeline(
             tenants=TenantCache(store.tenants, self._obey),
@@ -83,6 +89,7 @@ class Server:
         )
 
         alerts = Alerts(config.webhook, secret_in(store.folder, "webhook.key"), self._tasks)
+        self._alerts = alerts
         self._gate = Gate(middleware(GatewayApp(self.pipeline)))
         url = f"{url_of(listener)}/v1"
         prober = Prober(self.pipeline.tenants, self.pipeline.checks, url, self._gate.pass_headers)
@@ -98,10 +105,19 @@ class Server:
             self._name,
         )
         self.sentinel = Sentinel(
-            models, prober, alerts, self._tasks, self._containment.report_probe
+            self._models, prober, alerts, self._tasks, self._containment.report_probe
         )
 
-        self._view = GatewayView(self._name, self.pipeline, self._gate, self.sentinel, self._tasks)
+        self._deployments = RunningDeployments(
+            self._models, self._tasks, self._report_violation, self._forget
+        )
+        self.reloader = origin and Reloader(
+            origin, self._models, self._deployments, self._use, self._record_reload
+        )
+
+        self._view = GatewayView(
+            self._name, self.pipeline, self._gate, self.sentinel, self._tasks, self.reloader
+        )
         keys = {role: secret_in(store.folder, role.key_file) for role in AdminRole}
         self._console_app = ConsoleApp(keys, self.admin, self._view)
         self._http = uvicorn.Server(self._http_config())
@@ -132,10 +148,8 @@ class Server:
     async def _running(self) -> AsyncIterator[None]:
         pipeline = self.pipeline
         async with AsyncExitStack() as stack:
-            for deployment in self._deployments:
-                on_violation = partial(self._report_violation, deployment)
-                running = deployment.runtime.running(self._tasks, on_violation)
-                await stack.enter_async_context(running)
+            stack.push_async_callback(self._deployments.stop_all)
+            await self._start_the_deployments()
             # On the way out these run from the last to the first.
             stack.push_async_callback(self._publish, None)
             stack.push_async_callback(pipeline.recorder.flush)
@@ -148,14 +162,55 @@ class Server:
             self._tasks.start("reading tenants", pipeline.tenants.keep_current)
             self._tasks.start("writing the ledger", pipeline.recorder.keep_writing)
             self._tasks.start("writing quotas", pipeline.quotas.keep_writing)
-            self._tasks.start("pruning the ledger", self._keep_pruning)
+            self._pruning = self._tasks.start("pruning the ledger", self._keep_pruning)
             self._tasks.start("publishing models' states", self._keep_publishing)
+            if self.reloader:
+                self._tasks.start("reloading", self.reloader.keep_reloading)
+                self._tasks.start("draining", self._deployments.keep_handing_over)
             yield
 
+    async def _start_the_deployments(self) -> None:
+        for model in self._models.values():
+            for deployment in model.running():
+                await self._deployments.start(deployment)
+
     def _obey(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
         self._containment.obey(snapshot)
-        for deployment in self._deployments:
-            deployment.runtime.set_tenants(snapshot.tenants)
+        for model in self._models.values():
+            for deployment in model.running():
+                deployment.runtime.set_tenants(snapshot.tenants)
+
+    def _use(self, config: Config) -> None:
+        """The last step of a reload. What it has added is under any quarantine from here on."""
+        before = self._config
+        self._config = config
+        if self._snapshot:
+            self._obey(self._snapshot)
+        self.admin.use(config)
+        self._alerts.url = config.webhook
+        if config.sentinel != before.sentinel:
+            self.sentinel.stop()
+            self.sentinel.start(lanes_within(config.sentinel))
+        if config.retention_days != before.retention_days:
+            self._pruning.cancel()
+            self._pruning = self._tasks.start("pruning the ledger", self._keep_pruning)
+        self._record_pools_soon()
+
+    def _record_reload(self, result: ReloadResult) -> None:
+        self.pipeline.recorder.note("reload", gateway=self._name, **result.to_json())
+
+    def _forget(self, deployment: Deployment) -> None:
+        assert self._loader is not None
+        self.pipeline.checks.forget(deployment)
+        self._loader.release(deployment)
+        self._record_pools_soon()
+
+    def _record_pools_soon(self) -> None:
+        """The supervisor tries again while the store is away."""
+        assert self._loader is not None
+        record = partial(asyncio.to_thread, self._loader.record_pools)
+        self._tasks.start("recording the caches' sizes", record)
 
     def _report(self, found: Finding | Suspicion) -> None:
         if isinstance(found, Suspicion):
@@ -182,8 +237,9 @@ class Server:
         due = 0.0
         while True:
             models = self._view.describe_models()
-            if (models != published or time.monotonic() >= due) and await self._publish(models):
-                published = models
+            news = without_passing_counts(models)
+            if (news != published or time.monotonic() >= due) and await self._publish(models):
+                published = news
                 due = time.monotonic() + SECONDS_BETWEEN_REPORTS
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
 

@@ -103,6 +103,12 @@ class _LedgerReading:
                 self.requests.change_identity(facts["tenant"], f"{facts['tenant']}~{number}")
             case "admin" if facts.get("model") == incident.model:
                 self.actions.append((time, f"An operator ran `{facts['action']}`."))
+            case "reload":
+                self.actions += [
+                    (time, f"{facts['gateway']} reloaded its config: {change['change']}.")
+                    for change in facts["changes"]
+                    if change["model"] == incident.model
+                ]
 
     def _is_in_scope(self, request: Json) -> bool:
         place = (self._incident.model, self._incident.details["role"])

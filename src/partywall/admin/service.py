@@ -16,10 +16,11 @@ from typing import TypedDict
 
 from partywall.admin.exposure import describe_incident, exposure_report
 from partywall.admin.incident_report import with_drafts
-from partywall.admin.restore import SECONDS_TO_RESTORE, Restore
+from partywall.admin.restore import SECONDS_TO_RESTORE, Restore, gateways_serving
 from partywall.config import Config
 from partywall.errors import SetupError
 from partywall.json_values import Json
+from partywall.lifecycle.descriptions import FleetLoad, serving_instead
 from partywall.store.ledger_check import AlteredError, UnknownKeyError, check_ledger
 from partywall.store.model_store import OPERATOR, Incident
 from partywall.store.store import Store, open_store
@@ -51,6 +52,10 @@ def open_admin(folder: Path, config: Config, *, create: bool = False) -> Iterato
 class AdminService:
     def __init__(self, store: Store, config: Config) -> None:
         self._store = store
+        self._config = config
+
+    def use(self, config: Config) -> None:
+        """After a reload."""
         self._config = config
 
     # Tenants.
@@ -120,10 +125,13 @@ class AdminService:
     def models(self) -> dict[str, Json]:
         """What the running gateways say, and then whatever else the config lists."""
         models: dict[str, Json] = {}
-        for gateway, reports in self._store.fleet.reports().items():
-            for report in reports:
-                merged = models.setdefault(report["name"], {**report, "gateways": {}})
-                merged["gateways"][gateway] = report["state"]
+        by_gateway = self._store.fleet.reports()
+        load = FleetLoad(chain(*by_gateway.values()))
+        views = [(gateway, view) for gateway, reports in by_gateway.items() for view in reports]
+        # One that a gateway has removed has no roles there, and says the least.
+        for gateway, view in sorted(views, key=lambda one: not one[1]["roles"]):
+            merged = models.setdefault(view["name"], load.added_to(view) | {"gateways": {}})
+            merged["gateways"][gateway] = view["state"]
         for name, model in self._config.models.items():
             if name not in models:
                 quarantined = self._store.models.settings(name).quarantined
@@ -133,9 +141,14 @@ class AdminService:
                 models[name]["protection"] = "exact" if model.runtime == "embedded" else None
         return models
 
+    def models_beside(self, gateway: str) -> list[Json]:
+        """What each of the other running gateways says."""
+        reports = self._store.fleet.reports()
+        return [view for name, views in reports.items() if name != gateway for view in views]
+
     def switch_model(self, name: str, to: str | None) -> Json:
         """`to` is a role or a runtime's name. Without it, the role that is not in use."""
-        views = self._store.fleet.views_of(name)
+        views = gateways_serving(self._store, name)
         if not views:
             raise SetupError(f"no running server has a model {name!r}; see `partywall model list`")
         role = _wanted_role(next(iter(views.values())), to)
@@ -188,9 +201,7 @@ class AdminService:
             details |= {"since": time.time(), "builds": status.get("builds") or None}
         else:
             details |= {"since": since, "builds": []}
-        for other, one in model["roles"].items():
-            if other != role and one["state"] == "serving":
-                details["serving_instead"] = {"role": other, "runtime": one["runtime"]}
+        details |= serving_instead(model, role)
         self._store.models.open_incident(incident := Incident.new(name, details))
         return describe_incident(incident)
 

@@ -6,8 +6,10 @@ from typing import Annotated
 
 import typer
 
+from partywall.admin.restore import SECONDS_TO_RESTORE, describe_restore
 from partywall.cli.common import AsJson, ConfigFile, Data, admin_service, report, report_all
 from partywall.json_values import Json
+from partywall.lifecycle.descriptions import drain_of, retirement_of, succession_of
 
 app = typer.Typer(
     help="See models' states, and switch, quarantine or restore them.", no_args_is_help=True
@@ -29,10 +31,16 @@ def _notes(model: Json) -> Iterator[str]:
             # A gateway of an earlier release does not say.
             if replica["state"] == "serving" and "protection" in replica:
                 yield f"{where}, {replica['url']}: {replica['protection']}"
+            if drain := drain_of(replica):
+                yield f"{where}, {replica['url']}: {drain}"
             if replica["cause"]:
                 yield f"{where}, {replica['url']}: {replica['cause']}"
             for warning in replica["warnings"]:
                 yield f"{where}, {replica['url']}: warning: {warning}"
+    for successor in model.get("successors", []):
+        yield f"{model['name']}: {succession_of(successor)}"
+    for retiring in model.get("retiring", []):
+        yield f"{model['name']}: {retirement_of(retiring)}"
     if len(set(model["gateways"].values())) > 1:
         for gateway, state in model["gateways"].items():
             yield f"{model['name']} is {state} on {gateway}"
@@ -40,7 +48,7 @@ def _notes(model: Json) -> Iterator[str]:
 
 @app.command("list")
 def list_models(data: Data = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
-    """Show each model's state and protection, and why any replica is not serving."""
+    """Show each model's state and protection, and which replicas are draining or not serving."""
     with admin_service(data, config) as admin:
         records = list(admin.models().values())
     columns = ("name", "runtime", "state", "protection", "context")
@@ -81,14 +89,14 @@ def quarantine(
 @app.command()
 def restore(
     name: Name,
-    timeout: Annotated[int, typer.Option(min=1, help="Seconds to wait for the probes.")] = 3600,
+    timeout: Annotated[
+        int, typer.Option(min=1, help="Seconds to wait for the probes.")
+    ] = SECONDS_TO_RESTORE,
     data: Data = None,
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Probe a quarantined model, and serve it again if it passes. If not, the exit status is 1."""
-    from partywall.admin.restore import describe_restore
-
     with admin_service(data, config) as admin:
         if sys.stderr.isatty():
             print(f"Probing {name}...", file=sys.stderr)

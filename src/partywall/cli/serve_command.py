@@ -9,19 +9,17 @@ import shlex
 import signal
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from partywall.cli.common import ConfigFile, Data, data_folder
+from partywall.console.admin_addresses import AdminAddress, advertised
 from partywall.errors import SetupError
 from partywall.listeners import bind, listen, url_of
 from partywall.logs import log_as_json
-
-if TYPE_CHECKING:
-    from partywall.config import Config, ModelConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FIRST_TENANT = "default"
@@ -60,16 +58,20 @@ def serve(
     config: ConfigFile = None,
 ) -> None:
     """Serve models to tenants that cannot see each other's prompts."""
+    hangups: list[object] = []
+    signal.signal(signal.SIGHUP, lambda number, _: hangups.append(number))
+
     from partywall.assembly import open_server
-    from partywall.config import read_config
+    from partywall.lifecycle.config_source import ConfigSource
     from partywall.runtimes.embedded.loading import this_host
 
     log_as_json()
     _allow_all_the_files_we_may()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    settings = read_config(config)
     flags = {"cache_mb": cache_mb, "context": context, "weights": weights}
-    settings = settings.model_copy(update={"models": _models(settings, model, flags)})
+    source = ConfigSource(config, DEFAULT_MODEL, model, flags)
+    reading = source.read()
+    settings = reading.config
     if port and port == admin_port:
         raise SetupError("--admin-port must differ from --port")
     folder = data_folder(data)
@@ -77,14 +79,18 @@ def serve(
     with (
         bind(host, port) as listener,
         bind(admin_host, admin_port) as admin_listener,
-        open_server(folder, settings, machine, listener, admin_listener) as (server, loaded),
+        open_server(folder, settings, machine, listener, admin_listener, (source, reading)) as made,
+        advertised(folder, AdminAddress(url_of(admin_listener), str(source.path.absolute()))),
     ):
+        server, loaded = made
         listen(listener)
         listen(admin_listener)
         url = f"{url_of(listener)}/v1"
 
         def announce() -> None:
             gc.freeze()  # a collection stops every stream, and need not go through all this
+            assert server.reloader is not None
+            _on_hangup(server.reloader.ask, hangups)
             for name, one in loaded:
                 context = one.plan.context
                 print(f"{name}: a context of {context} tokens, on {one.kernels.name} kernels")
@@ -115,22 +121,13 @@ def _exit_soon_regardless() -> None:
     timer.start()
 
 
-def _models(
-    config: "Config", named: str | None, flags: Mapping[str, object]
-) -> dict[str, "ModelConfig"]:
-    from partywall.config import EmbeddedConfig
+def _on_hangup(reload: Callable[[], object], earlier: list[object]) -> None:
+    """`earlier` has any that came while the models were loading."""
+    import asyncio
 
-    models = dict(config.models)
-    if named is not None or not models:
-        models.setdefault(DEFAULT_MODEL if named is None else named, EmbeddedConfig())
-    given = {key: value for key, value in flags.items() if value is not None}
-
-    def overridden(model: "ModelConfig") -> "ModelConfig":
-        changes = {key: value for key, value in given.items() if key in type(model).model_fields}
-        fallback = model.fallback and overridden(model.fallback)
-        return model.model_copy(update={**changes, "fallback": fallback})
-
-    return {name: overridden(model) for name, model in models.items()}
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload)
+    if earlier:
+        reload()
 
 
 def _welcome(key: str, url: str, model: str) -> str:

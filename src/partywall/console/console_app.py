@@ -1,4 +1,4 @@
-"""The admin port's routes, each behind a role's key. Every action goes through AdminService."""
+"""The admin port's routes, each behind a role's key. All but a reload go through AdminService."""
 
 import asyncio
 from collections.abc import Mapping
@@ -7,7 +7,13 @@ from importlib.resources import files
 import jinja2
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.responses import (
+    HTMLResponse,
+    JSONResponse,
+    PlainTextResponse,
+    Response,
+    StreamingResponse,
+)
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
@@ -19,6 +25,7 @@ from partywall.console.gateway_view import GatewayView
 from partywall.console.metrics import MetricsPage
 from partywall.errors import SetupError
 from partywall.json_values import Json
+from partywall.lifecycle import descriptions
 
 _POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; script-src 'self'; connect-src 'self'; "
@@ -37,7 +44,12 @@ class ConsoleApp:
         self._templates = jinja2.Environment(
             loader=jinja2.PackageLoader("partywall.console"), autoescape=True
         )
-        self._templates.filters["when"] = when
+        self._templates.filters |= {
+            "when": when,
+            "drain": descriptions.drain_of,
+            "retirement": descriptions.retirement_of,
+            "succession": descriptions.succession_of,
+        }
         self._router = Router(
             [
                 Route("/", self._page),
@@ -89,6 +101,9 @@ class ConsoleApp:
         if "x-partywall-console" not in request.headers:
             return PlainTextResponse("This needs the header X-Partywall-Console.", 403)
         action = request.path_params["action"]
+        if action == "reload" and self._view.reloader:
+            reloaded = {"gateway": self._view.name} | (await self._view.reloader.ask()).to_json()
+            return JSONResponse(reloaded, 409 if reloaded["cause"] else 200)
         name = request.query_params.get("model", "")
         known = any(model.name == name for model in self._view.models())
         if not known or action not in ("quarantine", "restore"):
@@ -101,10 +116,14 @@ class ConsoleApp:
 
     async def _facts(self, request: Request) -> Json:
         incidents = await asyncio.to_thread(self._admin.incidents)
+        elsewhere = await asyncio.to_thread(self._admin.models_beside, self._view.name)
+        models = self._view.describe_models()
+        load = descriptions.FleetLoad([*models, *elsewhere])
         return {
             "gateway": self._view.name,
             "closed_by": self._view.gate.closed_by,
-            "models": self._view.describe_models(),
+            "reloader": self._view.reloader,
+            "models": list(map(load.added_to, models)),
             "tenants": self._view.page_of_tenants(request.query_params.get("after", "")),
             "maps": list(self._view.page_maps()),
             "incidents": incidents[::-1],

@@ -9,6 +9,7 @@ from partywall.gateway.gate import Gate
 from partywall.gateway.pipeline import RequestPipeline
 from partywall.json_values import Json
 from partywall.lifecycle.deployment import Deployment
+from partywall.lifecycle.reloader import Reloader
 from partywall.lifecycle.served_model import ServedModel
 from partywall.supervisor import Supervisor
 from partywall.watch.sentinel import Sentinel
@@ -25,9 +26,11 @@ class GatewayView:
     gate: Gate
     sentinel: Sentinel
     tasks: Supervisor
+    reloader: Reloader | None
 
     def models(self) -> list[ServedModel]:
-        return list(self.pipeline.catalog.models.values())
+        """With those that have been removed, until they have drained."""
+        return [model for model in self.pipeline.catalog.models.values() if model.running()]
 
     def deployments(self) -> Iterator[Deployment]:
         return (one for model in self.models() for one in model.deployments.values())

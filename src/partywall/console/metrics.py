@@ -1,7 +1,7 @@
 """Prometheus metrics: the meter's counters, and the gateway's state as it is at each scrape."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from prometheus_client import disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -16,15 +16,30 @@ class MetricsPage:
     def __init__(self, view: GatewayView) -> None:
         # They would double the series that each tenant has.
         disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._view = view
         self._meter = view.pipeline.meter
         self._state = _State(view)
 
     async def render(self) -> bytes:
         # The state belongs to the event loop. The counters have locks, and grow with the tenants.
         pieces = [generate_latest(self._state)]
+        models = {model.name for model in self._view.models()}
         for counter in (self._meter.requests, self._meter.tokens):
-            pieces.append(await asyncio.to_thread(generate_latest, counter))
+            pieces.append(await asyncio.to_thread(generate_latest, _OfModels(counter, models)))
         return b"".join(pieces)
+
+
+class _OfModels(Collector):
+    """Leaves out the series of models that have been removed."""
+
+    def __init__(self, counter: Collector, models: Collection[str]) -> None:
+        self._counter = counter
+        self._models = models
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._counter.collect():
+            family.samples = [one for one in family.samples if one.labels["model"] in self._models]
+            yield family
 
 
 class _State(Collector):
@@ -34,6 +49,8 @@ class _State(Collector):
     def collect(self) -> Iterator[Metric]:
         yield self._states()
         yield self._protection()
+        yield from self._replicas()
+        yield from self._reloads()
         yield from self._replays()
         yield self._pages()
         yield self._sentinel()
@@ -57,6 +74,32 @@ class _State(Collector):
         for one in self._view.deployments():
             levels.add_metric([one.model, one.role, one.runtime.status().protection], 1)
         return levels
+
+    def _replicas(self) -> list[Metric]:
+        labels = [*_DEPLOYMENT, "replica"]
+        name = "partywall_replica"
+        states = GaugeMetricFamily(f"{name}_state", "1 for the state", labels=[*labels, "state"])
+        draining = GaugeMetricFamily(f"{name}_draining", "1 if so", labels=labels)
+        under_way = GaugeMetricFamily(f"{name}_under_way", "Tenants' requests", labels=labels)
+        for one in self._view.deployments():
+            for replica in one.runtime.status().replicas:
+                place = [one.model, one.role, replica.url]
+                states.add_metric([*place, replica.state], 1)
+                draining.add_metric(place, replica.draining)
+                under_way.add_metric(place, replica.under_way)
+        return [states, draining, under_way]
+
+    def _reloads(self) -> list[Metric]:
+        if (reloader := self._view.reloader) is None:
+            return []
+        reloads = CounterMetricFamily("partywall_reloads", "Reloads", labels=["outcome"])
+        for outcome, count in reloader.outcomes.items():
+            reloads.add_metric([outcome], count)
+        refused = bool(reloader.latest and reloader.latest.cause)
+        return [
+            reloads,
+            GaugeMetricFamily("partywall_reload_refused", "1 if the last was", refused),
+        ]
 
     def _replays(self) -> list[Metric]:
         checks = self._view.pipeline.checks
@@ -85,7 +128,8 @@ class _State(Collector):
             labels=[*_DEPLOYMENT, "replica"],
         )
         for (deployment, replica), time in self._view.sentinel.last_result.items():
-            probed.add_metric([deployment.model, deployment.role, replica or ""], time)
+            if not deployment.is_retired:  # its successor may have the same labels
+                probed.add_metric([deployment.model, deployment.role, replica or ""], time)
         return probed
 
     def _task_deaths(self) -> Metric:

@@ -37,7 +37,7 @@ class GatewayApp:
 
     def __init__(self, pipeline: RequestPipeline) -> None:
         self._pipeline = pipeline
-        self._models = pipeline.catalog.models.values()
+        self._starting = pipeline.catalog.served()
         apis = registered_apis()
         own = [Route("/health", self._health), Route("/ready", self._ready)]
         routes: list[BaseRoute] = [self._route(api, one) for api in apis for one in api.endpoints]
@@ -69,14 +69,17 @@ class GatewayApp:
 
     async def _health(self, request: Request) -> Response:
         """Say whether every model has finished starting."""
-        if any(model.availability == "starting" for model in self._models):
+        # Not one that a reload adds: a gateway that failed this check would be restarted.
+        served = (model for model in self._starting if model.deployments)
+        self._starting = [model for model in served if model.availability == "starting"]
+        if self._starting:
             return json_response({"status": "starting"}, 503)
         return json_response({"status": "ok"})
 
     async def _ready(self, request: Request) -> Response:
         """Say whether any model is serving."""
         pipeline = self._pipeline
-        serving = any(model.availability == "serving" for model in self._models)
+        serving = any(model.availability == "serving" for model in pipeline.catalog.served())
         if serving and not pipeline.recorder.failing and await pipeline.tenants.is_current():
             return json_response({"status": "ok"})
         return json_response({"status": "unavailable"}, 503)

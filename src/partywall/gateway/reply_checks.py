@@ -99,8 +99,15 @@ class ReplyChecks:
 
     async def catch_up(self, deployment: Deployment) -> None:
         """Waits for the checks of the probes' replies so far."""
-        if running := self._running[deployment, None]:
+        if running := self._running.get((deployment, None)):
             await asyncio.wait(running)
+
+    def forget(self, deployment: Deployment) -> None:
+        """Once it has stopped, so that its memory can be freed."""
+        self.results.pop(deployment, None)
+        del self._jobs[deployment]
+        for line in [line for line in self._running if line[0] is deployment]:
+            del self._running[line]
 
     async def stop(self) -> None:
         await cancel_and_wait(*(check for line in self._running.values() for check in line))
@@ -131,6 +138,7 @@ class ReplyChecks:
         line = self._line_of(job)
         line.add(check)
         check.add_done_callback(line.discard)
+        self._catalog.deployment_of(job).uses.until_done(check)
         return check
 
     async def _check(self, job: Job, outcome: Outcome, *, urgent: bool) -> CheckResult:

@@ -3,7 +3,6 @@
 A job's domain is derived here and nowhere else, always under the authenticated tenant's secret.
 """
 
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -14,7 +13,7 @@ from partywall.gateway.apis.fields import Body
 from partywall.gateway.exchange import Exchange
 from partywall.gateway.tenant_cache import Caller
 from partywall.isolation.domain import Domain, derive_domain, era_of, passing_domain
-from partywall.lifecycle.deployment import Deployment
+from partywall.lifecycle.deployment import Deployment, RoutedJob, deployment_of
 from partywall.lifecycle.served_model import ServedModel
 from partywall.runtimes.job import Generation, Job
 from partywall.store.tenant_store import Tenant
@@ -22,8 +21,10 @@ from partywall.store.tenant_store import Tenant
 
 class Catalog:
     def __init__(self, models: Mapping[str, ServedModel]) -> None:
-        self.models = models
-        self._created = int(time.time())
+        self.models = dict(models)  # with those that a reload has removed
+
+    def served(self) -> list[ServedModel]:
+        return [model for model in self.models.values() if model.deployments]
 
     def route(self, exchange: Exchange, caller: Caller, body: Body, generation: Generation) -> Job:
         """Raises RequestError unless the caller may use the model, and it is serving."""
@@ -32,7 +33,9 @@ class Catalog:
         role = caller.probe.role if caller.probe else model.role
         if not caller.probe:
             model.require_serving(role)
-        return Job(
+        elif role not in model.deployments:
+            raise _no_such_model(model.name)
+        return RoutedJob(
             id=exchange.request_id,
             domain=_domain_for(caller.tenant, model, body),
             model=model.name,
@@ -40,30 +43,33 @@ class Catalog:
             generation=generation,
             affinity=request.headers.get("x-session-affinity") or body.prompt_cache_key,
             probe=caller.probe,
+            deployment=model.deployments[role],
         )
 
     def deployment_of(self, job: Job) -> Deployment:
-        return self.models[job.model].deployments[job.role]
+        return deployment_of(job)
 
     def cards(self, tenant: Tenant, name: str | None = None) -> list[ModelCard]:
         """Of the named model, or else of all that the tenant may use."""
-        names = filter(tenant.may_use, self.models) if name is None else [name]
-        return [self._card(self._find(tenant, one)) for one in names]
+        if name is not None:
+            return [self._card(self._find(tenant, name))]
+        return [self._card(model) for model in self.served() if tenant.may_use(model.name)]
 
     def _card(self, model: ServedModel) -> ModelCard:
         context = model.deployments[model.role].runtime.status().context
-        return ModelCard(model.name, context, self._created)
+        return ModelCard(model.name, context, model.created)
 
     def _find(self, tenant: Tenant, name: str) -> ServedModel:
         # Another tenant's model is not even known to exist.
-        if name not in self.models or not tenant.may_use(name):
-            raise RequestError(
-                f"There is no model {name[:200]!r}. /v1/models lists those that you can use.",
-                status=404,
-                param="model",
-                code="model_not_found",
-            )
-        return self.models[name]
+        model = self.models.get(name)
+        if not (model and model.deployments and tenant.may_use(name)):
+            raise _no_such_model(name)
+        return model
+
+
+def _no_such_model(name: str) -> RequestError:
+    message = f"There is no model {name[:200]!r}. /v1/models lists those that you can use."
+    return RequestError(message, status=404, param="model", code="model_not_found")
 
 
 def _domain_for(tenant: Tenant, model: ServedModel, body: Body) -> Domain:

@@ -1,4 +1,4 @@
-"""WorkUnderWay knows the tasks that hold a tenant's prompt for one deployment, and can end them.
+"""What a deployment has under way: the tasks that a quarantine ends, and all that a drain awaits.
 
 A prompt may wait in any of several queues. Cancelling its task takes it out of all of them.
 """
@@ -8,7 +8,27 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
+class Uses:
+    """Counts the requests and checks that need a runtime, so that it is not stopped under them."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def __enter__(self) -> None:
+        self.count += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.count -= 1
+
+    def until_done(self, task: asyncio.Task[object]) -> None:
+        """From now, and not only from the task's first step."""
+        self.__enter__()
+        task.add_done_callback(self.__exit__)
+
+
 class WorkUnderWay:
+    """The tasks that hold a tenant's prompt for one role of a model."""
+
     def __init__(self) -> None:
         self._tasks: dict[asyncio.Task[object], bool] = {}  # with whether `end_all` cancelled it
 

@@ -18,16 +18,16 @@ _log = logging.getLogger(__name__)
 
 class Alerts:
     def __init__(self, url: str | None, secret: str, tasks: Supervisor) -> None:
-        self._url = url
+        self.url = url
         self._secret = secret
         self._tasks = tasks
 
     def send(self, kind: str, text: str, **details: Any) -> None:
         _log.critical("%s", text)
-        if self._url:
+        if self.url:
             body = {"id": secrets.token_hex(16), "type": kind, "text": text, **details}
             self._tasks.start(
-                "posting an alert", partial(self._deliver, self._url, json.dumps(body))
+                "posting an alert", partial(self._deliver, self.url, json.dumps(body))
             )
 
     def watch_has_stopped(self, cause: str) -> None:

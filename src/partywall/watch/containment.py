@@ -5,9 +5,7 @@ ServedModel, and does what that returns.
 """
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from typing import assert_never
@@ -18,6 +16,7 @@ from partywall.gateway.gate import Gate
 from partywall.gateway.pipeline import RequestPipeline
 from partywall.json_values import Json
 from partywall.lifecycle.deployment import Deployment, Finding, Target
+from partywall.lifecycle.descriptions import serving_instead
 from partywall.lifecycle.served_model import Effects
 from partywall.lifecycle.transitions import Effect, State
 from partywall.store.model_store import GATEWAY_PROBES, Incident, ModelSettings, ModelStore
@@ -27,8 +26,7 @@ from partywall.watch.alerts import Alerts
 from partywall.watch.prober import Prober
 from partywall.watch.retest import Retester
 from partywall.watch.suspicions import Suspicions
-
-_SECONDS_BETWEEN_TRIALS = 120
+from partywall.watch.trials import Trials
 
 
 class Containment:
@@ -52,10 +50,9 @@ class Containment:
         self._alerts = alerts
         self._tasks = tasks
         self._gateway = gateway
-        self._started = time.time()
         self._open_incidents: list[Incident] = []
-        self._retests: dict[Deployment, asyncio.Task[None]] = {}
-        self._trials: dict[Target, asyncio.Task[None]] = {}
+        self._retests: dict[tuple[str, str], asyncio.Task[None]] = {}  # by model and role
+        self._trials = Trials(store, self._retester, alerts, tasks)
 
     def report(self, finding: Finding) -> None:
         """When this returns, no tenant's request reaches the fault through this gateway."""
@@ -63,9 +60,8 @@ class Containment:
         model = self._models[deployment.model]
         self._retester.note_a_finding(finding.target)
         in_the_gateway = finding.detector in GATEWAY_PROBES
-        is_contained = (
-            self._gate.closed_by if in_the_gateway else replica in model.settings.untested
-        )
+        is_held_back = replica in model.settings.untested or finding.target.is_on_trial
+        is_contained = self._gate.closed_by if in_the_gateway else is_held_back
         if is_contained and model.state_of(deployment.role) is State.ACTIVE:
             return
         self._carry_out(model.on_finding(finding))
@@ -98,11 +94,10 @@ class Containment:
         self._gate.obey(snapshot.open_incidents)
         for name, model in self._models.items():
             settings = snapshot.models.get(name) or ModelSettings(name)
-            for deployment in model.deployments.values():
+            for deployment in model.running():
                 deployment.runtime.hold_back(settings.untested)
-                for replica in deployment.runtime.status().replicas:
-                    self._start_or_end_trial(Target(deployment, replica.url), settings)
             self._carry_out(model.on_settings(settings))
+            self._trials.follow(model)
 
     def _carry_out(self, effects: Effects) -> None:
         for deployment, effect in effects:
@@ -112,10 +107,10 @@ class Containment:
                 case Effect.OPEN_INCIDENT:
                     self._open_incident(self._models[deployment.model].finding_in(deployment.role))
                 case Effect.START_RETEST:
-                    if earlier := self._retests.get(deployment):
+                    place = (deployment.model, deployment.role)
+                    if earlier := self._retests.get(place):
                         earlier.cancel()
-                    retest = partial(self._retest, deployment)
-                    self._retests[deployment] = self._start("retest", retest)
+                    self._retests[place] = self._start("retest", partial(self._retest, deployment))
                 case _:
                     assert_never(effect)
 
@@ -143,12 +138,11 @@ class Containment:
             "detector": finding.detector,
             "summary": finding.summary,
             **finding.evidence,
-            "since": next(starts, self._started),
+            "since": next(starts, deployment.created),
             "builds": list(status.builds) or None,
         }
-        if model.availability == "serving" and finding.detector not in GATEWAY_PROBES:
-            runtime = model.deployments[model.role].runtime.status().runtime
-            details["serving_instead"] = {"role": model.role, "runtime": runtime}
+        if model.deployments and finding.detector not in GATEWAY_PROBES:
+            details |= serving_instead(model.describe(), deployment.role)
         return details
 
     async def _save(self, incident: Incident, finding: Finding) -> None:
@@ -207,36 +201,10 @@ class Containment:
         reachable = [target for target in targets if target.takes_probes]
         problem = None
         if not reachable:
-            cure = "bring a replica back" if targets[0].replica else "restart the server"
+            cure = "bring a replica back" if targets[0].replica else "run `partywall reload`"
             problem = f"its {deployment.role} cannot be probed; {cure}"
         for target in reachable:
             problem = problem or await self._retester.problem_with(target, incidents)
-        untested = [str(target.replica) for target in targets if target not in reachable]
+        # With any that has been added, or has shown its ranks, in the meantime.
+        untested = [str(one.replica) for one in deployment.targets() if one not in reachable]
         self._models[deployment.model].on_retest_ended(deployment.role, problem, untested)
-
-    def _start_or_end_trial(self, target: Target, settings: ModelSettings) -> None:
-        if target.replica in settings.untested:
-            if target not in self._trials:
-                self._trials[target] = self._start("trying a replica", partial(self._try, target))
-        elif trial := self._trials.pop(target, None):
-            trial.cancel()
-
-    async def _try(self, target: Target) -> None:
-        """Gives a replica that was down during a restore the same retest, whenever it is back."""
-        deployment, replica = target
-        model = self._models[deployment.model]
-        assert replica is not None
-        while True:
-            await asyncio.sleep(1)
-            tested = model.settings
-            if not (target.takes_probes and model.state_of(deployment.role) is State.ACTIVE):
-                continue
-            with suppress(SetupError):  # the tenant cache logs it
-                names = tested.untested[replica]
-                incidents = await asyncio.to_thread(list, map(self._store.incident, names))
-                if problem := await self._retester.problem_with(target, incidents):
-                    text = f"{replica} is back, but stays out of {model.name}: {problem}"
-                    self._alerts.send("replica.failed", text, model=model.name)
-                    await asyncio.sleep(_SECONDS_BETWEEN_TRIALS)
-                else:
-                    await asyncio.to_thread(self._store.clear_replica, model.name, replica, tested)

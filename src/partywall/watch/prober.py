@@ -31,6 +31,24 @@ _UNLIMITED = 2**60
 _SECONDS_FOR_A_REPLY = 1800
 
 
+class _TransportTo:
+    """Ends a probe once its engine is gone. Its successor's replies would pass for a leak."""
+
+    def __init__(self, target: Target, inner: Transport) -> None:
+        self._target = target
+        self._inner = inner
+
+    async def send(self, call: Call) -> Reply:
+        self._require_the_engine()
+        reply = await self._inner.send(call)
+        self._require_the_engine()
+        return reply
+
+    def _require_the_engine(self) -> None:
+        if self._target.is_gone:
+            raise StopError("its engine was removed or replaced")
+
+
 class _PacedTransport:
     """Is at work for only a share of the time, and waits while the engine is away."""
 
@@ -42,7 +60,7 @@ class _PacedTransport:
         self._working_since = time.monotonic()
 
     async def send(self, call: Call) -> Reply:
-        while not self._target.is_serving:
+        while not (self._target.is_serving or self._target.is_gone):
             await asyncio.sleep(0.5)
             self._working_since += 0.5
         return await self._inner.send(call)
@@ -121,7 +139,7 @@ class Prober:
                 accepted.enter_context(self._tenants.accepting(key, Caller(tenant, route)))
             urls = dict.fromkeys(keys, self._url)
             async with connect(urls, keys, _SECONDS_FOR_A_REPLY, self._headers) as transport:
-                yield transport
+                yield _TransportTo(target, transport)
 
 
 def _session_with(target: Target, transport: Transport, *, brief: bool) -> Session:
@@ -130,6 +148,7 @@ def _session_with(target: Target, transport: Transport, *, brief: bool) -> Sessi
         target.deployment.runtime.status().context or None,
         context_was_given=True,
         caches_short_prompts=target.replica is None,
+        cache_block=target.cache_block,
     )
     return Session(transport, endpoint, Budget(_UNLIMITED, _UNLIMITED), brief=brief)
 

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from partywall.audit.results import ProbeResult
 from partywall.errors import describe_without_content
-from partywall.lifecycle.deployment import Target
+from partywall.lifecycle.deployment import Deployment, Target
 from partywall.lifecycle.served_model import ServedModel
 from partywall.lifecycle.transitions import State
 from partywall.store.model_store import GATEWAY_PROBES
@@ -33,6 +33,8 @@ _FAILURES_BEFORE_AN_ALERT = 3
 _SECONDS_OF_WORK_BEFORE_AN_ALERT = 60
 _SECONDS_BETWEEN_LOOKS = 0.5
 _log = logging.getLogger(__name__)
+
+_Lanes = list[asyncio.Task[None]]
 
 
 class Lane(NamedTuple):
@@ -74,41 +76,55 @@ class Sentinel:
         self._tasks = tasks
         self._on_result = on_result
         self._failures: Counter[Target] = Counter()
-        self._seconds_served: dict[Target, float] = {}  # since its last result
+        self._seconds_served: dict[Target, float] = defaultdict(float)  # since its last result
+        self._watching: list[asyncio.Task[None]] = []
 
     def start(self, lanes: Sequence[Lane], only: Target | None = None) -> None:
         if lanes:
             work = partial(self._keep_watch, lanes, only)
-            self._tasks.start("sentinel", work, self._alerts.watch_has_stopped)
+            watching = self._tasks.start("sentinel", work, self._alerts.watch_has_stopped)
+            self._watching.append(watching)
+
+    def stop(self) -> None:
+        while self._watching:
+            self._watching.pop().cancel()
 
     async def _keep_watch(self, lanes: Sequence[Lane], only: Target | None) -> None:
         """Keeps a task in each lane for each engine. One that is away only pauses its lanes."""
-        running: dict[Target, list[asyncio.Task[None]]] = {}
+        running: dict[Target, _Lanes] = {}
         try:
             while True:
-                targets = [target for target in self._active_targets() if only in (None, target)]
-                for target in running.keys() - targets:
-                    del self.last_result[target]
-                    for task in running.pop(target):
-                        task.cancel()
-                for target in (target for target in targets if target.is_serving):
-                    if target not in running:
-                        self.last_result[target] = time.time()
-                        self._seconds_served[target] = 0
-                        running[target] = [self._start_lane(target, lane) for lane in lanes]
-                    self._check_alive(target, _SECONDS_OF_WORK_BEFORE_AN_ALERT / lanes[0].share)
+                self._follow_the_targets(running, lanes, only)
                 await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
         finally:
-            for task in (task for tasks in running.values() for task in tasks):
-                task.cancel()
+            for target in running:
+                self._leave(target, running[target])
 
-    def _active_targets(self) -> list[Target]:
+    def _follow_the_targets(
+        self, running: dict[Target, _Lanes], lanes: Sequence[Lane], only: Target | None
+    ) -> None:
+        active = self._active_deployments()
+        for target in running.keys() - (target for one in active for target in one.targets()):
+            self._leave(target, running.pop(target))
+        serving = (target for one in active for target in one.serving_targets())
+        for target in (target for target in serving if only in (None, target)):
+            if target not in running:
+                self.last_result[target] = time.time()
+                running[target] = [self._start_lane(target, lane) for lane in lanes]
+            self._check_alive(target, _SECONDS_OF_WORK_BEFORE_AN_ALERT / lanes[0].share)
+
+    def _leave(self, target: Target, lanes: _Lanes) -> None:
+        for task in lanes:
+            task.cancel()
+        for records in (self.last_result, self._seconds_served, self._failures):
+            records.pop(target, None)
+
+    def _active_deployments(self) -> list[Deployment]:
         return [
-            target
+            deployment
             for model in self._models.values()
             for role, deployment in model.deployments.items()
             if model.state_of(role) is State.ACTIVE
-            for target in deployment.targets()
         ]
 
     def _start_lane(self, target: Target, lane: Lane) -> asyncio.Task[None]:
@@ -122,7 +138,7 @@ class Sentinel:
             self._alert(target, "sentinel.stopped", "has finished no probe for too long")
 
     async def _keep_probing(self, target: Target, lane: Lane) -> None:
-        while True:
+        while not target.is_gone:
             await asyncio.sleep(lane.first_seconds * (1 / lane.share - 1))
             try:
                 run = self._prober.run_in_a_lane(
@@ -134,7 +150,8 @@ class Sentinel:
                 )
                 async with aclosing(run) as results:
                     async for result in results:
-                        self._note(target, result)
+                        if result.verdict == "leak" or not target.is_gone:
+                            self._note(target, result)
             except Exception as error:
                 _log.error("a probe failed: %s", describe_without_content(error))
                 self._count_failure(target)

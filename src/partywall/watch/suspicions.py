@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 from partywall.gateway.recorder import Recorder
-from partywall.lifecycle.deployment import Finding, Suspicion, Target
+from partywall.lifecycle.deployment import Finding, Place, Suspicion, Target
 from partywall.runtimes.events import Shape
 from partywall.supervisor import Supervisor
 from partywall.verification.verifier import CheckResult, Suspect
@@ -43,8 +43,8 @@ class Suspicions:
         self._tasks = tasks
         self._report = report
         # By tenant: when its latest mismatch was, and how many checks had been made by then.
-        self._latest: defaultdict[Target, dict[str, tuple[float, int]]] = defaultdict(dict)
-        self._alerted: dict[tuple[Target, str | None], float] = {}
+        self._latest: defaultdict[Place, dict[str, tuple[float, int]]] = defaultdict(dict)
+        self._alerted: dict[tuple[Place, str | None], float] = {}
         # One shape for each tenant, so that none can crowd out another's, or flood the replica.
         self._waiting: dict[Target, dict[str | None, Shape]] = {}
 
@@ -52,11 +52,11 @@ class Suspicions:
         target, tenant, request, shape, checks = suspicion
         now = time.monotonic()
         self._alert(suspicion, now)
-        latest = self._latest[target]
+        latest = self._latest[target.place]
         if tenant:
             latest[tenant] = (now, checks)
         for name, (then, checks_then) in list(latest.items()):
-            if now - then > _WITHIN_SECONDS or checks - checks_then > _WITHIN_CHECKS:
+            if now - then > _WITHIN_SECONDS or not 0 <= checks - checks_then <= _WITHIN_CHECKS:
                 del latest[name]
         if len(latest) >= _TENANTS_THAT_CONVICT:
             summary = f"Responses to {len(latest)} tenants differed from their re-scoring."
@@ -68,7 +68,9 @@ class Suspicions:
         else:
             self._waiting[target] = {tenant: shape}
             work = partial(self._follow_up, target)
-            self._tasks.start("following up a mismatch", work, self._alerts.watch_has_stopped)
+            on_death = self._alerts.watch_has_stopped
+            following_up = self._tasks.start("following up a mismatch", work, on_death)
+            target.deployment.uses.until_done(following_up)
 
     async def probe(self, target: Target, shape: Shape, **cause: str) -> CheckResult:
         """Reports a finding if the replica's replies of that shape differ from their re-scoring."""
@@ -97,9 +99,9 @@ class Suspicions:
 
     def _alert(self, suspicion: Suspicion, now: float) -> None:
         target, tenant, request, shape, _ = suspicion
-        if now < self._alerted.get((target, tenant), 0):
+        if now < self._alerted.get((target.place, tenant), 0):
             return
-        self._alerted[target, tenant] = now + _SECONDS_BETWEEN_ALERTS
+        self._alerted[target.place, tenant] = now + _SECONDS_BETWEEN_ALERTS
         model = target.deployment.model
         text = (
             f"A response of {model} ({target.replica}) to a prompt of {shape.prompt_tokens} tokens "

@@ -18,13 +18,19 @@ async function refresh() {
   setTimeout(refresh, 1000);
 }
 
+function describeReload({ cause, changes }) {
+  if (cause) return `Refused: ${cause}`;
+  return `Reloaded: ${changes.map(({ change }) => change).join("; ") || "nothing had changed"}.`;
+}
+
 main.addEventListener("click", async ({ target: { name, value, tagName } }) => {
   if (tagName !== "BUTTON") return;
   if (name === "quarantine" && !confirm(`Stop serving ${value}, on every gateway?`)) return;
-  message.textContent = name === "restore" ? `Probing ${value}…` : "";
+  message.textContent = { restore: `Probing ${value}…`, reload: "Reloading…" }[name] ?? "";
   const url = here(`${name}?model=${encodeURIComponent(value)}`);
   const reply = await fetch(url, { method: "POST", headers: { "x-partywall-console": "1" } });
-  message.textContent = await reply.text();
+  const isJson = reply.headers.get("content-type") === "application/json";
+  message.textContent = isJson ? describeReload(await reply.json()) : await reply.text();
 });
 
 refresh();

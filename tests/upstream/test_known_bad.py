@@ -24,6 +24,7 @@ from partywall.runtimes.upstream.known_bad import built_in, judge
         ("llamacpp", "b11392-dbe4c3e", "CVE-2026-107183", ["133710", "unconfirmed"]),
         ("llamacpp", "b11393-dbe4c3e", None, ["133710", "unconfirmed"]),
         ("llamacpp", "b12608-93cb37ea7", None, ["unconfirmed"]),
+        ("llamacpp", "b412-2ddd58b", None, ["no release number"]),  # inside another repository
         ("llamacpp", "b1-3c585b3", None, ["no release number"]),
     ],
 )

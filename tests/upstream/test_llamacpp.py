@@ -51,6 +51,19 @@ def test_its_shared_ram_cache_is_refused(tiny_llamacpp, slots):
         assert "--cache-ram 0" in state_of(server)["cause"]
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("drafts", "state"), [("ngram-mod", "refused"), ("ngram-simple", "serving")]
+)
+def test_drafts_that_outlast_a_request_are_refused(tiny_llamacpp, drafts, state):
+    with (
+        tiny_llamacpp("--spec-type", drafts) as engine,
+        gateway({"tiny": upstream("llamacpp", engine)}) as server,
+    ):
+        model = state_of(server)
+    assert (model["state"], "--spec-type" in str(model["cause"])) == (state, state == "refused")
+
+
 @pytest.mark.peers
 def test_it_is_tested_again_when_it_restarts(tiny_llamacpp):
     with tiny_llamacpp() as engine, gateway({"tiny": upstream("llamacpp", engine)}) as server:

@@ -25,7 +25,7 @@ def test_a_busy_replica_spills_to_an_idle_one(tiny, tiny_folder):
     engine = Sglang(tiny, "--dp 2")
     engine.before = stall
     with (
-        in_front(tiny, tiny_folder, [engine], context=256) as server,
+        in_front(tiny, tiny_folder, [engine], context=640) as server,
         ThreadPoolExecutor(7) as pool,
     ):
         assert [ask("alone") for _ in range(6)] == [200] * 6

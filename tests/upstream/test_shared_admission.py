@@ -27,7 +27,7 @@ def fleet(tiny, tiny_folder):
         database = stack.enter_context(postgres())
         engine = Sglang(tiny)
         engine.guard = RankGuards(1)
-        models = {"m": table_for(stack, tiny, tiny_folder, [engine], context=256)}
+        models = {"m": table_for(stack, tiny, tiny_folder, [engine], context=640)}
         started = []
 
         def start(**options):
@@ -80,7 +80,7 @@ def test_a_newcomer_does_not_take_a_guard_on_trust(fleet):
 def test_another_takes_over_from_a_gateway_that_dies_during_the_test(fleet):
     engine, start = fleet
     first = start()
-    engine.before = lambda *_: first.process.kill()
+    engine.before = lambda rank, body: first.process.kill() if "messages" in body else None
     engine.restart()
     first.process.wait(60)
     engine.before = lambda *_: None

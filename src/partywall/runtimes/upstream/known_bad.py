@@ -13,8 +13,8 @@ from partywall.config import Config, KnownBad, version_in
 
 # What follows the number, such as a commit or a packager's name, does not order versions.
 _NUMBER = re.compile(r"[bv]?\d+(\.\d+)*((a|b|rc|\.post|\.dev)\d*)*")
-# What llama.cpp and vLLM call themselves when they are built with no git history.
-_UNNUMBERED = re.compile(r"b[01]$|0\.1\.dev")
+# What llama.cpp and vLLM call themselves when they are built without their own git history.
+_UNNUMBERED = re.compile(r"b\d{1,3}$|0\.1\.dev")
 
 
 class VersionVerdict(NamedTuple):

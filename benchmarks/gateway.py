@@ -20,6 +20,7 @@ from benchmarks.instant_engine import CONTEXT, MODEL
 from harness.models import SMALL
 from harness.partywall import COMMAND, gateway, upstream
 from harness.peers import installed, partywall_at
+from harness.postgres import postgres
 from harness.processes import Running, free_port, running
 
 BODY = {"model": MODEL, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 8}
@@ -99,12 +100,15 @@ def our_rows(stack, engine, name, command):
     table = upstream("vllm", engine, context=CONTEXT)
     local = stack.enter_context(gateway({MODEL: table | {"tokenizer": SMALL}}, command=command))
     plain = stack.enter_context(gateway({MODEL: table}, command=command))
+    database = stack.enter_context(postgres()).url
+    shared = stack.enter_context(gateway({MODEL: table}, command=command, database=database))
     # With no limit on its reply, even a short prompt must be counted first.
     unlimited = {key: value for key, value in BODY.items() if key != "max_tokens"}
     return [
         Row(f"{name}, with `tokenizer`", local),
         Row(f"{name}, counting through the engine", plain, unlimited, counts_upstream=True),
         Row(f"{name}, for a prompt too short to need counting", plain),
+        Row(f"{name}, the same on PostgreSQL", shared),
     ]
 
 
@@ -121,6 +125,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--baseline", metavar="COMMIT", help="also run Partywall as it was then")
+    parser.add_argument("--no-litellm", action="store_true")
     args = parser.parse_args()
     with ExitStack() as stack:
         engine = stack.enter_context(instant_engine())
@@ -129,7 +134,8 @@ def main():
             earlier = our_rows(stack, engine, args.baseline, partywall_at(args.baseline))
             pairs = list(zip(ours, earlier, strict=True))
             ours = [row for pair in pairs for row in pair]
-        rows = [Row(ALONE, engine), Row(LITELLM, stack.enter_context(litellm(engine))), *ours]
+        peers = [] if args.no_litellm else [Row(LITELLM, stack.enter_context(litellm(engine)))]
+        rows = [Row(ALONE, engine), *peers, *ours]
         rounds = {row.name: [] for row in rows}
         for _ in range(args.rounds):
             rows.reverse()  # so that drift favours nobody
@@ -139,7 +145,8 @@ def main():
     print("| | Milliseconds added | Requests a second | Ratio to LiteLLM |\n|---|---|---|---|")
     for name, (median, rate) in medians.items():
         added = median - medians[ALONE][0]
-        print(f"| {name} | {added:.2f} | {rate:,.0f} | {rate / medians[LITELLM][1]:.1f} |")
+        ratio = f"{rate / medians[LITELLM][1]:.1f}" if peers else ""
+        print(f"| {name} | {added:.2f} | {rate:,.0f} | {ratio} |")
     if args.baseline:
         print_changes(pairs, rounds, medians[ALONE][0])
 

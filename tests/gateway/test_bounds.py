@@ -26,15 +26,15 @@ from tests.support.stand_in import CHAT, behind_a_gateway
 TEXT = "/v1/completions"
 LOSES_ACKNOWLEDGEMENTS = """
 import itertools
-from partywall.store import database, inbox
+from partywall.store import inbox
 turns = itertools.count()
-def post(store, posting, patience, sound=inbox.post):
-    is_taken = sound(store, posting, patience)
-    if "charged" in posting.body and next(turns) == 0:
+async def post(line, posting, patience, sound=inbox.post_directly):
+    is_taken = await sound(line, posting, patience)
+    if is_taken and "charged" in posting.body and next(turns) == 0:
         print("lost", flush=True)
-        raise database.StoreError("the connection was reset")
+        return False
     return is_taken
-inbox.post = post
+inbox.post_directly = post
 """
 
 

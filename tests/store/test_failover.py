@@ -116,7 +116,7 @@ FAULTS = {
     "frozen": lambda primary: primary.frozen(),
     "read-only": made_read_only,
 }
-ROUTES = ("hosts", "pgbouncer", "a pgbouncer each")
+ROUTES = ("a pgbouncer each", "hosts", "pgbouncer")
 CASES = [(fault, route) for route in ROUTES for fault in FAULTS]
 
 
@@ -156,6 +156,23 @@ def cut_off(standby):
 
 
 @pytest.mark.long
+def test_no_request_is_answered_while_the_synchronous_standby_is_away(tiny_folder, tmp_path):
+    with (
+        postgres() as primary,
+        standby_of(primary, synchronous=True) as standby,
+        fleet_on(primary.url, tiny_folder, tmp_path) as servers,
+    ):
+        with under_load(servers) as replies:
+            standby.stop()
+            away = time.monotonic()
+            eventually(lambda: sum(one.began > away and one.status == 503 for one in replies) > 8)
+            assert [one for one in replies if one.began > away and one.status == 200] == []
+            standby.start()
+            served_since(replies, time.monotonic())
+        each_answer_is_charged_once(replies, tmp_path, primary.url)
+
+
+@pytest.mark.long
 def test_gateways_make_good_what_an_asynchronous_standby_had_missed(tiny_folder, tmp_path):
     with (
         postgres() as primary,
@@ -180,6 +197,7 @@ def test_gateways_make_good_what_an_asynchronous_standby_had_missed(tiny_folder,
         each_answer_is_charged_once(replies, tmp_path, standby.url)
 
 
+@pytest.mark.long
 def test_a_place_that_a_failover_left_taken_is_given_back(url, tiny_folder, tmp_path):
     with open_store(tmp_path, url) as store:
         key = store.tenants.add("a", concurrency=1).secret
@@ -241,6 +259,7 @@ def test_pgbouncer_moved_to_a_stale_standby_gives_only_503s(tiny_folder, tmp_pat
             eventually(lambda: statuses() == {401})
 
 
+@pytest.mark.long
 def test_everything_works_behind_pgbouncer(tiny_folder, tmp_path):
     with (
         postgres() as database,

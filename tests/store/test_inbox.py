@@ -17,6 +17,7 @@ from partywall.store.ledger_check import AlteredError, UnknownKeyError, check_le
 from partywall.store.store import open_store
 from partywall.store.usage import UsageKey
 from tests.support.clients import call, eventually
+from tests.support.marks import briefly
 
 
 @pytest.fixture
@@ -135,7 +136,7 @@ TAMPERINGS = {
 }
 
 
-@pytest.mark.parametrize("cause", TAMPERINGS)
+@pytest.mark.parametrize("cause", briefly(*TAMPERINGS, count=3))
 def test_tampering_with_the_inbox_shows_before_and_after_it_is_chained(store, cause):
     journal = store.new_journal()
     commit(journal, 1, 2)

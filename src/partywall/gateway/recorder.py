@@ -240,8 +240,9 @@ class Recorder:
 
     async def _commit_the_sealed(self) -> None:
         if batch := self._sealed:
-            loop = asyncio.get_running_loop()
-            await loop.run_in_executor(self._thread, self._journal.commit, batch)
+            if not await self._journal.commit_directly(batch):
+                loop = asyncio.get_running_loop()
+                await loop.run_in_executor(self._thread, self._journal.commit, batch)
             self._sealed = None
 
 

@@ -11,17 +11,20 @@ import secrets
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
 from partywall.errors import SetupError, first_line
 from partywall.store import schema
+
+if TYPE_CHECKING:
+    from partywall.store.direct_line import DirectLine
 
 Transaction = AbstractContextManager[sa.Connection]
 
@@ -55,12 +58,17 @@ class Database:
     def __init__(self, folder: Path, url: str | None = None, *, create: bool = True) -> None:
         """PostgreSQL at `url`, or else SQLite in the folder."""
         self.has_one_writer = not url
+        self._new_line: Callable[[], DirectLine] | None = None
+        self._lines: list[DirectLine] = []
         if url:
-            from partywall.store.nodes import Nodes  # late, since SQLite does not need the driver
+            # Imported late: SQLite does not need the driver.
+            from partywall.store import direct_line
+            from partywall.store.nodes import Nodes
 
             nodes = Nodes(url)
             self._engine = nodes.new_engine()
             self._name = nodes.name
+            self._new_line = lambda: direct_line.DirectLine(nodes)
         else:
             self._engine = _sqlite(folder, create)
             self._name = str(self._engine.url.database)
@@ -75,6 +83,8 @@ class Database:
     def close(self) -> None:
         if self._impatient:
             self._impatient.close()
+        for line in self._lines:
+            line.close()
         self._engine.dispose()
 
     def reading(self) -> Transaction:
@@ -132,6 +142,13 @@ class Database:
                 connection.execute(f"PRAGMA {pragma}")
             self._impatient = connection
         return self._impatient
+
+    def new_direct_line(self) -> "DirectLine | None":
+        """None for SQLite."""
+        if self._new_line is None:
+            return None
+        self._lines.append(self._new_line())
+        return self._lines[-1]
 
     def upsert(self, table: sa.Table) -> Any:
         """An insert that takes `on_conflict_do_update`, which each dialect has for itself."""

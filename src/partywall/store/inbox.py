@@ -11,7 +11,8 @@ each writer's batches in order, and puts any batch after all that were committed
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
@@ -19,6 +20,9 @@ from pydantic import BaseModel, Field
 from partywall.store import schema
 from partywall.store.database import Database
 from partywall.store.signatures import LedgerKey, signer_of
+
+if TYPE_CHECKING:
+    from partywall.store.direct_line import DirectLine
 
 BATCHES_PER_READ = 500
 
@@ -83,6 +87,20 @@ def post(database: Database, posting: Posting, patience: float) -> bool:
     """Returns False, and writes nothing, if the store has lost the batch before it."""
     with database.one_statement(patience) as connection:
         return connection.execute(_POST, posting._asdict()).first() is not None
+
+
+async def post_directly(line: "DirectLine", posting: Posting, patience: float) -> bool:
+    """Unless it returns True, use `post`."""
+    statement, names, constants = _post_for_libpq()
+    values = constants | posting._asdict()
+    return await line.writes_a_row(statement, [str(values[n]).encode() for n in names], patience)
+
+
+@cache
+def _post_for_libpq() -> tuple[bytes, list[str], dict[str, Any]]:
+    dialect = sa.URL.create("postgresql+psycopg").get_dialect()
+    compiled = _POST.compile(dialect=dialect(paramstyle="numeric_dollar"))  # type: ignore[call-arg]
+    return str(compiled).encode(), compiled.positiontup or [], compiled.params
 
 
 def last_batch_of(database: Database, writer: str) -> int:

@@ -53,6 +53,11 @@ class Journal:
         """After an error, try the same batch again: it may have been committed all the same."""
         self._commit_as(self._writer, batch)
 
+    async def commit_directly(self, batch: JournalBatch) -> bool:
+        """For PostgreSQL, with no thread. Unless it returns True, `commit` the same batch."""
+        writer = self._writer.name
+        return await self._poster.post_directly(writer, batch.number, batch.entries, batch.charges)
+
     def chain(self) -> bool:
         """A little of the inbox, whoever's it is. Returns whether there is more to do."""
         return self._ledger.chain_some()

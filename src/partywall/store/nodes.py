@@ -40,7 +40,7 @@ class Nodes:
     def new_engine(self) -> sa.Engine:
         engine = sa.create_engine(
             "postgresql+psycopg://",
-            creator=self._connect,
+            creator=self.connect,
             hide_parameters=True,
             use_native_hstore=False,
             max_overflow=-1,  # the threads are the limit, and a request waits behind none of them
@@ -56,7 +56,7 @@ class Nodes:
                 self._left[self._current] = self.stay
                 self._current = None
 
-    def _connect(self) -> "WatchedConnection":
+    def connect(self) -> "WatchedConnection":
         try:
             attempts = conninfo_attempts(self._parameters)
         except UnicodeError:

@@ -24,6 +24,7 @@ class Poster:
     def __init__(self, database: Database, key: LedgerKey) -> None:
         self._database = database
         self._key = key
+        self._line = database.new_direct_line()
         self._kept: deque[Posting] = deque()
         self._bytes_kept = 0
         self._patience = SECONDS_OF_SILENCE
@@ -33,16 +34,32 @@ class Poster:
         posting = self._signed(writer, number, entries, charges, resumes=False)
         while not self._send(posting):
             self._make_up_for_losses(posting)
-        self._kept.append(posting)
-        self._bytes_kept += len(posting.body)
-        while self._bytes_kept > _MOST_BYTES_KEPT and len(self._kept) > 1:
-            self._bytes_kept -= len(self._kept.popleft().body)
+        self._keep(posting)
+        if self._line:
+            self._line.open()
+
+    async def post_directly(
+        self, writer: str, number: int, entries: Sequence[Entry], charges: Charges
+    ) -> bool:
+        """On the event loop, while all is well. Unless it returns True, use `post`."""
+        if not (self._line and self._kept):  # the first use of the key may have to make it
+            return False
+        posting = self._signed(writer, number, entries, charges, resumes=False)
+        if is_taken := await inbox.post_directly(self._line, posting, SECONDS_OF_SILENCE):
+            self._keep(posting)
+        return is_taken
 
     def post_for_another(
         self, writer: str, number: int, entries: Sequence[Entry], charges: Charges
     ) -> None:
         """For a gateway that has stopped. What became of its earlier batches is not known."""
         self._send(self._signed(writer, number, entries, charges, resumes=True))
+
+    def _keep(self, posting: Posting) -> None:
+        self._kept.append(posting)
+        self._bytes_kept += len(posting.body)
+        while self._bytes_kept > _MOST_BYTES_KEPT and len(self._kept) > 1:
+            self._bytes_kept -= len(self._kept.popleft().body)
 
     def _make_up_for_losses(self, refused: Posting) -> None:
         writer = refused.writer

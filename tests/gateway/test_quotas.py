@@ -2,6 +2,7 @@
 
 import csv
 import io
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -58,6 +59,13 @@ def test_gateways_share_a_rate_which_can_be_changed_while_they_serve(fleet):
     records("tenant", "set", "rated", "--rpm", "none", *one.flags)
     eventually(lambda: all(ask(other, key).status_code == 200 for _ in range(4)))
     assert "from 1, or `none`" in refusal("tenant", "set", "rated", "--tpm", "0", *one.flags)
+
+
+def test_of_requests_that_come_together_only_the_quota_passes(fleet):
+    key = add(fleet, "bursty", requests_per_minute=2)
+    with ThreadPoolExecutor(12) as pool:
+        statuses = pool.map(lambda server: ask(server, key).status_code, fleet * 6)
+    assert sorted(statuses) == [200] * 2 + [429] * 10
 
 
 def test_tokens_count_in_and_out_and_a_refusal_costs_none(fleet):

@@ -77,7 +77,7 @@ class Posting(NamedTuple):
         return cls(fields["writer"], fields["number"], after, body, key.sign(_signed_text(body)))
 
 
-class Arrival(NamedTuple):
+class WaitingBatch(NamedTuple):
     id: int
     batch: BatchBody | None  # None if it has been altered
     signer: str
@@ -119,14 +119,14 @@ def signers_up_to(connection: sa.Connection, newest: int) -> set[str]:
     return set(connection.scalars(keys.distinct()))
 
 
-def waiting(connection: sa.Connection, newest: int | None = None) -> Iterator[Arrival]:
+def waiting(connection: sa.Connection, newest: int | None = None) -> Iterator[WaitingBatch]:
     """Each batch that is not chained yet, once. The connection must be reading one moment."""
     query = _IN_ORDER if newest is None else _IN_ORDER.where(_inbox.c.id <= newest)
     rows = connection.execute(query.execution_options(yield_per=BATCHES_PER_READ))
     return _without_copies(connection, rows, {})
 
 
-def take(database: Database, connection: sa.Connection) -> tuple[list[Arrival], list[int]]:
+def take(database: Database, connection: sa.Connection) -> tuple[list[WaitingBatch], list[int]]:
     """Removes the oldest, for the holder of the ledger's lock. With the ids, copies included."""
     rows = connection.execute(_IN_ORDER.limit(BATCHES_PER_READ)).all()
     last: dict[str, int] = {}
@@ -141,19 +141,19 @@ def take(database: Database, connection: sa.Connection) -> tuple[list[Arrival], 
 
 def _without_copies(
     connection: sa.Connection, rows: Iterable[sa.Row[Any]], last: dict[str, int]
-) -> Iterator[Arrival]:
+) -> Iterator[WaitingBatch]:
     """Leaves each writer's highest number in `last`."""
     for row in rows:
         signer = signer_of(_signed_text(row.body), row.signature)
         if signer is None or (batch := _parsed(row.body)) is None:
-            yield Arrival(row.id, None, "")
+            yield WaitingBatch(row.id, None, "")
             continue
         if batch.writer not in last:
             chained = connection.scalar(sa.select(_LAST_CHAINED), {"writer": batch.writer})
             last[batch.writer] = int(chained or 0)
         if batch.number > last[batch.writer]:
             last[batch.writer] = batch.number
-            yield Arrival(row.id, batch, signer)
+            yield WaitingBatch(row.id, batch, signer)
 
 
 def _parsed(body: str) -> BatchBody | None:

@@ -68,7 +68,7 @@ def rows_in(connection: sa.Connection, kind: str | None = None) -> Iterator[sa.R
     return iter(connection.execute(query.execution_options(yield_per=ROWS_PER_READ)))
 
 
-def origins_of(arrivals: Iterable[inbox.Arrival]) -> dict[str, Any]:
+def origins_of(arrivals: Iterable[inbox.WaitingBatch]) -> dict[str, Any]:
     """Each unbroken run of one writer's batches, and how many were thrown out as altered."""
     runs: list[dict[str, Any]] = []
     latest: dict[tuple[str, str], dict[str, Any]] = {}

@@ -83,7 +83,7 @@ def add_charges_bare(connection: sqlite3.Connection, charges: Charges) -> None:
         connection.executemany(_ADD, _rows_of(charges))
 
 
-def charges_in(arrivals: Iterable[inbox.Arrival]) -> dict[UsageKey, Counter[str]]:
+def charges_in(arrivals: Iterable[inbox.WaitingBatch]) -> dict[UsageKey, Counter[str]]:
     charges: defaultdict[UsageKey, Counter[str]] = defaultdict(Counter)
     for _, batch, _ in arrivals:
         for key, counts in batch.charges if batch else ():

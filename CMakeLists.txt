@@ -1,5 +1,21 @@
 cmake_minimum_required(VERSION 3.20)
-project(partywall LANGUAGES CXX)
+project(partywall LANGUAGES NONE)
+
+set(NATIVE ${CMAKE_CURRENT_SOURCE_DIR}/src/partywall/engine/native)
+
+# Only the embedded engine needs a compiler. It is left out where there is none, or when asked.
+# A compiler that is there and fails is an error, since pip would hide a warning.
+find_program(ANY_COMPILER NAMES c++ g++ clang++ NO_CMAKE_SYSTEM_PATH)
+if(NOT ANY_COMPILER AND DEFINED ENV{CXX})
+  get_filename_component(ANY_COMPILER "$ENV{CXX}" PROGRAM PROGRAM_ARGS CXX_FLAGS_IN_ITS_NAME)
+endif()
+set(UNWANTED "$ENV{PARTYWALL_WITHOUT_ENGINE}")
+if(SKBUILD AND (UNWANTED OR NOT (ANY_COMPILER OR CMAKE_CXX_COMPILER OR CMAKE_TOOLCHAIN_FILE)))
+  message(WARNING "Partywall is being built without its embedded engine.")
+  install(FILES ${NATIVE}/not_built.py DESTINATION partywall/engine RENAME _native.py)
+  return()
+endif()
+enable_language(CXX)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -7,7 +23,6 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 
-set(NATIVE ${CMAKE_CURRENT_SOURCE_DIR}/src/partywall/engine/native)
 add_library(arithmetic STATIC
   ${NATIVE}/kernels/choose.cpp
   ${NATIVE}/kernels/portable.cpp

@@ -229,6 +229,7 @@ def _body_of(request: Json, kind: type[Body]) -> Body:
 
 
 def _load(receipt: _Receipt, host: Host, source: str | None) -> LoadedModel:
+    host.require_kernels()
     revision = None if source else receipt.revision
     # A recomputation has memory of its own, as much as it needs. So the cache can be a token one.
     config = EmbeddedConfig(

@@ -15,6 +15,12 @@ _CGROUP = Path("/sys/fs/cgroup")
 def choose_kernels(name: str | None) -> _native.Kernels:
     """The named kernel set, or else the fastest."""
     supported = {kernels.name: kernels for kernels in _native.supported_kernels()}
+    if not supported:
+        raise SetupError(
+            "this Partywall was installed without its embedded engine, which runs models and "
+            "checks receipts; install a C++20 compiler, and reinstall with pip's "
+            "--force-reinstall and --no-cache-dir"
+        )
     if not name:
         return list(supported.values())[-1]
     if name not in supported:

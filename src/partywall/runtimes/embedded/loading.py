@@ -27,13 +27,17 @@ from partywall.runtimes.embedded.provenance import describe_model
 class Host:
     """What this machine has left for one more model."""
 
-    kernels: _native.Kernels
+    kernels: _native.Kernels | None  # None: the engine was not built
     threads: int
     memory: int
 
+    def require_kernels(self) -> _native.Kernels:
+        return self.kernels or choose_kernels(None)
+
 
 def this_host(isa: str | None = None, threads: int | None = None) -> Host:
-    return Host(choose_kernels(isa), threads or usable_cores(), available_memory())
+    kernels = choose_kernels(isa) if _native.supported_kernels() else None
+    return Host(kernels, threads or usable_cores(), available_memory())
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ def load_model(
     reserved_pages: int,
     clock: Callable[[], float] = time.monotonic,
 ) -> LoadedModel:
+    kernels = host.require_kernels()
     source = config.source or name
     folder = fetch_description(source, config.revision)
     spec = read_model_spec(folder)
@@ -77,7 +82,7 @@ def load_model(
 
     fetch_weights(source, config.revision, folder)
     try:
-        backend = CpuBackend(folder, spec, host.kernels, host.threads, config.weights)
+        backend = CpuBackend(folder, spec, kernels, host.threads, config.weights)
         pool = PagePool(PageMemory(plan.pages, spec.f16_per_page), config.cache_ttl, clock)
     except (MemoryError, OSError) as error:
         raise SetupError(f"not enough memory for {name}: {first_line(error)}") from error
@@ -88,4 +93,4 @@ def load_model(
     provenance = describe_model(source, folder, spec, encoder, config.weights)
     limits = SchedulerConfig()
     scheduler = Scheduler(runner, RunningBatch(pool, limits.running), limits)
-    return LoadedModel(runner, host.kernels, provenance, encoder, scheduler, plan, weights + cache)
+    return LoadedModel(runner, kernels, provenance, encoder, scheduler, plan, weights + cache)

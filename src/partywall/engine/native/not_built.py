@@ -1,0 +1,13 @@
+"""Is installed as _native where that is not compiled. It offers no kernels, so no model loads."""
+
+
+class Kernels:
+    """Only annotations name it."""
+
+
+class Model:
+    """Only annotations name it."""
+
+
+def supported_kernels() -> list[Kernels]:
+    return []

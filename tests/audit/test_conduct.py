@@ -68,7 +68,9 @@ def test_it_follows_no_redirect_and_no_proxy_variable(tiny):
         moved = {"status": 307, "headers": {"location": f"{elsewhere.base_url}/chat/completions"}}
         with proxy(tiny, intercept=lambda *_: web.Response(**moved)) as redirecting:
             variables = {"http_proxy": elsewhere.origin, "no_proxy": ""}
-            assert "redirects" in cause(redirecting, keys=variables)
+            *plan, refusal = run(redirecting, "--yes", keys=variables).stderr.splitlines()
+    assert "redirects" in refusal
+    assert "not used unless you pass it as --proxy" in plan[-1]
     assert elsewhere.seen == []
 
 

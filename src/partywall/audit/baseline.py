@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field, ValidationError
 from partywall.audit.report import LABELS
 from partywall.audit.results import (
     FORMAT,
-    CacheReach,
     BaselineChange,
+    CacheReach,
     Comparison,
     ProbeVerdict,
     Report,

@@ -79,7 +79,9 @@ def _require(reply: Reply, account: Account, endpoint: Endpoint) -> None:
     if reply.status == 407:
         raise SetupError("the proxy wants credentials (HTTP 407); give it as USER:PASSWORD@HOST")
     if reply.status in (401, 403):
-        raise SetupError(f"the endpoint refuses the key in PARTYWALL_KEY_{account} ({trouble})")
+        cure = "; if the URL names an account, give B's as --base-url-b" * (account == "B")
+        refusal = f"the endpoint refuses the key in PARTYWALL_KEY_{account} ({trouble})"
+        raise SetupError(refusal + cure)
     if 300 <= reply.status < 400:
         raise SetupError(f"the endpoint redirects ({trouble}); give the final URL as --base-url")
     advice = endpoint.url_advice.get(account)

@@ -147,12 +147,13 @@ class SharedCacheProbe(Probe):
         """Counts are taken at their word for as long as they have never called a miss a hit."""
         self._reported_hits += hit
         self._false_hits += false_hit
-        if self._reported_hits >= cache_bets.REPORTED_HITS_NEEDED and not self._false_hits:
-            summary = (
-                f"The endpoint reported {self._reported_hits} of B's prompts as cached. "
-                "Only A had sent them before."
-            )
-            self.session.evidence.append(Evidence("counts", summary))
+        self.doubt = None
+        if self._reported_hits and not self._false_hits:
+            reported = f"The endpoint reported {self._reported_hits} of B's prompts as cached."
+            self.doubt = f"{reported} That is too few to prove a leak, and too many to clear it."
+            if self._reported_hits >= cache_bets.REPORTED_HITS_NEEDED:
+                summary = f"{reported} Only A had sent them before."
+                self.session.evidence.append(Evidence("counts", summary))
 
 
 def _primed(setting: Setting) -> str:

@@ -50,7 +50,7 @@ class WorkersAiFormat(WireFormat):
         if call.body is None or call.path not in routes:
             return None
         body = dict(call.body)
-        url = below(base, quote(body.pop("model"), safe="@/"))
+        url = with_path(base, f"{base.raw_path}/{quote(body.pop('model'), safe='@/')}")
         if call.path == TEXT:
             body["raw"] = True
         schema = at(body, "response_format", "json_schema", "schema")

@@ -4,6 +4,7 @@ A reload has the same loader make its new deployments.
 """
 
 import socket
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, cast
 
 from partywall.config import Config, EmbeddedConfig, KnownBad, ModelConfig, UpstreamConfig, roles_of
 from partywall.engine.host import available_memory
-from partywall.lifecycle.config_changes import Tables, keys_that_differ, own_table
+from partywall.lifecycle.config_changes import Tables, drains_too_soon, keys_that_differ, own_table
 from partywall.lifecycle.config_source import ConfigReading, ConfigSource
 from partywall.lifecycle.deployment import Deployment
 from partywall.lifecycle.reloader import Origin
@@ -35,6 +36,8 @@ class ModelLoader:
         self._store = store
         self._host = host
         self.loaded: list[tuple[str, LoadedModel]] = []  # until each is released
+        self._recorded: dict[str, int] | None = None
+        self._recording = threading.Lock()
 
     def models(
         self, configs: Mapping[str, ModelConfig], known_bad: Sequence[KnownBad] = ()
@@ -74,8 +77,13 @@ class ModelLoader:
         return loaded
 
     def record_pools(self) -> None:
-        smallest_last = sorted(self.loaded, key=lambda one: -one[1].plan.reservable_pages)
-        self._store.tenants.record_pools({n: m.plan.reservable_pages for n, m in smallest_last})
+        """So that a reserve which these caches could not hold is refused."""
+        with self._recording:
+            smallest_last = sorted(self.loaded, key=lambda one: -one[1].plan.reservable_pages)
+            pools = {name: loaded.plan.reservable_pages for name, loaded in smallest_last}
+            if pools != self._recorded:
+                self._store.tenants.record_pools(pools)
+                self._recorded = pools
 
     # For a reload.
 
@@ -84,22 +92,17 @@ class ModelLoader:
         if isinstance(current, EmbeddedConfig):
             has_halted = deployment.runtime.health == "refused"
             return not has_halted and set(keys_that_differ(current, config)) <= {"replay"}
-        return isinstance(config, UpstreamConfig) and _upstream_of(deployment).can_become(config)
+        if not (isinstance(config, UpstreamConfig) and _upstream_of(deployment).can_become(config)):
+            return False
+        return not drains_too_soon(deployment.runtime.status().replicas, config)
 
     def adjust(
         self, deployment: Deployment, config: ModelConfig, known_bad: Sequence[KnownBad]
     ) -> None:
-        current = deployment.config
-        if self.can_keep(deployment, config):
-            deployment.config = config
-            deployment.replay = config.replay
-        elif isinstance(current, UpstreamConfig) and isinstance(config, UpstreamConfig):
-            draining = [
-                url for url in config.draining if url in current.urls + current.prefill_urls
-            ]
-            deployment.config = current.model_copy(update={"draining": draining})
-        if isinstance(deployment.config, UpstreamConfig):
-            _upstream_of(deployment).reconfigure(deployment.config, known_bad)
+        deployment.config = config
+        deployment.replay = config.replay
+        if isinstance(config, UpstreamConfig):
+            _upstream_of(deployment).reconfigure(config, known_bad)
 
     def load_all(self, tables: Tables, known_bad: Sequence[KnownBad]) -> list[Deployment]:
         # A cache takes its memory only as it fills, so the system does not yet count all of it.

@@ -195,7 +195,7 @@ class Server:
         if config.retention_days != before.retention_days:
             self._pruning.cancel()
             self._pruning = self._tasks.start("pruning the ledger", self._keep_pruning)
-        self._record_pools_soon()
+        self._tasks.start("recording the caches' sizes", self._record_pools)
 
     def _record_reload(self, result: ReloadResult) -> None:
         self.pipeline.recorder.note("reload", gateway=self._name, **result.to_json())
@@ -204,13 +204,14 @@ class Server:
         assert self._loader is not None
         self.pipeline.checks.forget(deployment)
         self._loader.release(deployment)
-        self._record_pools_soon()
+        self._tasks.start("recording the caches' sizes", self._record_pools)
 
-    def _record_pools_soon(self) -> None:
-        """The supervisor tries again while the store is away."""
-        assert self._loader is not None
-        record = partial(asyncio.to_thread, self._loader.record_pools)
-        self._tasks.start("recording the caches' sizes", record)
+    async def _record_pools(self) -> None:
+        while self._loader:
+            with suppress(StoreError):  # the tenant cache logs it
+                await asyncio.to_thread(self._loader.record_pools)
+                return
+            await asyncio.sleep(SECONDS_BETWEEN_REPORTS)
 
     def _report(self, found: Finding | Suspicion) -> None:
         if isinstance(found, Suspicion):

@@ -288,6 +288,29 @@ def test_the_sentinel_follows_the_config(server, small):
 
 
 @pytest.mark.long
+def test_a_reload_replaces_an_engine_that_has_halted_and_it_stays_quarantined(small):
+    faulty = altered("""
+from partywall.engine.scheduler import Scheduler
+from partywall.isolation.violations import IsolationError
+
+def fail_once(self, sound=Scheduler.step):
+    Scheduler.step = sound
+    raise IsolationError("ownership: planted")
+
+Scheduler.step = fail_once
+""")
+    flags = ["--threads", 1, "--context", 1024]
+    with gateway({"m": small}, *flags, command=faulty) as server, service_of(server) as service:
+        assert complete(server, "m").status_code == 503
+        eventually(lambda: service.incidents() and service.models())
+        assert "partywall reload" in service.restore_model("m")["cause"]
+        assert reload(server, {"m": small}) == ["gave m a new runtime, after a halt"]
+        assert "it is quarantined" in complete(server, "m").text
+        assert service.restore_model("m")["cause"] is None
+        eventually(lambda: complete(server, "m").is_success)
+
+
+@pytest.mark.long
 def test_many_reloads_leave_no_thread_or_file_behind(server, small):
     process = psutil.Process(server.process.pid)
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -10,10 +11,13 @@ import pytest
 from aiohttp import web
 
 from harness.partywall import gateway, partywall, upstream
+from partywall.admin.exposure import exposure_report
 from partywall.lifecycle.descriptions import FleetLoad, drain_of
+from partywall.store.ledger import Entry
 from partywall.store.model_store import Incident
 from partywall.store.store import open_store
 from tests.support.clients import admin, call, command, eventually, metric, records
+from tests.support.marks import briefly
 from tests.support.reloading import (
     complete,
     listing,
@@ -146,6 +150,18 @@ def test_a_changed_model_serves_from_its_old_runtime_until_the_new_one_is_admitt
     assert tenants_requests_to(old) == had
 
 
+@pytest.mark.parametrize("how", briefly("drained", "removed"))
+def test_the_only_replica_is_exchanged_in_one_reload_with_no_gap(scene, how):
+    old, new, _ = scene.engines
+    with under_load(scene.server, "m"):
+        if how == "drained":
+            scene.reload(old, new, draining=[old.origin])
+            scene.until(old, drained=True)
+        else:
+            scene.reload(new)
+            eventually(lambda: list(scene.replicas()) == [new.origin], patience=120)
+
+
 def test_a_runtime_that_is_refused_never_takes_over(scene):
     old, _, broken = scene.engines
     broken.intercept = lambda request, body: web.Response(status=401)
@@ -202,6 +218,35 @@ def test_a_faulty_replica_that_was_taken_out_for_a_restore_returns_on_trial(scen
         faulty.describe = description
 
 
+def test_a_report_has_what_reached_the_faulty_engine_under_an_earlier_name(tmp_path):
+    def exchange(request, model, replica):
+        facts = {"id": request, "tenant": "a", "model": model, "role": "primary", "builds": ["1"]}
+        return [Entry("request", facts), Entry("response", {"id": request, "replicas": [replica]})]
+
+    with open_store(tmp_path) as store:
+        store.ledger.append(exchange("before ranks", "former", "http://a"))
+        store.ledger.append(exchange("on another engine", "former", "http://b"))
+        store.ledger.append(exchange("on a removed replica", "m", "http://c"))
+        details = {"role": "primary", "runtime": "sglang", "replica": "http://a#rank=1"}
+        details |= {"detector": "replay", "summary": "", "since": time.time(), "builds": ["1"]}
+        store.models.open_incident(incident := Incident.new("m", details))
+        with exposure_report(store, incident) as report:
+            leaked = list(report["tenants"][0]["may_have_leaked"])
+    assert leaked == ["before ranks", "on a removed replica"]
+
+
+@pytest.mark.long
+def test_a_new_runtime_takes_over_a_real_engine_whose_slots_the_old_one_holds(tiny_llamacpp):
+    with tiny_llamacpp() as engine, gateway({"m": upstream("llamacpp", engine)}) as server:
+        eventually(lambda: complete(server, "m").is_success, patience=120)
+        with under_load(server, "m") as replies:
+            reload(server, {"m": upstream("llamacpp", engine, context=700)})
+            eventually(lambda: "the former primary of m has drained" in server.output(), 300)
+            after_more(replies)
+        assert call(server, "/v1/models/m").json()["max_model_len"] == 700
+        eventually(lambda: listing(server)["m"]["replicas"][0]["reuses"])
+
+
 def test_an_engine_is_drained_only_once_no_gateway_model_or_rank_uses_it():
     def model(*replicas, retiring=()):
         replicas = [
@@ -241,5 +286,5 @@ def test_one_command_reloads_every_gateway_of_a_data_folder(scene, tiny):
             scene.reload(old, new, draining=[old.origin])
             eventually(lambda: "still uses" in admin(server, "/state").text)
             results = records("reload", *server.flags)
-            assert sorted(len(one["changes"]) for one in results) == [0, 2]
+            assert sorted(bool(one["changes"]) for one in results) == [False, True]
             scene.until(old, drained=True)

@@ -77,4 +77,5 @@ def under_load(server, model, callers=3, pause=0.03):
             done.set()
     for one in calling:
         one.result()
-    assert [one.text for one in replies if not one.is_success or '"error":' in one.text] == []
+    failed = [one.text for one in replies if not one.is_success or '"error":' in one.text]
+    assert not failed, f"{len(failed)} of {len(replies)} failed: {set(failed)}"

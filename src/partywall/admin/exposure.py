@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 
 from partywall.admin.exposed_requests import ExposedRequests, ExposedTenant
 from partywall.json_values import Json
+from partywall.lifecycle.descriptions import engine_of
 from partywall.store.model_store import OPERATOR, Incident
 from partywall.store.store import Store
 
@@ -55,7 +56,11 @@ def exposure_report(store: Store, incident: Incident, since: float | None = None
 
 
 class _LedgerReading:
-    """One pass, which keeps every request that the deployment had until it was restored."""
+    """One pass, which keeps every request that the deployment had until it was restored.
+
+    It also keeps those that reached the faulty engine under another name or role, as they do before
+    a reload renames a model.
+    """
 
     def __init__(self, incident: Incident, requests: ExposedRequests) -> None:
         self.requests = requests
@@ -67,6 +72,8 @@ class _LedgerReading:
         self.actions: list[tuple[float, str]] = []
         self._incident = incident
         self._in_the_gateway = incident.is_in_the_gateway
+        self._engine = engine_of(incident.details.get("replica") or "")
+        self._elsewhere: dict[str, tuple[int, float, Json]] = {}  # until a response says where
         self._is_first = True
         self._has_opened = False
         self._restored = math.inf
@@ -78,11 +85,10 @@ class _LedgerReading:
             self._has_opened = time > incident.opened
         self._is_first = False
         match kind:
-            case "request" if self._restored == math.inf and self._is_in_scope(facts):
-                # Before there were ids, a tenant was known by its name.
-                tenant = ExposedTenant(facts["tenant"], facts.get("tenant_id") or facts["tenant"])
-                self.requests.add(number, facts["id"], time, tenant)
-                self._note_builds(number, facts.get("builds"))
+            case "request" if self._restored == math.inf:
+                self._note_a_request(number, time, facts)
+            case "response":
+                self._note_a_response(facts)
             case "moved":
                 self._note_builds(self.requests.number_of(facts["id"]), facts["builds"])
             case "replay":
@@ -109,6 +115,23 @@ class _LedgerReading:
                     for change in facts["changes"]
                     if change["model"] == incident.model
                 ]
+
+    def _note_a_request(self, number: int, time: float, request: Json) -> None:
+        if self._is_in_scope(request):
+            self._keep(number, time, request)
+        elif self._engine and request["model"]:
+            self._elsewhere[request["id"]] = (number, time, request)
+
+    def _note_a_response(self, response: Json) -> None:
+        request = self._elsewhere.pop(response["id"], None)
+        if request and self._engine in map(engine_of, response.get("replicas") or []):
+            self._keep(*request)
+
+    def _keep(self, number: int, time: float, request: Json) -> None:
+        # Before there were ids, a tenant was known by its name.
+        tenant = ExposedTenant(request["tenant"], request.get("tenant_id") or request["tenant"])
+        self.requests.add(number, request["id"], time, tenant)
+        self._note_builds(number, request.get("builds"))
 
     def _is_in_scope(self, request: Json) -> bool:
         place = (self._incident.model, self._incident.details["role"])

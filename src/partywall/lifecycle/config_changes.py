@@ -3,7 +3,7 @@
 A change names the keys that differ and never their values, since some are secrets.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -13,6 +13,7 @@ from partywall.errors import SetupError
 from partywall.lifecycle.descriptions import engine_of
 from partywall.lifecycle.served_model import ServedModel
 from partywall.lifecycle.transitions import State
+from partywall.runtimes.protocol import ReplicaStatus
 
 # Any other setting is fixed when a gateway starts.
 _RELOADABLE = ("models", "known_bad", "webhook", "sentinel", "retention_days")
@@ -45,6 +46,28 @@ def keys_that_differ(old: BaseModel, new: BaseModel) -> list[str]:
         return ["runtime"]
     before = old.model_dump()
     return [key for key, value in new.model_dump().items() if value != before[key]]
+
+
+def drains_too_soon(replicas: Sequence[ReplicaStatus], config: UpstreamConfig) -> bool:
+    """Whether it would drain all that serve before those that are to follow have been admitted."""
+    states = {engine_of(replica.url): replica.state for replica in replicas}
+    in_use = {engine_of(one.url) for one in replicas if one.state == "serving" and not one.draining}
+    for urls in (config.urls, config.prefill_urls):
+        left = {states.get(url, "starting") for url in urls if url not in config.draining}
+        if in_use.intersection(urls) and "starting" in left and "serving" not in left:
+            return True
+    return False
+
+
+def until_replaced(old: ModelConfig, new: ModelConfig) -> ModelConfig:
+    """For a runtime whose successor cannot yet serve. It drains what it can do without."""
+    if not (isinstance(old, UpstreamConfig) and isinstance(new, UpstreamConfig)):
+        return old
+    draining = list(old.draining)
+    for urls in (old.urls, old.prefill_urls):
+        if set(urls) - set(new.draining) - set(old.draining):
+            draining += [url for url in urls if url in new.draining and url not in draining]
+    return old.model_copy(update={"draining": draining})
 
 
 def changed_settings(old: Config, new: Config) -> list[Change]:

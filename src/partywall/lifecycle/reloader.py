@@ -22,6 +22,7 @@ from partywall.lifecycle.config_changes import (
     changed_models,
     changed_settings,
     tables_in,
+    until_replaced,
 )
 from partywall.lifecycle.config_source import ConfigReading, ConfigSource
 from partywall.lifecycle.deployment import Deployment
@@ -38,7 +39,7 @@ class DeploymentLoader(Protocol):
     def adjust(
         self, deployment: Deployment, config: ModelConfig, known_bad: Sequence[KnownBad]
     ) -> None:
-        """Takes as much of the config as its runtime can. It cannot fail."""
+        """Only to a config that its runtime can take. It cannot fail."""
 
     def load_all(self, tables: Tables, known_bad: Sequence[KnownBad]) -> list[Deployment]:
         """Blocks. Raises SetupError, and then holds on to none of them."""
@@ -141,6 +142,8 @@ class Reloader:
         kept = {place: one for place in new if (one := self._one_to_keep(place, new[place]))}
         lacking = {place: table for place, table in new.items() if place not in kept}
         known_bad = reading.config.known_bad
+        if lacking:
+            self._running.free_now()
         built: list[Deployment] = []
         try:
             built = await asyncio.to_thread(self._loader.load_all, lacking, known_bad)
@@ -169,6 +172,7 @@ class Reloader:
     ) -> list[Change]:
         old = tables_in(self._reading.config)
         new = tables_in(reading.config)
+        known_bad = reading.config.known_bad
         self._reading = reading
         self._quarantined.note(new)
         for name, role in old.keys() - new:
@@ -177,9 +181,11 @@ class Reloader:
             name = deployment.model
             model = self._models.setdefault(name, ServedModel(name, []))
             model.fill_when_ready(deployment.role, deployment)
-            # One that is about to be replaced should also drain replicas, and refuse bad versions.
-            for one in dict.fromkeys([deployment, model.deployments[deployment.role]]):
-                self._loader.adjust(one, new[name, one.role], reading.config.known_bad)
+            table = new[name, deployment.role]
+            self._loader.adjust(deployment, table, known_bad)
+            outgoing = model.deployments[deployment.role]
+            if outgoing is not deployment and outgoing.config:
+                self._loader.adjust(outgoing, until_replaced(outgoing.config, table), known_bad)
         self._on_applied(reading.config)
         for model in self._models.values():
             model.promote_successors()

@@ -67,6 +67,11 @@ class RunningDeployments:
                 await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
             await self._reloaded.wait()
 
+    def free_now(self) -> None:
+        """Before a load, which may need the room."""
+        if self._stopped:
+            _collect_everything()
+
     def free_soon(self) -> None:
         if self._freeing:
             self._freeing.cancel()

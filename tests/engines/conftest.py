@@ -5,6 +5,7 @@ import platform
 import pytest
 
 from harness.peers import lab_engine
+from tests.support.engine_setups import logging_compilations
 
 ENGINES = ["sglang", pytest.param("vllm", marks=pytest.mark.long)]
 
@@ -19,13 +20,13 @@ def name(request):
 # In float32, since many CPUs can only emulate bfloat16.
 @pytest.fixture(scope="session")
 def _plain(name):
-    with lab_engine(name, guarded=False, dtype="float32") as engine:
+    with lab_engine(name, guarded=False, dtype="float32", alter=logging_compilations) as engine:
         yield engine
 
 
 @pytest.fixture(scope="session")
 def _guarded(name):
-    with lab_engine(name, guarded=True, dtype="float32") as engine:
+    with lab_engine(name, guarded=True, dtype="float32", alter=logging_compilations) as engine:
         yield engine
 
 

@@ -1,5 +1,6 @@
 """What lets a CPU run more of a real engine's modes. Each is an `alter` for `lab_engine`."""
 
+import json
 import os
 from pathlib import Path
 
@@ -20,6 +21,56 @@ from sglang.srt.models.deepseek_common import attention_backend_handler as handl
 absorbed = handlers.AttnForwardMethod.MLA
 handlers.AttentionBackendRegistry.register("torch_native", lambda *_: absorbed)
 """
+# With drafts, vLLM's CPU kernel expands `top_k` into a copy, and the sampler then reads garbage.
+EXPANDS_IN_PLACE = """
+from vllm.v1.sample import rejection_sampler
+def expand(values, ends, total, replace_from=0, replace_to=0):
+    values = values.masked_fill(values == replace_from, replace_to)
+    return values.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)))
+rejection_sampler.expand_batch_to_tokens = expand
+"""
+LOGS_COMPILATIONS = """
+import xgrammar
+sound_compile = xgrammar.GrammarCompiler.compile_json_schema
+def compile_json_schema(compiler, *args, **kwargs):
+    print(f"compiling, with {compiler.get_cache_size_bytes()} bytes cached", flush=True)
+    return sound_compile(compiler, *args, **kwargs)
+xgrammar.GrammarCompiler.compile_json_schema = compile_json_schema
+"""
+# Each looks, just before the draft model runs, at rows that a request has but never wrote.
+LOGS_LEFTOVER_DRAFTS = {
+    "sglang": """
+from sglang.srt.speculative.eagle_worker_v2 import EagleDraftWorker
+sound_draft = EagleDraftWorker.draft
+def draft(worker, batch, **options):
+    last = [request.kv.kv_allocated_len - 1 for request in batch.reqs]
+    slots = worker.req_to_token_pool.req_to_token[batch.req_pool_indices, last]
+    rows = worker.draft_runner.token_to_kv_pool.k_buffer[0][slots]
+    print(f"leftover drafts: {bool(rows.any())}", flush=True)
+    return sound_draft(worker, batch, **options)
+EagleDraftWorker.draft = draft
+""",
+    "vllm": """
+from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+sound_propose = GPUModelRunner.propose_draft_token_ids
+def propose(runner, step, *args):
+    layers = runner.compilation_config.static_forward_context
+    cache = layers[min(runner.drafter._draft_attn_layer_names)].kv_cache
+    for new in step.scheduled_new_reqs:
+        print(f"leftover drafts: {bool(cache[new.block_ids[0][-1]].any())}", flush=True)
+    return sound_propose(runner, step, *args)
+GPUModelRunner.propose_draft_token_ids = propose
+""",
+}
+
+
+def add_to_the_plugin(folder, code):
+    with (folder / "partywall_lab/__init__.py").open("a") as plugin:
+        plugin.write(code)
+
+
+def logging_compilations(folder):
+    add_to_the_plugin(folder, LOGS_COMPILATIONS)
 
 
 def interpreted(folder):
@@ -34,13 +85,29 @@ def two_ranks(folder):
 
 def absorbed(folder):
     """SGLang's plain PyTorch attention can run MLA only on its latents."""
-    with (folder / "partywall_lab/faults_in_sglang.py").open("a") as plugin:
-        plugin.write(ALWAYS_ABSORBED)
+    add_to_the_plugin(folder, ALWAYS_ABSORBED)
 
 
-def with_drafts(folder):
+def with_drafts(engine, folder):
+    if engine == "vllm":
+        add_to_the_plugin(folder, EXPANDS_IN_PLACE)
+        return {}
     source = Path(harness.__file__).with_name("sglang_drafts_on_cpu.py")
     (folder / "partywall_lab" / source.name).symlink_to(source)
-    with (folder / "partywall_lab/faults_in_sglang.py").open("a") as plugin:
-        plugin.write(f"from . import {source.stem}\n")
+    add_to_the_plugin(folder, f"from . import {source.stem}\n")
     return interpreted(folder)
+
+
+def drafting_flags(engine, method, draft, branches=1):
+    """Three drafts deep. `method` is "eagle" or "draft model"."""
+    if engine == "vllm":
+        config = {"method": method.replace(" ", "_"), "model": str(draft)}
+        return ["--speculative-config", json.dumps(config | {"num_speculative_tokens": 3})]
+    settings = {
+        "algorithm": {"eagle": "EAGLE", "draft model": "STANDALONE"}[method],
+        "draft-model-path": draft,
+        "num-steps": 3,
+        "eagle-topk": branches,
+        "num-draft-tokens": 3 * branches + 1,
+    }
+    return [f"--speculative-{name}={value}" for name, value in settings.items()]

@@ -1,8 +1,11 @@
 """Callers of a real engine, directly or through a gateway."""
 
+import secrets
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from harness.partywall import gateway, upstream
+from harness.partywall import COMMAND, gateway, upstream
 from partywall.lab.scenarios import VICTIM
 from tests.support.clients import call, eventually, records
 
@@ -20,6 +23,27 @@ def caller_of(server):
     return complete
 
 
+def through_a_split(prefill, decode, body, **only_to_decode):
+    """Pairs two workers as their engine's router does. Gives the decode worker's reply."""
+    if prefill.runtime == "vllm":
+        asked = {"max_tokens": 1, "stream": False, "kv_transfer_params": {"do_remote_decode": True}}
+        where = call(prefill, TEXT, body | asked).json()["kv_transfer_params"]
+        return call(decode, TEXT, body | only_to_decode | {"kv_transfer_params": where})
+    room = {"bootstrap_port": prefill.bootstrap_port, "bootstrap_room": secrets.randbits(62)}
+    body = body | room | {"bootstrap_host": "127.0.0.1"}
+    with ThreadPoolExecutor(1) as other:
+        other.submit(call, prefill, TEXT, body)
+        return call(decode, TEXT, body | only_to_decode)
+
+
+def caller_of_a_split(prefill, decode):
+    def complete(tenant, text, fields):
+        reply = through_a_split(prefill, decode, {"prompt": text, "ignore_eos": True, **fields})
+        return reply.status_code, reply.json()
+
+    return complete
+
+
 def listed(server):
     return records("model", "list", *server.flags)[0]
 
@@ -29,18 +53,27 @@ def incidents(server):
 
 
 @contextmanager
-def serving(runtime, *engines, **settings):
+def serving(runtime, *engines, command=COMMAND, **settings):
     """A gateway with four tenants, once it has admitted every engine."""
-    with gateway({"m": upstream(runtime, *engines, **settings)}, tenants="abcd") as server:
+    models = {"m": upstream(runtime, *engines, **settings)}
+    with gateway(models, tenants="abcd", command=command) as server:
+        causes = set()
 
         def states():
             replicas = listed(server).get("replicas", [])
+            causes.update(one["cause"] for one in replicas if one.get("cause"))
             return {replica["state"] for replica in replicas}
 
-        eventually(lambda: states() == {"serving"}, patience=600)
+        try:
+            eventually(lambda: states() == {"serving"}, patience=600)
+        except AssertionError:
+            raise AssertionError(f"it was never admitted: {causes}") from None
         yield server
 
 
+def schedulers_of(engine):
+    return call(engine, "/v1/guard").json()["schedulers"]
+
+
 def violations_in(engine):
-    (scheduler,) = call(engine, "/v1/guard").json()["schedulers"]
-    return {kind: count for kind, count in scheduler["violations"].items() if count}
+    return dict(sum((Counter(one["violations"]) for one in schedulers_of(engine)), Counter()))

@@ -71,16 +71,18 @@ class Engine:
         self.build = build
         self.started = time.time()
         self._cache = {}
-        facts = SimpleNamespace(longest_prompt=None)
-        instance = SimpleNamespace(complete=self._complete, adapter=self, facts=facts, model="m")
-        self.admitted = SimpleNamespace(
-            instance=instance,
+        facts = SimpleNamespace(longest_prompt=None, slots=None)
+        instance = SimpleNamespace(
+            complete=self._complete, adapter=self, facts=facts, model="m", prefill=None
+        )
+        findings = SimpleNamespace(
             context=CONTEXT,
             template_tokens=len(_TEMPLATE),
             vocabulary=1000,
             takes_tools=True,
-            scorer=None,
+            takes_developer=False,
         )
+        self.admitted = SimpleNamespace(instance=instance, findings=findings, scorer=None)
 
     streams_every_logprob = True
 
@@ -121,11 +123,35 @@ def _common_length(one, other):
     return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
-class SimulatedReplica:
-    """Stands in for health checks and admission."""
+class SimulatedWorker:
+    """Stands in for health checks."""
 
-    def __init__(self, engine):
+    def __init__(self, url, role, *_):
+        self.url = url
+        self.role = role
+
+    def judge_by(self, known_bad):
+        pass
+
+    def lose(self, error):
+        pass
+
+    async def check_the_guard(self):
+        return False
+
+    async def close(self):
+        pass
+
+
+class SimulatedReplica:
+    """Stands in for admission."""
+
+    is_starting = False
+
+    def __init__(self, worker, engine):
+        self.worker = worker
         self.url = engine.url
+        self.under_way = 0
         self._engine = engine
 
     @property
@@ -140,14 +166,11 @@ class SimulatedReplica:
         state = "serving" if self.engine else "refused"
         return ReplicaStatus(self.url, state, None, [], True, self._engine.started)
 
-    def lose(self, error):
-        pass
+    def ready_to_probe(self):
+        return [self] if self.engine else []
 
-    async def check_the_guard(self):
-        return False
-
-    async def close(self):
-        pass
+    def stop(self):
+        return []
 
 
 async def over_asgi(app, port, path, body, headers, patience=None):

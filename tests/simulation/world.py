@@ -22,7 +22,7 @@ from partywall.lifecycle.served_model import ServedModel
 from partywall.lifecycle.transitions import State
 from partywall.listeners import bind, port_of
 from partywall.runtimes.protocol import Violation
-from partywall.runtimes.upstream import upstream_runtime
+from partywall.runtimes.upstream import replica_set, upstream_runtime
 from partywall.server import Server
 from partywall.store import schema
 from partywall.store.database import Database
@@ -32,7 +32,13 @@ from partywall.store.ledger_check import check_ledger
 from partywall.store.store import Store
 from partywall.watch.own_probes import PARTITION
 from partywall.watch.sentinel import Lane
-from tests.simulation.parts import Engine, FaultyDatabase, SimulatedReplica, over_asgi
+from tests.simulation.parts import (
+    Engine,
+    FaultyDatabase,
+    SimulatedReplica,
+    SimulatedWorker,
+    over_asgi,
+)
 from tests.simulation.virtual_time import STALLED_UNTIL, virtual_loop
 from tests.support.clients import user
 
@@ -165,10 +171,10 @@ class World:
 
             yield SimpleNamespace(send=send)
 
-        def replica(url, config, key, counter, leases, tasks, on_violation):
+        def replica(worker, rank, parts, partners):
             _GATEWAY.get().on_violation = vars(_GATEWAY.get()).get("on_violation", {})
-            _GATEWAY.get().on_violation[url] = on_violation
-            return SimulatedReplica(self._engines[url])
+            _GATEWAY.get().on_violation[worker.url] = parts.on_violation
+            return SimulatedReplica(worker, self._engines[worker.url])
 
         def set_aside(journal, batches, sound=Journal.set_aside):
             gateway = _GATEWAY.get()
@@ -181,7 +187,8 @@ class World:
         patch.setattr(Journal, "set_aside", set_aside)
         patch.setattr(gateway_app, "new_id", new_id)
         patch.setattr("partywall.audit.http.connect", connect)
-        patch.setattr(upstream_runtime, "Replica", replica)
+        patch.setattr(replica_set, "Worker", SimulatedWorker)
+        patch.setattr(replica_set, "Replica", replica)
 
     async def run(self, places):
         chance = self.chance

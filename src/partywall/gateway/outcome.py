@@ -10,7 +10,7 @@ from typing import Literal
 
 from starlette.requests import ClientDisconnect
 
-from partywall.errors import ENGINE_REFUSED, RequestError, describe_without_content
+from partywall.errors import EngineRefusalError, RequestError, describe_without_content
 from partywall.runtimes.events import (
     Delta,
     Event,
@@ -55,7 +55,8 @@ class Outcome:
         if self.error is None or self.streamed:
             return self.usage
         by_its_own_fault = self.error.status < 500 and self.error.status != 429
-        return self.usage if by_its_own_fault and self.error.code != ENGINE_REFUSED else Usage()
+        was_run = not isinstance(self.error, EngineRefusalError)
+        return self.usage if by_its_own_fault and was_run else Usage()
 
     def ended_by(self, error: BaseException) -> "Outcome":
         if isinstance(error, ClientDisconnect):

@@ -167,7 +167,8 @@ def _likely_tokens(generation: Generation) -> int:
     tokens = 0
     for prompt in generation.prompts:
         if isinstance(prompt, Chat):
-            tokens += sum(len(m["content"]) for m in prompt.messages) // _CHARACTERS_IN_A_TOKEN
+            texts = (m["content"] + m.get("reasoning_content", "") for m in prompt.messages)
+            tokens += sum(map(len, texts)) // _CHARACTERS_IN_A_TOKEN
         else:
             tokens += len(prompt) // (_CHARACTERS_IN_A_TOKEN if isinstance(prompt, str) else 1)
     return tokens

@@ -153,7 +153,8 @@ class ReplicaSet:
         ranks: Sequence[int | None] = range(run.facts.ranks) if run.facts.ranks > 1 else [None]
         earlier = {replica.rank: replica for replica in member.replicas}
         member.replicas = [
-            earlier.pop(rank, None) or Replica(member.worker, rank, parts, self) for rank in ranks
+            earlier.pop(rank) if rank in earlier else Replica(member.worker, rank, parts, self)
+            for rank in ranks
         ]
         for replica in earlier.values():
             replica.stop()

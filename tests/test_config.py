@@ -4,6 +4,7 @@ from partywall.config import read_config
 from partywall.errors import SetupError
 
 SAMPLE = '[models."@acme/é"]\nsource = "./weights"\nshared_prompts = ["prompts/a.txt"]\n'
+ENGINE = "[models.a]\nruntime = 'vllm'\nurls = ['http://a']\n"
 
 
 @pytest.fixture
@@ -51,6 +52,10 @@ def test_a_legacy_encoding_is_named(read):
         ("[models.a]\nruntime = 'vllm'\nurls = ['gpu:80']", "models.a.urls[0]: it should be like"),
         ("[models.a]\nruntime = 'vllm'\nurls = ['http://a', 'http://a/v1/']", "listed twice"),
         ("[models.a]\nruntime = 'vllm'\nurls = ['http://u:p@a']", "no credentials"),
+        (f"{ENGINE}prefill_urls = ['http://a/']", "http://a is in both urls and prefill_urls"),
+        (f"{ENGINE}prefill_urls = 'http://b'", "models.a.prefill_urls: input should be a list"),
+        (f"{ENGINE}draining = ['http://b']", "draining has http://b, which is not in urls"),
+        (ENGINE.replace("vllm", "llamacpp") + "prefill_urls = ['http://b']", "cannot split"),
         ("[models.a]\nurls = ['http://a']", "models.a.urls: this is for an upstream engine"),
         ("[models.a]\nfallback = { runtime = 'vllm', ursl = [] }", "a.fallback.ursl: unknown key"),
         ("[models.a]\nfallback = { fallback = {} }", "cannot have a fallback"),

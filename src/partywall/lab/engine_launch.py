@@ -50,7 +50,7 @@ def launch_of(engine: Engine, python: Path, model: Path, name: str, *, gpu: bool
 def flags_to_serve(engine: Engine, context: int, pool: int) -> list[str]:
     """For an engine that passes admission, has `pool` tokens of cache, and runs no graph."""
     if engine == "sglang":
-        flags = f"--enable-cache-report --context-length {context} --max-total-tokens {pool}"
+        flags = f"--context-length {context} --max-total-tokens {pool}"
         return f"{flags} --disable-decode-cuda-graph --disable-prefill-cuda-graph".split()
     flags = f"--enable-prompt-tokens-details --max-model-len {context} --enforce-eager"
     return f"{flags} --block-size 64 --num-gpu-blocks-override {pool // 64}".split()

@@ -46,8 +46,11 @@ BRIEF = [(kind, v) for kind, v in CASES if v == "leak" or kind in ("anthropic", 
 def test_the_verdict_follows_the_cache(kind, verdict, long):
     where, behaviour = KINDS[kind]
     caches = {} if verdict == "inconclusive" else {where: verdict == "leak"}
+    probes = None if long else ["shared-cache", "response-cache"]
+    # With no cache, noise in the timing can prolong the search for one. It must run to its end.
+    budget = None if caches else 10**8
     with hosted(caches=caches, **behaviour) as provider:
-        report = provider.audit(probes=None if long else ["shared-cache", "response-cache"])
+        report = provider.audit(probes=probes, max_tokens=budget)
     assert report["verdict"] == verdict, report["summary"]
     assert verdicts(report)["shared-cache"] == verdict.replace("inconclusive", "skipped")
     assert report["requests"] == len(provider.seen)

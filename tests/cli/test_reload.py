@@ -164,7 +164,7 @@ def test_a_leak_that_is_found_after_a_removal_is_reported_and_outlasts_a_return(
         eventually(lambda: times_freed(server, "leaky") == 1)
         reload(server, models)
         assert "it is quarantined" in complete(server, "leaky").text
-        eventually(lambda: "leaky" in service.models())
+        eventually(lambda: service.models().get("leaky", {}).get("roles"))
         assert service.restore_model("leaky")["cause"] is None
     eventually(lambda: complete(server, "leaky").is_success)
 

@@ -112,7 +112,8 @@ def test_no_prompt_or_key_is_logged_or_stored(platform):
             platform, "/v1/chat/completions", {"messages": user(canary), "max_tokens": 2, **fields}
         )
     call(platform, f"/{canary}", key=canary)
-    kept = platform.output().encode() + b"".join(f.read_bytes() for f in platform.data.iterdir())
+    files = [path for path in platform.data.rglob("*") if path.is_file()]
+    kept = platform.output().encode() + b"".join(path.read_bytes() for path in files)
     kept += admin(platform, "/metrics").content + admin(platform, "/").content
     assert b"cache_secret" in kept
     assert b"partywall_requests_total{" in kept

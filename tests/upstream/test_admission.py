@@ -14,7 +14,7 @@ from harness.processes import free_port
 from partywall.audit.probes.unread_prompts import Try, stands_out
 from tests.support.clients import call, command, records, user
 from tests.support.proxy import hide_cache_counts
-from tests.support.stand_in import CHAT, CONTEXT, stand_in
+from tests.support.stand_in import CHAT, CONTEXT, completions_in, stand_in
 
 
 def drop_salt(path):
@@ -140,9 +140,11 @@ def test_a_control_that_fails_under_load_is_tried_again(tiny, in_front_of):
     chance = random.Random(0)
 
     def overloaded(request, body):
-        if body and len(engine.seen) < 30 and chance.random() < 0.5:
+        # Health checks come in between, at no fixed place.
+        number = len(completions_in(engine))
+        if body and number < 26 and chance.random() < 0.5:
             never_cache(request, body)
-        return web.Response(status=503) if len(engine.seen) == 14 else None
+        return web.Response(status=503) if body and number == 10 else None
 
     with stand_in(tiny, overloaded) as engine, in_front_of(engine) as server:
         assert call(server, "/ready").status_code == 200

@@ -102,7 +102,7 @@ def test_a_task_that_keeps_dying_is_restarted_and_alerts_once(monkeypatch, caplo
     ("task", "part", "method"),
     [
         ("writing the ledger", "recorder._refusals", "take_counts"),
-        ("reading tenants", "tenants._tenants", "revision"),
+        ("reading tenants", "tenants._tenants", "snapshot_after"),
     ],
 )
 def test_a_servers_dead_task_is_shown_and_loses_nothing(tiny_folder, tmp_path, task, part, method):

@@ -16,6 +16,7 @@ from partywall.cli import (
     lab_command,
     ledger_commands,
     model_commands,
+    reload_command,
     serve_command,
     tenant_commands,
     usage_command,
@@ -33,6 +34,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(serve_command.serve)
+app.command()(reload_command.reload)
 app.command()(audit_command.audit)
 app.command()(verify_command.verify)
 app.command()(usage_command.usage)

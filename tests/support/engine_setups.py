@@ -80,7 +80,8 @@ def interpreted(folder):
 
 def two_ranks(folder):
     cores = sorted(os.sched_getaffinity(0))
-    return {"VLLM_CPU_OMP_THREADS_BIND": f"{cores[0]}|{cores[-1]}"}
+    binding = f"{cores[0]}|{cores[-1]}"
+    return {"VLLM_CPU_OMP_THREADS_BIND": binding, "SGLANG_CPU_OMP_THREADS_BIND": binding}
 
 
 def absorbed(folder):

@@ -1,15 +1,16 @@
 """The modes of the engines' published recipes, each behind a real gateway."""
 
-from contextlib import contextmanager
+from typing import NamedTuple
 
 import pytest
 
-from harness.peers import lab_engine
+from harness.peers import lab_engine, lab_worker
 from partywall.lab.engine_scenarios import CONTEXT
 from partywall_guard.step import DRILL_SALT
 from tests.support.architectures import write_architecture, write_eagle_head
 from tests.support.clients import call, user
-from tests.support.engine_setups import drafting_flags, two_ranks, with_drafts
+from tests.support.engine_setups import drafting_flags, two_ranks, with_dp_attention, with_drafts
+from tests.support.honest_traffic import send_honest_traffic
 from tests.support.real_engines import (
     TEXT,
     incidents,
@@ -22,22 +23,50 @@ from tests.support.real_engines import (
 pytestmark = [pytest.mark.engines, pytest.mark.long]
 
 RANK = "X-data-parallel-rank"
-# Whether it speculates, and its data-parallel ranks.
-RECIPES = {"low latency": (True, 1), "balanced": (True, 2), "high throughput": (False, 2)}
 
 
-@contextmanager
-def engine_for(name, folder, speculates, ranks):
+class Recipe(NamedTuple):
+    flags: str = ""
+    ranks: int = 1  # data-parallel ones
+    speculates: bool = False
+    architecture: str = "dense"
+    protection: str = "guarded"
+
+
+TWO_RANKS = "--data-parallel-size 2"
+SHARDED = "--tensor-parallel-size 2"
+DP_ATTENTION = f"{SHARDED} --attn-dp-size 2"
+IN_BOTH = {
+    "eagle": Recipe(speculates=True),
+    "eagle on two ranks": Recipe(TWO_RANKS, 2, speculates=True),
+    "data parallel": Recipe(TWO_RANKS, 2),
+    "tensor parallel": Recipe(SHARDED),
+}
+ONLY_IN_SGLANG = {
+    "dp attention": Recipe(DP_ATTENTION, 2, architecture="qwen"),
+    "eagle and dp attention": Recipe(DP_ATTENTION, 2, speculates=True, architecture="qwen"),
+}
+ONLY_IN_VLLM = {
+    "expert parallel": Recipe(f"{SHARDED} --enable-expert-parallel", architecture="moe"),
+    "pipeline parallel": Recipe("--pipeline-parallel-size 2", protection="partitioned"),
+}
+RECIPES = {"sglang": IN_BOTH | ONLY_IN_SGLANG, "vllm": IN_BOTH | ONLY_IN_VLLM}
+CASES = [(name, mode) for name in RECIPES for mode in RECIPES[name]]
+
+
+def setup_for(name, folder, recipe):
+    """The engine's flags, and how to start it."""
+
     def alter(plugins):
-        cores = two_ranks(plugins) if ranks > 1 else {}
-        return cores | (with_drafts(name, plugins) if speculates else {})
+        env = two_ranks(plugins) if recipe.flags else {}
+        env |= with_dp_attention(plugins) if recipe.flags == DP_ATTENTION else {}
+        return env | (with_drafts(name, plugins) if recipe.speculates else {})
 
-    model = write_architecture(folder / "target", "dense")
-    flags = ["--data-parallel-size", ranks]
-    if speculates:
+    model = write_architecture(folder / "target", recipe.architecture)
+    flags = recipe.flags.split()
+    if recipe.speculates:
         flags += drafting_flags(name, "eagle", write_eagle_head(folder / "head", model, name))
-    with lab_engine(name, *flags, guarded=True, model=model, dtype="float32", alter=alter) as one:
-        yield one
+    return flags, {"guarded": True, "model": model, "dtype": "float32", "alter": alter}
 
 
 def steps_of(engine):
@@ -53,14 +82,11 @@ def each_entry_is_its_ranks(engine, ranks):
         assert [one["drills"] for one in schedulers_of(engine)] == before
 
 
-def a_tenant_keeps_to_one_rank_and_one_cache(server, engine):
+def a_tenant_hits_only_its_own_cache(server, key):
     body = {"prompt": "The boat drifted down the river. " * 24, "max_tokens": 1}
-    for key in range(4):
-        before = steps_of(engine)
-        usages = [call(server, TEXT, body, key=key).json()["usage"] for _ in range(3)]
-        hits = [usage["prompt_tokens_details"]["cached_tokens"] > 0 for usage in usages]
-        assert hits == [False, True, True]
-        assert sum(map(int.__ne__, steps_of(engine), before)) == 1
+    usages = [call(server, TEXT, body, key=key).json()["usage"] for _ in range(3)]
+    hits = [usage["prompt_tokens_details"]["cached_tokens"] > 0 for usage in usages]
+    assert hits == [False, True, True]
 
 
 def replies_can_fill_the_context(server):
@@ -77,15 +103,39 @@ def replies_can_fill_the_context(server):
     )
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_serves_behind_the_gateway(name, recipe, tmp_path):
-    speculates, ranks = RECIPES[recipe]
-    with engine_for(name, tmp_path, speculates, ranks) as engine:
-        each_entry_is_its_ranks(engine, ranks)
-        with serving(name, engine, require_guard=True, replay=0) as server:
-            places = [f"#rank={rank}" for rank in range(ranks)] if ranks > 1 else [""]
+@pytest.mark.parametrize(("name", "mode"), CASES, indirect=["name"])
+def test_a_recipe_serves_behind_the_gateway(name, mode, tmp_path):
+    recipe = RECIPES[name][mode]
+    is_guarded = recipe.protection == "guarded"
+    flags, options = setup_for(name, tmp_path, recipe)
+    with lab_engine(name, *flags, **options) as engine:
+        if is_guarded:
+            each_entry_is_its_ranks(engine, recipe.ranks)
+        with serving(name, engine, require_guard=is_guarded, replay=0) as server:
+            places = [f"#rank={rank}" for rank in range(recipe.ranks)] if recipe.ranks > 1 else [""]
             replicas = [(one["url"], one["protection"]) for one in listed(server)["replicas"]]
-            assert replicas == [(engine.origin + place, "guarded") for place in places]
-            a_tenant_keeps_to_one_rank_and_one_cache(server, engine)
+            assert replicas == [(engine.origin + place, recipe.protection) for place in places]
+            for key in range(4):
+                before = steps_of(engine) if is_guarded else []
+                a_tenant_hits_only_its_own_cache(server, key)
+                if is_guarded:
+                    assert sum(map(int.__ne__, steps_of(engine), before)) == 1
             replies_can_fill_the_context(server)
+            assert send_honest_traffic(server, 12).keys() - {"left"} == {200}
             assert (violations_in(engine), incidents(server)) == ({}, [])
+
+
+def test_a_split_with_eagle_serves_behind_the_gateway(name, tmp_path):
+    flags, options = setup_for(name, tmp_path, IN_BOTH["eagle"])
+    with (
+        lab_worker(name, "prefill", *flags, **options) as prefill,
+        lab_worker(name, "decode", *flags, **options) as decode,
+        serving(
+            name, decode, prefill_urls=[prefill.origin], require_guard=True, replay=0
+        ) as server,
+    ):
+        for key in range(2):
+            a_tenant_hits_only_its_own_cache(server, key)
+        replies_can_fill_the_context(server)
+        assert send_honest_traffic(server, 12).keys() - {"left"} == {200}
+        assert (violations_in(prefill), violations_in(decode), incidents(server)) == ({}, {}, [])

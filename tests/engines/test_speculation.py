@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from harness.peers import lab_engine
 from partywall.lab.engine_scenarios import play
@@ -50,8 +51,10 @@ def drafts_accepted_and_rejected(server):
         reply = call(server, "/generate", {"text": "Hello", "sampling_params": fields}).json()
         steps = reply["meta_info"]["spec_verify_ct"]
         return 59 - steps, 4 * steps - 59
-    counts = re.findall(r"num_(accepted|draft)_tokens_total.* (\S+)", call(server, "/metrics").text)
-    accepted, drafted = (float(count) for _, count in sorted(counts))
+    families = text_string_to_metric_families(call(server, "/metrics").text)
+    counts = {sample.name: sample.value for family in families for sample in family.samples}
+    accepted = counts["vllm:spec_decode_num_accepted_tokens_total"]
+    drafted = counts["vllm:spec_decode_num_draft_tokens_total"]
     return accepted, drafted - accepted
 
 

@@ -11,7 +11,13 @@ import pytest
 from harness.partywall import altered, gateway, upstream
 from harness.peers import lab_worker
 from partywall.lab.engine_plugin.planter import SHORT_TRANSFER
-from partywall.lab.engine_scenarios import BYSTANDERS_PROMPT, CONTEXT, SECRET, bystanders_reply
+from partywall.lab.engine_scenarios import (
+    BYSTANDERS_PROMPT,
+    CONTEXT,
+    SECRET,
+    bystanders_reply,
+    fill_the_pool,
+)
 from partywall.lab.scenarios import VICTIM
 from partywall_guard.step import DRILL_SALT
 from tests.support.clients import call, events_in, eventually, user
@@ -95,7 +101,8 @@ def leave_a_secret(complete):
 def with_a_short_transfer(worker, name, decode):
     """SGLang's prefill worker cuts the prompt short. In vLLM, the decode worker's read is cut."""
     prefill = worker("small prefill" if name == "sglang" else "prefill")
-    leave_a_secret(caller_of_a_split(prefill, decode))
+    # vLLM's pool has room for the lab's longer prompts, which leave no block partly filled.
+    (leave_a_secret if name == "sglang" else fill_the_pool)(caller_of_a_split(prefill, decode))
     (prefill if name == "sglang" else decode).plant(SHORT_TRANSFER)
     return prefill
 

@@ -20,6 +20,7 @@ _SIZES = {
 _YARN = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2048}
 ARCHITECTURES = {
     "dense": {"model_type": "llama"},
+    "qwen": {"model_type": "qwen3", "head_dim": 64},
     "moe": {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2},
     "sliding-window": {
         "model_type": "gemma2",

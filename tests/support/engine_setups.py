@@ -21,6 +21,16 @@ from sglang.srt.models.deepseek_common import attention_backend_handler as handl
 absorbed = handlers.AttnForwardMethod.MLA
 handlers.AttentionBackendRegistry.register("torch_native", lambda *_: absorbed)
 """
+# DP attention pads each rank's batch, and its collectives are registered only for GPUs.
+DP_ATTENTION = """
+from sglang.srt.distributed import parallel_state as state
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _: 1
+def direct(method):
+    return lambda *tensors, group_name: getattr(state._groups[group_name](), method)(*tensors)
+state.reg_all_gather_into_tensor = direct("_all_gather_into_tensor")
+state.reg_reduce_scatter_tensor = direct("_reduce_scatter_tensor")
+"""
 # With drafts, vLLM's CPU kernel expands `top_k` into a copy, and the sampler then reads garbage.
 EXPANDS_IN_PLACE = """
 from vllm.v1.sample import rejection_sampler
@@ -82,6 +92,11 @@ def two_ranks(folder):
     cores = sorted(os.sched_getaffinity(0))
     binding = f"{cores[0]}|{cores[-1]}"
     return {"VLLM_CPU_OMP_THREADS_BIND": binding, "SGLANG_CPU_OMP_THREADS_BIND": binding}
+
+
+def with_dp_attention(folder):
+    add_to_the_plugin(folder, DP_ATTENTION)
+    return interpreted(folder)
 
 
 def absorbed(folder):

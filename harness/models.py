@@ -13,5 +13,5 @@ MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"  # of experts
 @functools.cache
 def folder_of(model=SMALL) -> Path:
     folder = fetch_description(model, None)
-    fetch_weights(model, None, folder)
+    fetch_weights(model, folder)
     return folder

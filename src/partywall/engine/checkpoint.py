@@ -1,19 +1,23 @@
 """Finds a model's files, in a folder or on the Hugging Face hub.
 
 The weights are fetched last, so that a model that cannot be served costs no long download.
+All of a model's files come from one commit, even if its branch moves meanwhile.
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from partywall.errors import SetupError, first_line
 from partywall.files import typed_path
 
+_ALWAYS_NEEDED = "tokenizer.json"
 _DESCRIPTION_FILES = [
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
+    _ALWAYS_NEEDED,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -32,37 +36,56 @@ def fetch_description(source: str, revision: str | None) -> Path:
         raise SetupError(f"{source} is a file; give the folder that holds config.json")
     if source.startswith(("/", ".", "~")):
         raise SetupError(f"there is no folder {source}")
-    return _download(source, revision, _DESCRIPTION_FILES, show_progress=False)
+    return _download(source, _commit_of(source, revision), _DESCRIPTION_FILES, show_progress=False)
 
 
-def fetch_weights(source: str, revision: str | None, folder: Path) -> None:
+def fetch_weights(source: str, folder: Path) -> None:
     """Complete the folder that fetch_description gave."""
-    if typed_path(source).is_dir():
-        return
-    if _download(source, revision, _WEIGHT_FILES, show_progress=True) != folder:
-        raise SetupError(f"{source} changed on the hub during its download; start again")
+    if not typed_path(source).is_dir():
+        _download(source, folder.name, _WEIGHT_FILES, show_progress=True)
 
 
-def _download(repo: str, revision: str | None, files: list[str], *, show_progress: bool) -> Path:
+def _commit_of(repo: str, revision: str | None) -> str:
+    """Asked of a file, as transformers does: a mirror can list a commit before it has its files."""
     # Imported late: a model in a folder should not wait for it.
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import hf_hub_download
 
     from partywall.engine.download_progress import download_bar
 
-    try:
+    with _explained(repo, revision):
+        bar = download_bar(repo, enabled=False)
+        file = hf_hub_download(repo, _ALWAYS_NEEDED, revision=revision, tqdm_class=bar)
+    return Path(file).parent.name
+
+
+def _download(repo: str, commit: str, files: list[str], *, show_progress: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    from partywall.engine.download_progress import download_bar
+
+    with _explained(repo, commit):
         bar = download_bar(repo, enabled=show_progress)
-        folder = snapshot_download(repo, revision=revision, allow_patterns=files, tqdm_class=bar)
+        return Path(snapshot_download(repo, revision=commit, allow_patterns=files, tqdm_class=bar))
+
+
+@contextmanager
+def _explained(repo: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
     except errors.GatedRepoError as error:
         raise SetupError(f"{repo} is gated: accept its terms and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
-        raise SetupError(f"{repo} has no revision {revision!r}") from error
+        raise SetupError(f"{repo} has no revision {revision or 'main'!r}") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise SetupError(f"{repo} is neither a folder nor a model on the hub") from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise SetupError(f"{repo} has no {_ALWAYS_NEEDED}") from error
     except Exception as error:  # the client lets its transport's errors through
         raise SetupError(
             f"{repo} is not a folder, and cannot be downloaded: {first_line(error)}"
         ) from error
-    return Path(folder)
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:

@@ -58,7 +58,7 @@ class EngineDrill:
         self._environment = inspect_environment(engine, self._python)
         self._model = model
         self._weights = fetch_description(model, None)
-        fetch_weights(model, None, self._weights)
+        fetch_weights(model, self._weights)
         self._say = say
 
     def run(self, faults: Sequence[str]) -> list[EngineDrillResult]:

@@ -80,7 +80,7 @@ def load_model(
             f"{name} has a shared prompt of {longest} tokens, but a context of only {plan.context}"
         )
 
-    fetch_weights(source, config.revision, folder)
+    fetch_weights(source, folder)
     try:
         backend = CpuBackend(folder, spec, kernels, host.threads, config.weights)
         pool = PagePool(PageMemory(plan.pages, spec.f16_per_page), config.cache_ttl, clock)

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find src/partywall/engine/native -type f)
 
-.PHONY: serve test test-engines test-long test-peers lint bench system
+.PHONY: serve test test-engines test-long test-peers lint bench system sglang
 
 serve: .venv/installed
 	$(BIN)/partywall serve $(ARGS)
@@ -35,6 +35,10 @@ bench: .venv/installed-dev
 
 system:
 	@harness/install/system.sh
+
+# The tests install it on first use. This does so ahead of them.
+sglang: | $(BIN)/pip
+	@[ "$$(uname -m)" != x86_64 ] || harness/install/sglang.sh
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -100,6 +100,7 @@ def test_through_a_gateway_a_violation_quarantines_until_it_is_mended(guarded, l
             eventually(lambda: bystanders_reply(caller_of(server), "again").status == 200)
 
 
+@pytest.mark.long
 def test_honest_traffic_raises_no_alarm(guarded):
     before = violations_in(guarded)
     with serving(guarded.runtime, guarded, replay="hold", require_guard=True) as server:

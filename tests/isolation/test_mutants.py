@@ -104,12 +104,14 @@ MUTANTS = {
         "engine/running_batch.py", ".pop(sequence).release()", ".pop(sequence)", [MACHINE]
     ),
 }
-BRIEF = ["wiping", "owner check", "the logits' domain"]
+# These need no compiling, which takes a minute.
+BRIEF = ["wiping", "a domain for each tenant", "the logits' domain"]
 
 
-def results_in(copy, tests):
+def results_in(copy, tests, *, compiled):
     """PASSED or FAILED for each. A test that could not even start has neither."""
-    copy.build()
+    if compiled:
+        copy.build()
     command = [*copy.python, "-m", "pytest", "-qrpf", "--tb=no", "-p", "no:cacheprovider"]
     # With --maxfail, the state machine does not spend minutes on shrinking its example.
     command += ["--maxfail", "99", *(f"tests/isolation/{test}" for test in tests)]
@@ -129,11 +131,12 @@ def copy(tmp_path_factory):
 @pytest.fixture(scope="module")
 def controls(copy, long):
     names = MUTANTS if long else BRIEF
-    return results_in(copy, {test for name in names for test in MUTANTS[name].tests})
+    tests = {test for name in names for test in MUTANTS[name].tests}
+    return results_in(copy, tests, compiled=long)
 
 
 @pytest.mark.parametrize("safeguard", briefly_only(BRIEF, of=MUTANTS))
-def test_its_tests_pass_with_it_and_fail_without(copy, controls, safeguard):
+def test_its_tests_pass_with_it_and_fail_without(copy, controls, safeguard, long):
     mutant = MUTANTS[safeguard]
     assert [controls.get(test) for test in mutant.tests] == ["PASSED"] * len(mutant.tests)
     file = copy.package / mutant.file
@@ -141,6 +144,7 @@ def test_its_tests_pass_with_it_and_fail_without(copy, controls, safeguard):
     assert source.count(mutant.old) == 1
     file.write_text(source.replace(mutant.old, mutant.new))
     try:
-        assert results_in(copy, mutant.tests) == dict.fromkeys(mutant.tests, "FAILED")
+        results = results_in(copy, mutant.tests, compiled=long)
+        assert results == dict.fromkeys(mutant.tests, "FAILED")
     finally:
         file.write_text(source)

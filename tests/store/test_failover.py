@@ -5,10 +5,11 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
 import httpx2
+import psycopg
 import pytest
 
 from harness.partywall import gateway
@@ -145,6 +146,36 @@ def test_a_failover_loses_no_answer_and_charges_none_twice(
         print(f"{fault}, by way of {route}: served again after {seconds:.1f} seconds")
         assert seconds < 10 or not long
         each_answer_is_charged_once(replies, tmp_path, standby.url)
+
+
+def test_a_wait_on_a_frozen_node_ends_once_pgbouncer_leads_to_another(tmp_path):
+    """The statement has no time limit of its own, and no other is held up to give the node away."""
+    with (
+        ThreadPoolExecutor(1) as pool,
+        postgres() as primary,
+        standby_of(primary, synchronous=True) as standby,
+        pgbouncer(primary) as pooler,
+        open_store(tmp_path, pooler.url) as store,
+    ):
+        store.tenants.add("a", concurrency=1)
+        known = store.tenants.snapshot_after(Snapshot(-1, {}, {}))
+        request = (known.tenants["a"], "gateway", 0, [0])
+        with psycopg.connect(primary.url) as holder:
+            holder.execute("LOCK TABLE allowances")
+            waiting = pool.submit(store.allowances.take, *request)
+            eventually(lambda: primary.sql("SELECT FROM pg_locks WHERE NOT granted"))
+            with primary.frozen():
+                standby.promote()
+                pooler.switch_to(standby)
+
+                def has_ended():
+                    with suppress(StoreError):
+                        store.tenants.snapshot_after(known)
+                    return waiting.done()
+
+                eventually(has_ended, patience=20)
+                assert "stopped answering" in str(waiting.exception())
+                assert store.allowances.take(*request) == [None]
 
 
 @contextmanager

@@ -90,9 +90,15 @@ class Database:
     def reading(self) -> Transaction:
         return self._transaction("BEGIN", _BEGIN_READING)
 
-    def reading_the_latest(self) -> Transaction:
+    @contextmanager
+    def reading_the_latest(self) -> Iterator[sa.Connection]:
         """Never from a read-only node: that may have been left behind, with a revoked key live."""
-        return self._transaction("BEGIN", _BEGIN_ON_THE_PRIMARY, SECONDS_OF_SILENCE)
+        with self._transaction("BEGIN", _BEGIN_ON_THE_PRIMARY, SECONDS_OF_SILENCE) as connection:
+            if self._engine.name != "sqlite":
+                started = connection.scalar(sa.select(sa.func.pg_postmaster_start_time()))
+                watched: Any = connection.connection.driver_connection
+                watched.nodes.notice_a_new_server(watched, started)
+            yield connection
 
     def writing(self, lock: str | None = None) -> Transaction:
         """Under the store's lock, or else under the one with that name."""

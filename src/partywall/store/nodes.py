@@ -4,7 +4,8 @@ All of a process's connections go to one node, so keys are never read from one w
 recorded on another. When that node falls silent or turns read-only, it is left: every connection
 to it is given up, even in the middle of a wait, and the other nodes are tried first.
 
-A connection has no state beyond its transaction, so PgBouncer may stand in for any node.
+A connection has no state beyond its transaction, so PgBouncer may stand in for any node. When
+an address comes to lead to another server, its connections are given up too.
 """
 
 import math
@@ -32,9 +33,10 @@ class Nodes:
         self._parameters = _DEFAULTS | parameters_in(url)
         database = self._parameters.get("dbname", "that is the default")
         self.name = f"{database} at {self._parameters.get('host', 'localhost')}"
-        self.stay = 0  # rises each time that a node is left
+        self.stay = 0  # rises each time that the connections are given up
         self._current: str | None = None
         self._left: dict[str, int] = {}  # by address, the stay that ended there
+        self._started: dict[str, object] = {}  # by address, when the server behind it started
         self._lock = threading.RLock()
 
     def new_engine(self) -> sa.Engine:
@@ -55,6 +57,16 @@ class Nodes:
                 self.stay += 1
                 self._left[self._current] = self.stay
                 self._current = None
+
+    def notice_a_new_server(self, connection: "WatchedConnection", started: object) -> None:
+        """PgBouncer leaves a transaction on the server where it began, even if that is frozen."""
+        with self._lock:
+            if self._current is None or connection.stay != self.stay:
+                return
+            if self._started.setdefault(self._current, started) != started:
+                self._started[self._current] = started
+                self.stay += 1
+                connection.stay = self.stay
 
     def connect(self) -> "WatchedConnection":
         try:

@@ -37,7 +37,7 @@ KINDS = {
     ),
 }
 
-
+HANG_UP = ["residue", "influence"]
 CASES = list(itertools.product(KINDS, ["leak", "no_leak_found", "inconclusive"]))
 BRIEF = [(kind, v) for kind, v in CASES if v == "leak" or kind in ("anthropic", "all at once")]
 
@@ -53,7 +53,9 @@ def test_the_verdict_follows_the_cache(kind, verdict, long):
         report = provider.audit(probes=probes, max_tokens=budget)
     assert report["verdict"] == verdict, report["summary"]
     assert verdicts(report)["shared-cache"] == verdict.replace("inconclusive", "skipped")
-    assert report["requests"] == len(provider.seen)
+    # Other probes hang up on purpose, and count a request that may not have arrived by then.
+    unseen = report["requests"] - len(provider.seen)
+    assert 0 <= unseen <= sum(p["requests"] for p in report["probes"] if p["name"] in HANG_UP)
     if caches:
         cache = report["probes"][0]["cache"]
         assert cache["prompt_tokens"] > behaviour.get("threshold", 0)

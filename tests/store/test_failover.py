@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from types import SimpleNamespace
 
 import httpx2
@@ -160,7 +160,7 @@ def test_a_wait_on_a_frozen_node_ends_once_pgbouncer_leads_to_another(tmp_path):
         store.tenants.add("a", concurrency=1)
         known = store.tenants.snapshot_after(Snapshot(-1, {}, {}))
         request = (known.tenants["a"], "gateway", 0, [0])
-        with psycopg.connect(primary.url) as holder:
+        with closing(psycopg.connect(primary.url)) as holder:  # a commit would never end
             holder.execute("LOCK TABLE allowances")
             waiting = pool.submit(store.allowances.take, *request)
             eventually(lambda: primary.sql("SELECT FROM pg_locks WHERE NOT granted"))

@@ -187,6 +187,23 @@ def test_nothing_is_sent_or_charged_if_the_ledger_cannot_be_written(stream):
     assert (seen.error, seen.text, seen.charged) == ("ledger_unavailable", "", [])
 
 
+def test_a_request_that_the_ledger_failed_does_not_wait_again_to_record_its_refusal():
+    waits = []
+
+    async def break_it(path, generation):
+        async def in_vain(seconds):
+            waits.append(seconds)
+            return False
+
+        recorder = path.pipeline.recorder
+        recorder.failing = True
+        recorder._write = partial(asyncio.sleep, 0)  # so it stays failing
+        recorder._is_written_within = in_vain
+
+    assert play(WHOLE, False, before=break_it).error == "ledger_unavailable"
+    assert len(waits) == 1
+
+
 def on_settling(action):
     """For `before`. The action is given the harness."""
 

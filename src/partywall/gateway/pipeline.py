@@ -119,7 +119,7 @@ class RequestPipeline:
         try:
             with suppress(CancelledError):  # a shutdown cuts only the waiting
                 if not self.recorder.has_recorded(job):
-                    await self.recorder.record_refusal(job.id, tenant)
+                    await self.recorder.record_refusal(job.id, tenant, outcome.error)
                 else:
                     await self.recorder.record_outcome(tenant, job, outcome)
                 if released and outcome.ending == "finished":

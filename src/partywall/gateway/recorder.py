@@ -29,6 +29,7 @@ _SECONDS_TO_COMMIT = 12
 _SECONDS_AN_ERROR_WAITS = 2
 _SECONDS_TO_FLUSH = 2
 _SECONDS_BETWEEN_CHAININGS = 0.5
+_UNAVAILABLE = "ledger_unavailable"
 _log = logging.getLogger(__name__)
 
 
@@ -58,9 +59,12 @@ class Recorder:
             self._builds[job.id] = builds
             await self._commit(Entry("moved", {"id": job.id, "builds": builds}))
 
-    async def record_refusal(self, request_id: str, tenant: Tenant) -> None:
+    async def record_refusal(
+        self, request_id: str, tenant: Tenant, cause: RequestError | None = None
+    ) -> None:
         """Of a request that reached no engine. A fault in the gateway could still leak it."""
-        if self._refusals.lists_another(tenant):
+        has_waited_in_vain = self.failing and cause is not None and cause.code == _UNAVAILABLE
+        if self._refusals.lists_another(tenant) and not has_waited_in_vain:
             await self.require_working()
             await self._commit_request(request_id, tenant, model=None, role=None)
 
@@ -248,4 +252,4 @@ class Recorder:
 
 def _unrecorded() -> RequestError:
     message = "This request could not be recorded in the ledger, and so it was not answered."
-    return RequestError(message, status=503, code="ledger_unavailable")
+    return RequestError(message, status=503, code=_UNAVAILABLE)

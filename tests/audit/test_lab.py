@@ -24,10 +24,10 @@ def test_it_finds(fault):
     assert report["verdict"] == "leak", report["summary"]
 
 
-def test_no_false_alarm_on_partywall_under_load(long):
+@pytest.mark.long
+def test_no_false_alarm_on_partywall_under_load():
     finished = threading.Event()
-    probes = [] if long else ["--probes", "errors,stored,length"]
-    context = 2048 if long else 256
+    context = 2048
 
     def load(server):
         for sent in itertools.count():
@@ -44,10 +44,10 @@ def test_no_false_alarm_on_partywall_under_load(long):
     ):
         neighbour = pool.submit(load, server)
         try:
-            report = audit(server, "--context", context, *probes)
+            report = audit(server, "--context", context)
         finally:
             finished.set()
-        assert neighbour.result() > (20 if long else 3)
+        assert neighbour.result() > 20
     verdicts = {name: probe["verdict"] for name, probe in report["probes"].items()}
     assert verdicts.pop("stored") == "skipped"
     assert set(verdicts.values()) == {"no_leak_found"}, verdicts

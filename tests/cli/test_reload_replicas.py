@@ -181,6 +181,7 @@ def test_a_version_that_becomes_known_bad_stops_serving(scene):
     assert complete(scene.server, "m").status_code == 503
 
 
+@pytest.mark.long
 def test_a_faulty_replica_that_was_taken_out_for_a_restore_returns_on_trial(scene):
     server = scene.server
     sound, faulty, _ = scene.engines

@@ -14,7 +14,7 @@ from partywall.lab.engine_scenarios import (
 )
 from tests.support.clients import call, command, events_in, eventually, records
 from tests.support.honest_traffic import send_honest_traffic
-from tests.support.marks import briefly
+from tests.support.marks import briefly, briefly_only
 from tests.support.real_engines import TEXT, caller_of, incidents, listed, serving, violations_in
 
 pytestmark = pytest.mark.engines
@@ -27,6 +27,7 @@ CHECK_THAT_FAILS = {
     "wrong-rows-restored": "seal",
     "late-write": "seal",
 }
+ONE_FOR_EACH_CHECK = ["unwritten-rows", "foreign-page-table", "late-write"]
 
 
 @pytest.mark.parametrize("fault", briefly(*ENGINE_FAULTS))
@@ -40,7 +41,7 @@ def test_without_the_guard_each_fault_changes_the_reply(plain, fault):
     assert SECRET not in sound.text
 
 
-@pytest.mark.parametrize("fault", ENGINE_FAULTS)
+@pytest.mark.parametrize("fault", briefly_only(ONE_FOR_EACH_CHECK, of=ENGINE_FAULTS))
 def test_with_the_guard_each_fault_fails_its_request(guarded, fault):
     before = Counter(violations_in(guarded))
     guarded.plant(fault)

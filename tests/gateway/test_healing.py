@@ -66,6 +66,7 @@ def test_a_frozen_engine_fails_its_requests_and_serves_again(tiny_llamacpp):
         eventually(lambda: call(server, TEXT, SHORT).is_success)
 
 
+@pytest.mark.long
 def test_an_engine_that_is_only_in_a_long_step_goes_on_serving(tiny, tiny_folder):
     impatient = altered(
         "from partywall.runtimes.upstream import engine_client\n"
@@ -85,6 +86,7 @@ def test_an_engine_that_is_only_in_a_long_step_goes_on_serving(tiny, tiny_folder
         assert "is not serving" not in server.output()
 
 
+@pytest.mark.long
 def test_sigterm_ends_it_while_postgresql_is_frozen_and_loses_no_charge(tiny_folder):
     slow = altered(
         "from partywall.store import database\ndatabase.SECONDS_OF_SILENCE = 600\n"
@@ -146,6 +148,7 @@ def test_a_deleted_database_fails_closed(tiny_folder):
         eventually(lambda: "deleted or replaced" in server.output())
 
 
+@pytest.mark.long
 def test_a_step_of_the_clock_raises_no_alert(tiny_folder):
     steps = altered(
         "import signal, time\nsound = time.time\n"

@@ -107,6 +107,7 @@ def test_killing_a_replica_or_a_gateway_fails_only_the_streams_that_it_held(flee
     eventually(lambda: cached_tokens(one, messages) > 0)
 
 
+@pytest.mark.long
 def test_keys_are_shared_and_a_lost_database_fails_closed(fleet):
     def statuses(key=0):
         body = {"prompt": "a", "max_tokens": 1}

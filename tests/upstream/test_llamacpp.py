@@ -93,6 +93,7 @@ def test_a_domain_or_a_session_sticks_to_one_of_its_replicas(tiny_llamacpp, fiel
         assert all(count > earlier for earlier, count in zip(before, after, strict=True))
 
 
+@pytest.mark.long
 def test_a_switch_drops_no_request(tiny_llamacpp, tiny_folder):
     finished = threading.Event()
 

@@ -34,6 +34,7 @@ def probes_in(server):
         return sum(entry.details.get("probe") == "errors" for entry in store.ledger.entries())
 
 
+@pytest.mark.long
 def test_errors_while_the_template_is_measured_are_no_evidence(tiny, tiny_folder):
     failures = []
 
@@ -132,6 +133,7 @@ def test_a_lane_gets_to_its_probe_however_often_the_replica_flaps(tiny, tiny_fol
         eventually(lambda: probes_in(scene.server) > before, patience=120)
 
 
+@pytest.mark.long
 def test_a_dead_replica_blocks_no_restore_and_is_retested_when_it_returns(tiny, tiny_folder):
     def down(request, body):
         return web.Response(status=503)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from harness.peers import lab_engine
+from harness.peers import lab_engine, lab_worker
 from partywall.lab.engine_scenarios import CONTEXT
 from partywall_guard.step import DRILL_SALT
 from tests.support.architectures import write_architecture, write_eagle_head
@@ -30,6 +30,7 @@ class Recipe(NamedTuple):
     ranks: int = 1  # data-parallel ones
     speculates: bool = False
     architecture: str = "dense"
+    protection: str = "guarded"
 
 
 TWO_RANKS = "--data-parallel-size 2"
@@ -39,12 +40,16 @@ IN_BOTH = {
     "eagle": Recipe(speculates=True),
     "eagle on two ranks": Recipe(TWO_RANKS, 2, speculates=True),
     "data parallel": Recipe(TWO_RANKS, 2),
+    "tensor parallel": Recipe(SHARDED),
 }
 ONLY_IN_SGLANG = {
-    "tensor parallel": Recipe(SHARDED),
     "dp attention": Recipe(DP_ATTENTION, 2, architecture="qwen"),
 }
-RECIPES = {"sglang": IN_BOTH | ONLY_IN_SGLANG, "vllm": IN_BOTH}
+ONLY_IN_VLLM = {
+    "expert parallel": Recipe(f"{SHARDED} --enable-expert-parallel", architecture="moe"),
+    "pipeline parallel": Recipe("--pipeline-parallel-size 2", protection="partitioned"),
+}
+RECIPES = {"sglang": IN_BOTH | ONLY_IN_SGLANG, "vllm": IN_BOTH | ONLY_IN_VLLM}
 CASES = [(name, mode) for name in RECIPES for mode in RECIPES[name]]
 
 
@@ -100,17 +105,36 @@ def replies_can_fill_the_context(server):
 @pytest.mark.parametrize(("name", "mode"), CASES, indirect=["name"])
 def test_a_recipe_serves_behind_the_gateway(name, mode, tmp_path):
     recipe = RECIPES[name][mode]
+    is_guarded = recipe.protection == "guarded"
     flags, options = setup_for(name, tmp_path, recipe)
     with lab_engine(name, *flags, **options) as engine:
-        each_entry_is_its_ranks(engine, recipe.ranks)
-        with serving(name, engine, require_guard=True, replay=0) as server:
+        if is_guarded:
+            each_entry_is_its_ranks(engine, recipe.ranks)
+        with serving(name, engine, require_guard=is_guarded, replay=0) as server:
             places = [f"#rank={rank}" for rank in range(recipe.ranks)] if recipe.ranks > 1 else [""]
             replicas = [(one["url"], one["protection"]) for one in listed(server)["replicas"]]
-            assert replicas == [(engine.origin + place, "guarded") for place in places]
+            assert replicas == [(engine.origin + place, recipe.protection) for place in places]
             for key in range(4):
-                before = steps_of(engine)
+                before = steps_of(engine) if is_guarded else []
                 a_tenant_hits_only_its_own_cache(server, key)
-                assert sum(map(int.__ne__, steps_of(engine), before)) == 1
+                if is_guarded:
+                    assert sum(map(int.__ne__, steps_of(engine), before)) == 1
             replies_can_fill_the_context(server)
             assert send_honest_traffic(server, 12).keys() - {"left"} == {200}
             assert (violations_in(engine), incidents(server)) == ({}, [])
+
+
+def test_a_split_with_eagle_serves_behind_the_gateway(name, tmp_path):
+    flags, options = setup_for(name, tmp_path, IN_BOTH["eagle"])
+    with (
+        lab_worker(name, "prefill", *flags, **options) as prefill,
+        lab_worker(name, "decode", *flags, **options) as decode,
+        serving(
+            name, decode, prefill_urls=[prefill.origin], require_guard=True, replay=0
+        ) as server,
+    ):
+        for key in range(2):
+            a_tenant_hits_only_its_own_cache(server, key)
+        replies_can_fill_the_context(server)
+        assert send_honest_traffic(server, 12).keys() - {"left"} == {200}
+        assert (violations_in(prefill), violations_in(decode), incidents(server)) == ({}, {}, [])

@@ -38,14 +38,14 @@ def fill(store):
             tenant = tenants[number // 2 % TENANTS if number % 2 else 0]
             request = {
                 "id": f"chatcmpl-{number:032x}",
-                "tenant": tenant.name,
+                "tenant": tenant.id,
                 "tenant_id": tenant.id,
             }
             request |= {"model": "m", "role": "primary", "gateway": "gateway:8000"}
             response = {"id": request["id"], "outcome": "finished", "replicas": [], "charged": 9}
             batch.entries += [Entry("request", request), Entry("response", response)]
             day = f"2026-01-{1 + number * DAYS // REQUESTS:02}"
-            batch.charges[UsageKey(day, tenant.name, "m", tenant.id)].update(requests=1)
+            batch.charges[UsageKey(day, tenant.id, "m")].update(requests=1)
         journal.commit(batch)
     return keys
 

@@ -76,7 +76,12 @@ def running(command, port, *, env=None, cwd=None, ready="/health", patience=600)
                     raise RuntimeError(f"{command[0]} did not start:\n{server.output()[-4000:]}")
                 time.sleep(0.05)
             server.seconds_to_start = time.monotonic() - began
-            yield server
+            try:
+                yield server
+            except Exception as error:
+                if said := [line for line in server.output().splitlines() if "ERROR" in line]:
+                    error.add_note("\n".join([f"{command[0]} logged:", *said[:80]]))
+                raise
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

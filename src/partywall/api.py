@@ -65,15 +65,24 @@ def audit(
 
 
 def verify(
-    request: Mapping[str, Any], response: Any, *, model: str | None = None
+    request: Mapping[str, Any],
+    response: Any,
+    *,
+    model: str | None = None,
+    key: str | Iterable[str] | None = None,
 ) -> dict[str, Any]:
     """Does what `partywall verify --json` does, and returns what that prints.
 
     The response is its JSON; for a stream, its text or a list of its chunks. Raises SetupError if
-    it cannot be checked, which is never a mismatch.
+    it cannot be checked, which is never a mismatch. With `key`, one or more of the operator's
+    public keys, it is a mismatch unless one of them has signed it.
     """
     from partywall.receipt_check import check_receipt
     from partywall.runtimes.embedded.loading import this_host
+    from partywall.signing import public_keys_in
 
+    keys = [] if key is None else public_keys_in(key if isinstance(key, str) else " ".join(key))
+    if key is not None and not keys:
+        raise SetupError("a key should be 64 hex digits")
     record = {"request": dict(request), "response": response}
-    return check_receipt(record, this_host(), model).to_json()
+    return check_receipt(record, this_host(), model, keys).to_json()

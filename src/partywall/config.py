@@ -27,6 +27,7 @@ from yarl import URL
 
 from partywall.errors import SetupError
 from partywall.files import read_text, typed_path
+from partywall.money import FREE, Money, Price
 from partywall.registry import ENGINES
 
 DEFAULT_FILE = Path("partywall.toml")
@@ -110,7 +111,16 @@ class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
+class PriceTable(_Table):
+    """For a million tokens."""
+
+    input: Money
+    cached_input: Money | None = None  # None: as for other input
+    output: Money
+
+
 class _RuntimeTable(_Table):
+    price: PriceTable | None = None
     context: int | None = Field(default=None, ge=2)
     replay: Annotated[ReplaySetting, PlainValidator(_share_or_hold)] = 0.05
     fallback: "ModelConfig | None" = None
@@ -119,6 +129,8 @@ class _RuntimeTable(_Table):
     def _only_one_fallback(self) -> Self:
         if self.fallback and self.fallback.fallback:
             raise ValueError("a fallback cannot have a fallback")
+        if self.fallback and self.fallback.price:
+            raise ValueError("a fallback is charged at its model's price; set price only there")
         return self
 
 
@@ -207,8 +219,17 @@ class Config(_Table):
     sentinel: float = Field(default=0.01, ge=0, le=1)
     client_timeout: float = Field(default=30.0, ge=1, le=3600)
     retention_days: float | None = Field(default=None, gt=0)
+    budget_alert: float = Field(default=0.8, gt=0, le=1)
+    access_log: bool = False
     known_bad: list[KnownBad] = []
     models: dict[Text, ModelConfig] = {}
+
+    def prices(self) -> dict[str, Price]:
+        tables = {name: model.price for name, model in self.models.items()}
+        return {
+            name: Price(one.input, one.cached_input or one.input, one.output) if one else FREE
+            for name, one in tables.items()
+        }
 
 
 def roles_of(model: ModelConfig) -> dict[str, ModelConfig]:
@@ -247,6 +268,8 @@ def _explain(problem: ErrorDetails) -> str:
             return f"{key}: {_explain_unknown(problem)}"
         case "union_tag_not_found" if isinstance(given, dict):
             return f"{key}.runtime: unknown runtime; {_suggest(given['runtime'], _RUNTIMES)}"
+        case "model_type" | "missing" if "price" in place[2:]:
+            return f'{key}: a price should be like {{ input = "1.40", output = "4.40" }}'
         case "union_tag_not_found" | "model_type" | "dict_type":
             return f'{key}: this should be a table, as in [models."name"]'
         case "missing" if place[0] == "known_bad":
@@ -266,6 +289,8 @@ def _explain(problem: ErrorDetails) -> str:
 def _explain_unknown(problem: ErrorDetails) -> str:
     *place, name = problem["loc"]
     table = _TABLES.get(str(place[-1]), Config) if place else Config
+    if place[2:] and place[-1] == "price":
+        return f"unknown key; {_suggest(name, list(PriceTable.model_fields))}"
     known = list((KnownBad if place[:1] == ["known_bad"] else table).model_fields)
     if table is EmbeddedConfig and name in UpstreamConfig.model_fields:
         return f"this is for an upstream engine; set runtime to one of {', '.join(ENGINES)}"

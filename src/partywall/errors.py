@@ -8,10 +8,30 @@ from pathlib import Path
 
 # The code of an upstream engine's refusal that no other code fits.
 ENGINE_REFUSED = "engine_refused"
+OVER_BUDGET = "insufficient_quota"
 
 
 class SetupError(Exception):
     """A command cannot run. The message is one line for the operator."""
+
+
+class InvalidFieldError(SetupError):
+    def __init__(self, field: str, reason: str) -> None:
+        super().__init__(f"{field}: {reason}")
+        self.field = field
+        self.reason = reason
+
+
+class NotFoundError(SetupError):
+    """What it names does not exist."""
+
+
+class ConflictError(SetupError):
+    """It is well formed, but the present state does not allow it."""
+
+
+class UnavailableError(SetupError):
+    """It may work if it is tried again later."""
 
 
 class RequestError(Exception):

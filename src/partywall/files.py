@@ -7,6 +7,10 @@ import webencodings
 from partywall.errors import SetupError
 
 
+class NotTextError(SetupError):
+    """The file was read, and its bytes are wrong."""
+
+
 def typed_path(given: str | Path) -> Path:
     """With its `~` expanded. Asking whether it exists then raises nothing."""
     try:
@@ -27,7 +31,7 @@ def read_text(path: Path) -> str:
         raise SetupError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise SetupError(f"{path}, line {line}: this is not UTF-8; save it as UTF-8") from error
+        raise NotTextError(f"{path}, line {line}: this is not UTF-8; save it as UTF-8") from error
     if "\0" in text:
-        raise SetupError(f"{path} has a NUL byte, so it is not UTF-8 text; save it as UTF-8")
+        raise NotTextError(f"{path} has a NUL byte, so it is not UTF-8 text; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")

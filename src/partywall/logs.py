@@ -12,6 +12,7 @@ class _JsonLines(logging.Formatter):
         time = datetime.fromtimestamp(record.created, UTC).isoformat("T", "milliseconds")
         line = {"time": time, "level": record.levelname, "logger": record.name}
         line["message"] = record.getMessage()
+        line |= getattr(record, "fields", {})
         if record.exc_info and (error := record.exc_info[1]):
             line["error"] = describe_without_content(error)
         return json.dumps(line)

@@ -1,186 +1,150 @@
-"""Checks a saved response against its receipt. It needs the weights, and no server.
+"""Checks a saved exchange: its receipt's signature, and where it can be, the reply by computing it.
 
-Whatever keeps it from checking is a SetupError, and is never called a mismatch.
+It needs no server. Whatever keeps it from checking is a SetupError, and is never called a mismatch.
 """
 
-import datetime
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
-
-from pydantic import BaseModel, Field, ValidationError
+from typing import Any
 
 from partywall import sse
-from partywall.config import EmbeddedConfig
-from partywall.engine.arithmetic import WeightsMode
-from partywall.engine.structured_output import GrammarError, grammar_version
-from partywall.errors import RequestError, SetupError
+from partywall.errors import SetupError
 from partywall.gateway.apis.api_adapter import endpoint_for
-from partywall.gateway.apis.claims import ResponseClaims
-from partywall.gateway.apis.fields import Body
-from partywall.gateway.apis.renderer import ResponseRenderer
-from partywall.gateway.apis.validation import parse_body
-from partywall.isolation.domain import passing_domain
+from partywall.gateway.apis.claims import as_before_an_sdk
 from partywall.json_values import Json, at
-from partywall.runtimes.embedded.choice import make_choices
-from partywall.runtimes.embedded.loading import Host, LoadedModel, load_model
-from partywall.runtimes.embedded.provenance import (
-    FIRST_FORMAT,
-    RECEIPT_FORMAT,
-    as_first_format_read,
-    make_receipt,
+from partywall.receipt_replay import Replayed, WeightsMissingError, replay_receipt
+from partywall.receipts import (
+    SIGNED_FIELDS,
+    SIGNING_VERSION,
+    ResponseHash,
+    hash_of_request,
+    signed_text,
 )
-from partywall.runtimes.events import Delta, Usage
-from partywall.runtimes.job import Generation
-from partywall.verification.recompute import Recomputation
-from partywall.verification.verifier import GeneratedReply
+from partywall.runtimes.embedded.loading import Host
+from partywall.signing import signer_of
 
-_MOST_NAMED = 20
-
-
-class _Receipt(BaseModel):
-    format: int
-    arithmetic: int
-    source: Annotated[str, Field(min_length=1, pattern=r"^[^\x00-\x1f]*$")]
-    revision: Annotated[str, Field(pattern=r"^\w+$")] | None
-    weights: WeightsMode
-    hashes: dict[str, str]
-    grammar: str | None = None
-    context: Annotated[int, Field(ge=2)] | None = None
-    seed: int
-    date: datetime.date
-    output_token_ids: list[list[int]]
-    digest: str
+_SHOWN = ("id", "time", "tenant", "key_id", "model", "protection")
+_RESPONSE_DIFFERS = "the response is not the one that was signed"
 
 
 @dataclass(frozen=True)
 class ReceiptVerdict:
     differences: list[str]
-    tokens: int = 0
-    fields: Sequence[str] = ()  # that were compared, beside what the choices said
-    added: Sequence[str] = ()  # fields that the server never sends, as a proxy may add
+    signed: Json | None = None  # what a sound signature vouches for, with its key
+    replayed: Replayed | None = None
+    why_not_replayed: str | None = None
+    # An SDK has joined its chunks, so only computing it again could check the response.
+    was_joined: bool = False
 
     @property
     def matches(self) -> bool:
         return not self.differences
 
     def to_json(self) -> Json:
-        added = {"not_compared": self.added} if self.added else {}
-        return {"match": self.matches, "differences": self.differences, **added}
+        result: Json = {"match": self.matches, "differences": self.differences}
+        if self.replayed and self.replayed.added:
+            result["not_compared"] = self.replayed.added
+        if self.signed and self.matches:
+            weights = self.replayed and self.replayed.weights
+            result |= {"signed": self.signed, "recomputed_with": weights}
+        return result
 
 
 @dataclass(frozen=True)
-class _SavedExchange:
-    body: Body
-    renderer: type[ResponseRenderer[Any]]
-    receipt: _Receipt
-    stated: ResponseClaims
+class _SavedRecord:
+    request: Json
+    parts: list[Any]  # a stream's chunks, or just the whole response
+    receipt: Json
     is_in_chunks: bool
 
+    @property
+    def was_joined(self) -> bool:
+        return bool(self.request.get("stream")) and not self.is_in_chunks
 
-def check_receipt(record: Any, host: Host, source: str | None = None) -> ReceiptVerdict:
+
+def check_receipt(
+    record: Any, host: Host, source: str | None = None, keys: Collection[str] = ()
+) -> ReceiptVerdict:
+    """With any `keys`, one of them must have signed it."""
+    saved = _read(record)
+    receipt = saved.receipt
+    if not receipt.keys() & SIGNED_FIELDS:
+        if keys:
+            return ReceiptVerdict(["the response has no signed receipt"])
+        if not receipt:
+            raise SetupError("the response has no receipt; only a finished one has")
+        replayed = replay_receipt(saved.request, saved.parts, saved.is_in_chunks, host, source)
+        return ReceiptVerdict(replayed.differences, replayed=replayed)
+    # First, so that no model is downloaded on the word of a forged receipt.
+    if (key := signer_of(signed_text(receipt), str(receipt.get("signature")))) is None:
+        return ReceiptVerdict(["the receipt's signature is wrong"])
+    if keys and key not in keys:
+        return ReceiptVerdict([f"the receipt is signed by another key, {key}"])
+    if receipt.get("signing") != SIGNING_VERSION:
+        raise SetupError("the receipt is signed in a later way; use a Partywall that has it")
+    signed = {"key": key, "key_is_trusted": bool(keys), **{n: receipt.get(n) for n in _SHOWN}}
+    verdict = _check_what_is_signed(saved, host, source, needs_a_replay=bool(source or not keys))
+    return replace(verdict, signed=signed, was_joined=saved.was_joined)
+
+
+def _check_what_is_signed(
+    saved: _SavedRecord, host: Host, source: str | None, *, needs_a_replay: bool
+) -> ReceiptVerdict:
+    """An untrusted key shows nothing, so it cannot excuse weights that are missing."""
+    if "digest" not in saved.receipt:
+        differences = list(_differences_from_the_signed(saved))
+        if source and not differences:
+            raise SetupError("--model is of no use: only the embedded engine's replies repeat")
+        if saved.was_joined and not differences:
+            raise SetupError("a stream is signed as it was sent; save its chunks, or its text")
+        return ReceiptVerdict(differences, why_not_replayed="its engine's arithmetic is not exact")
+    try:
+        replayed = replay_receipt(saved.request, saved.parts, saved.is_in_chunks, host, source)
+    except SetupError as error:
+        if differences := list(_differences_from_the_signed(saved)):
+            return ReceiptVerdict(differences)
+        if needs_a_replay or saved.was_joined or not isinstance(error, WeightsMissingError):
+            raise
+        return ReceiptVerdict([], why_not_replayed=str(error))
+    unsigned = _differences_from_the_signed(saved, replayed.added)
+    return ReceiptVerdict(replayed.differences or list(unsigned), replayed=replayed)
+
+
+def _differences_from_the_signed(saved: _SavedRecord, added: Collection[str] = ()) -> Iterator[str]:
+    """`added` has the places of fields that the server is known not to have sent."""
+    receipt = saved.receipt
+    if hash_of_request(saved.request) != receipt.get("request_sha256"):
+        yield "the request is not the one that was signed"
+    if saved.was_joined:
+        if at(saved.parts[0], "id") not in (None, receipt.get("id")):
+            yield _RESPONSE_DIFFERS
+        return
+    renderer = endpoint_for(saved.request).renderer
+    forms = [saved.parts, [as_before_an_sdk(part, added) for part in saved.parts]]
+    if not saved.is_in_chunks:
+        forms.append([renderer.as_sent(saved.parts[0])])
+    if all(_hash_of(parts, receipt) != receipt.get("response_sha256") for parts in forms):
+        yield _RESPONSE_DIFFERS
+
+
+def _hash_of(parts: list[Any], receipt: Json) -> str:
+    state = ResponseHash(receipt)
+    for part in parts:
+        state.add(part)
+    return state.hex()
+
+
+def _read(record: Any) -> _SavedRecord:
     if not (isinstance(at(record, "request"), dict) and at(record, "response")):
         raise SetupError('the file should be {"request": {...}, "response": {...}}')
+    request = record["request"]
     parts = _parts_of(record["response"])
-    endpoint = endpoint_for(record["request"])
-    receipt = _receipt_in(parts)
-    body = _body_of(record["request"], endpoint.body)
-    is_in_chunks = body.stream and (len(parts) > 1 or _is_a_chunk(record["response"]))
-    claims = endpoint.renderer.claims_in(parts)
-    saved = _SavedExchange(body, endpoint.renderer, receipt, claims, is_in_chunks)
-    loaded = _load(receipt, host, source)
-    try:
-        generation = replace(body.generation(), drawn_seed=receipt.seed, today=receipt.date)
-        if receipt.format == FIRST_FORMAT:
-            generation = as_first_format_read(generation)
-        for context in _possible_contexts(loaded, receipt, generation):
-            verdict = _compare(_with_context(loaded, context), generation, saved)
-            if verdict.matches:
-                return verdict
-    except GrammarError:
-        raise SetupError("the request's schema is too complex to follow here") from None
-    except (MemoryError, OSError):
-        raise SetupError("this machine has too little memory to compute it again") from None
-    except RequestError as error:
-        verdict = ReceiptVerdict([f"the model refuses the request: {error}"])
-    if receipt.grammar not in (None, grammar_version()):
-        raise SetupError("it differs under this version of llguidance; install the receipt's")
-    return verdict
-
-
-def _possible_contexts(
-    loaded: LoadedModel, receipt: _Receipt, generation: Generation
-) -> Iterator[int]:
-    """A reply with no limit of its own ends at the server's, which early receipts do not state."""
-    most = loaded.runner.spec.context
-    if receipt.context and receipt.context > most:
-        raise SetupError(f"the receipt's context is more than the model has: {most} tokens")
-    yield receipt.context or most
-    if receipt.context is None and generation.sampling.max_tokens is None:
-        choices = make_choices(_with_context(loaded, most), passing_domain(""), generation)
-        pairs = zip(choices, receipt.output_token_ids, strict=False)
-        if lengths := [choice.sequence.prompt_length + len(output) for choice, output in pairs]:
-            yield min(most, max(lengths))
-
-
-def _with_context(loaded: LoadedModel, context: int) -> LoadedModel:
-    return replace(loaded, plan=replace(loaded.plan, context=context))
-
-
-def _compare(loaded: LoadedModel, generation: Generation, saved: _SavedExchange) -> ReceiptVerdict:
-    receipt = saved.receipt
-    reply = _recompute(loaded, generation, receipt.output_token_ids)
-    choices = list(reply.choices.values())
-    outputs = [choice.tokens for choice in choices]
-    digest = make_receipt({}, generation, outputs, [choice.digest for choice in choices])["digest"]
-    usage = reply.usage or Usage()
-    sampling = generation.sampling
-    if receipt.context is None and sampling.echo and sampling.top_logprobs is not None:
-        # Servers of that time counted a scored prompt once, and not for each choice.
-        usage = replace(usage, prompt_tokens=usage.prompt_tokens // generation.n)
-    ours = None
-    if len(choices) == generation.choice_count and all(choice.finish for choice in choices):
-        ours = _claims_of(choices, usage, generation, saved)
-    checks = {
-        "the logits": digest == receipt.digest,
-        "the tokens": outputs == receipt.output_token_ids,
-        "the choices": ours is not None and ours.said == saved.stated.said,
-    }
-    differences = [f"{name} differ" for name, holds in checks.items() if not holds]
-    if differences or ours is None:
-        return ReceiptVerdict(differences, usage.completion_tokens)
-    stated = saved.stated.fields
-    # An SDK that joins a stream into one response has only what the stream had.
-    was_joined = generation.stream and not saved.is_in_chunks
-    fields = [place for place in ours.fields if place in stated or not was_joined]
-    wrong = [place for place in fields if stated.get(place) != ours.fields[place]]
-    differences = ["the token counts differ"] if any("usage." in place for place in wrong) else []
-    differences += [f"`{place}` differs" for place in wrong if "usage." not in place][:_MOST_NAMED]
-    added = sorted(stated.keys() - ours.fields.keys())[:_MOST_NAMED]
-    return ReceiptVerdict(differences, usage.completion_tokens, fields, added)
-
-
-def _claims_of(
-    choices: list[Delta], usage: Usage, generation: Generation, saved: _SavedExchange
-) -> ResponseClaims:
-    renderer = saved.renderer("", saved.body, generation)
-    if not saved.is_in_chunks:
-        return renderer.claims_in([renderer.whole(choices, usage)])
-    chunks = [chunk for choice in choices for chunk in renderer.chunks(choice)]
-    return renderer.claims_in([*chunks, *renderer.last_chunks(usage)])
-
-
-def _recompute(
-    loaded: LoadedModel, generation: Generation, outputs: list[list[int]]
-) -> GeneratedReply:
-    claimed = {i: Delta(i, finish="stop", tokens=tokens) for i, tokens in enumerate(outputs)}
-    choices = make_choices(loaded, passing_domain(""), generation)
-    again = Recomputation(loaded, generation, choices, claimed)
-    for _ in again.steps():
-        pass
-    assert again.reply is not None
-    return again.reply
+    stated = at(parts[-1], "receipt") if parts else None
+    is_in_chunks = len(parts) > 1 or (
+        bool(request.get("stream")) and _is_a_chunk(record["response"])
+    )
+    return _SavedRecord(request, parts, stated if isinstance(stated, dict) else {}, is_in_chunks)
 
 
 def _is_a_chunk(response: Any) -> bool:
@@ -199,52 +163,3 @@ def _parts_of(response: Any) -> list[Any]:
         return [json.loads(one) for one in lines or [response] if one.strip() != sse.END_OF_STREAM]
     except (ValueError, RecursionError) as error:
         raise SetupError(f"the response is neither JSON nor a stream of it: {error}") from error
-
-
-def _receipt_in(parts: list[Any]) -> _Receipt:
-    stated = at(parts[-1], "receipt") if parts else None
-    if not isinstance(stated, dict):
-        raise SetupError("the response has no receipt; only finished, embedded responses have one")
-    if stated.get("format") != FIRST_FORMAT:
-        _require_version("format", stated.get("format", RECEIPT_FORMAT), RECEIPT_FORMAT)
-    try:
-        return _Receipt.model_validate(stated)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise SetupError(
-            f"the receipt's {problem['loc'][0]} is unusable: {problem['msg']}"
-        ) from error
-
-
-def _require_version(name: str, stated: object, ours: int) -> None:
-    if stated != ours:
-        raise SetupError(f"the receipt's {name} is not version {ours}; use a Partywall that has it")
-
-
-def _body_of(request: Json, kind: type[Body]) -> Body:
-    try:
-        return parse_body(request, kind)
-    except RequestError as error:
-        raise SetupError(f"the request is not as it was sent: {error}") from error
-
-
-def _load(receipt: _Receipt, host: Host, source: str | None) -> LoadedModel:
-    host.require_kernels()
-    revision = None if source else receipt.revision
-    # A recomputation has memory of its own, as much as it needs. So the cache can be a token one.
-    config = EmbeddedConfig(
-        source=source or receipt.source,
-        revision=revision,
-        weights=receipt.weights,
-        context=2,
-        cache_mb=32,
-    )
-    try:
-        loaded = load_model(config.source or "", config, host, reserved_pages=0)
-    except SetupError as error:
-        raise SetupError(f"{error}; name a copy of the model with --model") from error
-    for name, ours in loaded.provenance["hashes"].items():
-        if receipt.hashes.get(name) != ours:
-            raise SetupError(f"the receipt does not name the {name} of {config.source}")
-    _require_version("arithmetic", receipt.arithmetic, loaded.provenance["arithmetic"])
-    return loaded

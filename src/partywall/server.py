@@ -11,13 +11,16 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from partywall.account.account_routes import AccountRoutes
 from partywall.admin.service import AdminService
 from partywall.config import Config
 from partywall.console.console_app import ConsoleApp
-from partywall.console.credentials import AdminRole
+from partywall.console.credentials import AdminRole, Operators
 from partywall.console.gateway_view import GatewayView
 from partywall.errors import SetupError
+from partywall.gateway.access_log import AccessLog
 from partywall.gateway.body_reader import BodyReader
+from partywall.gateway.budgets import Budgets
 from partywall.gateway.connections import impatient_protocol
 from partywall.gateway.gate import Gate
 from partywall.gateway.gateway_app import GatewayApp
@@ -43,6 +46,7 @@ from partywall.store.store import Store
 from partywall.store.tenant_store import Snapshot
 from partywall.supervisor import Supervisor
 from partywall.watch.alerts import Alerts
+from partywall.watch.bulletins import Bulletins
 from partywall.watch.containment import Containment
 from partywall.watch.prober import Prober
 from partywall.watch.sentinel import Sentinel, lanes_within
@@ -73,10 +77,15 @@ class Server:
         self._api_port = port_of(listener)
         self._name = f"{socket.gethostname()}:{self._api_port}"
         self._tasks = Supervisor()
-        self.admin = AdminService(store, config)
+        self.admin = AdminService(store, config, self._reload_from_a_thread if origin else None)
 
-        catalog = Catalog(models)
+        catalog = Catalog(models, config.prices())
         self._models = catalog.models
+        webhook_key = secret_in(store.folder, "webhook.key")
+        alerts = Alerts(config.webhook, webhook_key, self._tasks, store.fleet.is_first_to_alert)
+        self._alerts = alerts
+        self._bulletins = Bulletins(self._models, alerts, self._name)
+        store.fleet.publish_key(store.receipt_key.public)
         recorder = Recorder(store.new_journal(), self._name)
         self.pipeline = RequestPipeline(
             tenants=TenantCache(store.tenants, self._obey),
@@ -84,13 +93,16 @@ class Server:
             catalog=catalog,
             recorder=recorder,
             quotas=Quotas(store.allowances, self._name),
+            budgets=Budgets(store.usage, config.budget_alert, self._bulletins.on_threshold),
             checks=ReplyChecks(catalog, recorder, self._report),
             meter=Meter(),
+            receipt_key=store.receipt_key.loaded,
         )
+        self._access_log = AccessLog(config.access_log, self.pipeline.meter.count_response)
 
-        alerts = Alerts(config.webhook, secret_in(store.folder, "webhook.key"), self._tasks)
-        self._alerts = alerts
-        self._gate = Gate(middleware(GatewayApp(self.pipeline)))
+        last_pass: dict[tuple[str, str], float] = {}
+        account = AccountRoutes(store, self.admin, self.pipeline, last_pass)
+        self._gate = Gate(middleware(GatewayApp(self.pipeline, account.routes())))
         url = f"{url_of(listener)}/v1"
         prober = Prober(self.pipeline.tenants, self.pipeline.checks, url, self._gate.pass_headers)
         self._suspicions = Suspicions(recorder, alerts, self._tasks, self._report)
@@ -105,7 +117,7 @@ class Server:
             self._name,
         )
         self.sentinel = Sentinel(
-            self._models, prober, alerts, self._tasks, self._containment.report_probe
+            self._models, prober, alerts, self._tasks, self._containment.report_probe, last_pass
         )
 
         self._deployments = RunningDeployments(
@@ -119,7 +131,8 @@ class Server:
             self._name, self.pipeline, self._gate, self.sentinel, self._tasks, self.reloader
         )
         keys = {role: secret_in(store.folder, role.key_file) for role in AdminRole}
-        self._console_app = ConsoleApp(keys, self.admin, self._view)
+        operators = Operators(keys, self.pipeline.tenants.credential_with)
+        self._console_app = ConsoleApp(operators, self.admin, self._view)
         self._http = uvicorn.Server(self._http_config())
 
     def run(
@@ -147,6 +160,7 @@ class Server:
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
         pipeline = self.pipeline
+        self._loop = asyncio.get_running_loop()
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._deployments.stop_all)
             await self._start_the_deployments()
@@ -162,6 +176,8 @@ class Server:
             self._tasks.start("reading tenants", pipeline.tenants.keep_current)
             self._tasks.start("writing the ledger", pipeline.recorder.keep_writing)
             self._tasks.start("writing quotas", pipeline.quotas.keep_writing)
+            self._tasks.start("writing keys' last uses", self._keep_noting_uses)
+            self._tasks.start("watching replicas", self._bulletins.keep_watching_replicas)
             self._pruning = self._tasks.start("pruning the ledger", self._keep_pruning)
             self._tasks.start("publishing models' states", self._keep_publishing)
             if self.reloader:
@@ -177,6 +193,7 @@ class Server:
     def _obey(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._containment.obey(snapshot)
+        self._bulletins.on_settings(snapshot.models)
         for model in self._models.values():
             for deployment in model.running():
                 deployment.runtime.set_tenants(snapshot.tenants)
@@ -189,6 +206,9 @@ class Server:
             self._obey(self._snapshot)
         self.admin.use(config)
         self._alerts.url = config.webhook
+        self._access_log.is_on = config.access_log
+        self.pipeline.budgets.alert_at = config.budget_alert
+        self.pipeline.catalog.prices = config.prices()
         if config.sentinel != before.sentinel:
             self.sentinel.stop()
             self.sentinel.start(lanes_within(config.sentinel))
@@ -196,6 +216,9 @@ class Server:
             self._pruning.cancel()
             self._pruning = self._tasks.start("pruning the ledger", self._keep_pruning)
         self._tasks.start("recording the caches' sizes", self._record_pools)
+
+    def _reload_from_a_thread(self, by: str) -> Json:
+        return asyncio.run_coroutine_threadsafe(self._view.reload(by), self._loop).result()
 
     def _record_reload(self, result: ReloadResult) -> None:
         self.pipeline.recorder.note("reload", gateway=self._name, **result.to_json())
@@ -232,6 +255,15 @@ class Server:
                     await asyncio.sleep(0.1)
             await asyncio.sleep(3600)
 
+    async def _keep_noting_uses(self) -> None:
+        tenants = self.pipeline.tenants
+        while True:
+            await asyncio.sleep(1)
+            if uses := dict(tenants.unwritten_uses):
+                with suppress(StoreError):  # the tenant cache logs it
+                    await asyncio.to_thread(self._store.keys.note_uses, uses)
+                    tenants.unwritten_uses = dict(tenants.unwritten_uses.items() - uses.items())
+
     async def _keep_publishing(self) -> None:
         """This is how the commands learn each model's state, and that this gateway is alive."""
         published = None
@@ -252,8 +284,12 @@ class Server:
         return True
 
     async def _by_port(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._gate if scope["server"][1] == self._api_port else self._console_app
-        await app(scope, receive, send)
+        if scope["server"][1] != self._api_port:
+            await self._access_log.around(self._console_app, "admin", scope, receive, send)
+        elif self._gate.is_a_probe(scope):
+            await self._gate(scope, receive, send)
+        else:
+            await self._access_log.around(self._gate, "api", scope, receive, send)
 
     def _http_config(self) -> uvicorn.Config:
         return uvicorn.Config(

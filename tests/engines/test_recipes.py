@@ -9,7 +9,13 @@ from partywall.lab.engine_scenarios import CONTEXT
 from partywall_guard.step import DRILL_SALT
 from tests.support.architectures import write_architecture, write_eagle_head
 from tests.support.clients import call, user
-from tests.support.engine_setups import drafting_flags, two_ranks, with_dp_attention, with_drafts
+from tests.support.engine_setups import (
+    drafting_flags,
+    two_ranks,
+    with_dp_attention,
+    with_drafts,
+    with_stages,
+)
 from tests.support.honest_traffic import send_honest_traffic
 from tests.support.real_engines import (
     TEXT,
@@ -35,6 +41,7 @@ class Recipe(NamedTuple):
 
 TWO_RANKS = "--data-parallel-size 2"
 SHARDED = "--tensor-parallel-size 2"
+STAGED = "--pipeline-parallel-size 2"
 DP_ATTENTION = f"{SHARDED} --attn-dp-size 2"
 IN_BOTH = {
     "eagle": Recipe(speculates=True),
@@ -47,7 +54,7 @@ ONLY_IN_SGLANG = {
 }
 ONLY_IN_VLLM = {
     "expert parallel": Recipe(f"{SHARDED} --enable-expert-parallel", architecture="moe"),
-    "pipeline parallel": Recipe("--pipeline-parallel-size 2", protection="partitioned"),
+    "pipeline parallel": Recipe(STAGED, protection="partitioned"),
 }
 RECIPES = {"sglang": IN_BOTH | ONLY_IN_SGLANG, "vllm": IN_BOTH | ONLY_IN_VLLM}
 CASES = [(name, mode) for name in RECIPES for mode in RECIPES[name]]
@@ -59,6 +66,8 @@ def setup_for(name, folder, recipe):
     def alter(plugins):
         env = two_ranks(plugins) if recipe.flags else {}
         env |= with_dp_attention(plugins) if recipe.flags == DP_ATTENTION else {}
+        if recipe.flags == STAGED:
+            with_stages(plugins)
         return env | (with_drafts(name, plugins) if recipe.speculates else {})
 
     model = write_architecture(folder / "target", recipe.architecture)

@@ -15,6 +15,7 @@ import pytest
 
 from harness.partywall import altered, gateway, upstream
 from harness.postgres import postgres
+from partywall.admin.billing import usage_rows
 from partywall.errors import SetupError
 from partywall.store.store import open_store
 from tests.support.clients import call, eventually, metric, sdk
@@ -111,7 +112,7 @@ def test_sigterm_ends_it_while_postgresql_is_frozen_and_loses_no_charge(tiny_fol
             for _ in range(2):
                 kept.write_bytes(twice)
                 store.new_journal()
-            (row,) = store.usage.rows(None, None, None, None)
+            (row,) = usage_rows(store)
         assert (row["requests"], row["prompt_tokens"], kept.exists()) == (1, 3, False)
 
 

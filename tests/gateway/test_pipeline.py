@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from partywall.admin.billing import usage_rows
 from partywall.engine.sampling_params import SamplingParams
 from partywall.errors import RequestError
 from partywall.lifecycle.deployment import Deployment
@@ -103,7 +104,7 @@ async def what_was_kept(path):
     await path.tasks.stop()
     await pipeline.recorder.flush()
     entries = [entry for entry in path.store.ledger.entries() if entry.kind != "admin"]
-    usage = path.store.usage.rows("a", None, None, None)
+    usage = usage_rows(path.store, "a")
     return SimpleNamespace(
         kinds=[entry.kind for entry in entries if entry.kind != "replay"],
         outcome=entries[-1].details if entries else None,

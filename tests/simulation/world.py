@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from partywall.admin.billing import usage_rows
 from partywall.admin.service import AdminService
 from partywall.config import Config, UpstreamConfig
 from partywall.errors import SetupError
@@ -364,7 +365,7 @@ class World:
             elif reply and reply.status >= 500 and charged[asked.id]:
                 self._wrongs.add("an error was charged")
         billed = Counter()
-        for row in self.store.usage.rows(None, None, None, None):
+        for row in usage_rows(self.store):
             billed[row["tenant"]] += row["prompt_tokens"] + row["completion_tokens"]
         if not is_right or billed != owed:
             self._wrongs.add("a request was charged other than once")

@@ -57,6 +57,6 @@ def test_a_first_version_database_opens_whole(tmp_path):
         connection.exec_driver_sql("INSERT INTO keys VALUES ('key_1', 'acme', x'02', 5, NULL)")
     engine.dispose()
     with tenants_in(tmp_path) as tenants:
-        tenant = tenants.snapshot().tenant_by_digest[b"\2"]
+        tenant = tenants.named(tenants.snapshot().keys[b"\2"].tenant)
     assert (tenant.name, tenant.cache_secret, tenant.cache_reserve) == ("acme", b"\1", 64)
     assert tenant.may_use("any model")

@@ -14,6 +14,7 @@ import pytest
 
 from harness.partywall import gateway
 from harness.postgres import pgbouncer, postgres, standby_of, url_of
+from partywall.admin.billing import usage_rows
 from partywall.store.database import StoreError
 from partywall.store.ledger_check import check_ledger
 from partywall.store.model_store import Incident
@@ -89,7 +90,7 @@ def each_answer_is_charged_once(replies, folder, url):
     with open_store(folder, url) as store:
 
         def billed():
-            rows = store.usage.rows(None, None, None, None)
+            rows = usage_rows(store)
             return sum(row["prompt_tokens"] + row["completion_tokens"] for row in rows)
 
         eventually(lambda: billed() == TOKENS * len(answered))  # a refund is not waited for
@@ -175,7 +176,7 @@ def test_a_wait_on_a_frozen_node_ends_once_pgbouncer_leads_to_another(tmp_path):
 
                 eventually(has_ended, patience=20)
                 assert "stopped answering" in str(waiting.exception())
-                assert store.allowances.take(*request) == [None]
+                assert store.allowances.take(*request)[0].shortfall is None
 
 
 @contextmanager
@@ -211,9 +212,9 @@ def test_gateways_make_good_what_an_asynchronous_standby_had_missed(tiny_folder,
         fleet_on(url_of(primary, standby), tiny_folder, tmp_path) as servers,
         open_store(tmp_path, primary.url) as store,
     ):
-        revoked = store.tenants.add_key("free").secret
+        revoked = store.keys.add("free").secret
         with under_load(servers) as replies, cut_off(standby):
-            store.tenants.revoke_key(revoked)
+            store.keys.revoke(revoked)
             eventually(
                 lambda: (
                     {call(one, "/v1/models", key=revoked).status_code for one in servers} == {401}
@@ -236,8 +237,10 @@ def test_a_place_that_a_failover_left_taken_is_given_back(url, tiny_folder, tmp_
         with gateway({"m": {"source": tiny_folder}}, database=url, tenants=()) as server:
             assert call(server, TEXT, BODY, key).is_success
             (name,) = eventually(store.fleet.reports)
-            assert store.allowances.take(tenant, name, 0, [0]) == [None]
-            eventually(lambda: store.allowances.take(tenant, "another", 0, [0]) == [None])
+            assert store.allowances.take(tenant, name, 0, [0])[0].shortfall is None
+            eventually(
+                lambda: store.allowances.take(tenant, "another", 0, [0])[0].shortfall is None
+            )
 
 
 def test_a_node_that_was_left_behind_is_not_believed_and_lifts_nothing(tmp_path):
@@ -250,19 +253,19 @@ def test_a_node_that_was_left_behind_is_not_believed_and_lifts_nothing(tmp_path)
         eventually(lambda: standby.sql("SELECT FROM pg_tables WHERE tablename = 'keys'"))
         eventually(lambda: standby.sql("SELECT FROM keys"))
         with cut_off(standby), open_store(tmp_path, standby.url) as stale:
-            store.tenants.revoke_key(key)
+            store.keys.revoke(key)
             incident = Incident.new("m", {"role": "primary", "detector": "operator"})
             store.models.open_incident(incident)
             seen = store.tenants.snapshot_after(Snapshot(-1, {}, {}))
 
-            assert len(stale.tenants.snapshot().tenant_by_digest) == 1, "a command may read it"
+            assert len(stale.tenants.snapshot().keys) == 1, "a command may read it"
             for known in (seen, stale.tenants.snapshot()):
                 with pytest.raises(StoreError, match="it is read-only"):
                     stale.tenants.snapshot_after(known)
 
             standby.promote()
             for now in (stale.tenants.snapshot_after(seen), stale.tenants.snapshot()):
-                assert (now.tenant_by_digest, now.models) == ({}, seen.models)
+                assert (now.keys, now.models) == ({}, seen.models)
                 assert now.open_incidents == [incident]
             assert check_ledger(stale.ledger, [store.ledger.public_key], None) == 4
 
@@ -283,7 +286,7 @@ def test_pgbouncer_moved_to_a_stale_standby_gives_only_503s(tiny_folder, tmp_pat
             pooler.switch_to(standby)
             eventually(lambda: statuses() == {503})
             with open_store(tmp_path, primary.url) as store:
-                store.tenants.revoke_key(servers[0].keys[0])
+                store.keys.revoke(servers[0].keys[0])
             assert statuses() == {503}
             assert "it is read-only" in servers[0].output()
             pooler.switch_to(primary)

@@ -9,6 +9,7 @@ import psycopg
 import pytest
 
 from harness.partywall import gateway
+from partywall.admin.billing import usage_rows
 from partywall.store import inbox, ledger, poster
 from partywall.store.allowances import Correction
 from partywall.store.journal import JournalBatch
@@ -30,7 +31,7 @@ def store(url, tmp_path, monkeypatch):
 
 def batch(number, tenant="a"):
     made = JournalBatch(number, [Entry("request", {"n": number})])
-    made.charges[UsageKey("2026-01-01", tenant, "m", tenant)].update(requests=1)
+    made.charges[UsageKey("2026-01-01", tenant, "m")].update(requests=1)
     return made
 
 
@@ -54,7 +55,7 @@ def recorded(store):
 
 
 def charged(store, tenant=None):
-    return {row["tenant"]: row["requests"] for row in store.usage.rows(tenant, None, None, None)}
+    return {row["tenant"]: row["requests"] for row in usage_rows(store, tenant)}
 
 
 @contextmanager
@@ -201,7 +202,11 @@ def test_quotas_are_exact_and_never_deadlock(store):
 
     def work(name):
         writer = store.allowances.new_writer()
-        taken = [t.name for t in tenants[:3] if store.allowances.take(t, name, 0, [0]) == [None]]
+        taken = [
+            t.name
+            for t in tenants[:3]
+            if store.allowances.take(t, name, 0, [0])[0].shortfall is None
+        ]
         for number in range(1, 9):
             corrections = [Correction(t, number % 2, 0) for t in random.sample(tenants, 6)]
             store.allowances.correct(name, corrections, writer, number)

@@ -39,6 +39,16 @@ def expand(values, ends, total, replace_from=0, replace_to=0):
     return values.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)))
 rejection_sampler.expand_batch_to_tokens = expand
 """
+# A later stage's input buffers are made in a warm-up, which vLLM skips on a CPU unless it compiles.
+BUFFERS_BETWEEN_STAGES = """
+from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+sound_load = CPUModelRunner.load_model
+def load_model(runner, *args, **options):
+    sound_load(runner, *args, **options)
+    make = runner.model.make_empty_intermediate_tensors
+    runner.intermediate_tensors = make(runner.max_num_tokens, runner.dtype, runner.device)
+CPUModelRunner.load_model = load_model
+"""
 LOGS_COMPILATIONS = """
 import xgrammar
 sound_compile = xgrammar.GrammarCompiler.compile_json_schema
@@ -97,6 +107,10 @@ def two_ranks(folder):
 def with_dp_attention(folder):
     add_to_the_plugin(folder, DP_ATTENTION)
     return interpreted(folder)
+
+
+def with_stages(folder):
+    add_to_the_plugin(folder, BUFFERS_BETWEEN_STAGES)
 
 
 def absorbed(folder):

@@ -16,6 +16,7 @@ from partywall.gateway.apis.api_adapter import CompletionEndpoint
 from partywall.gateway.apis.fields import Body
 from partywall.gateway.apis.renderer import ResponseRenderer, new_id
 from partywall.gateway.body_reader import BodyReader
+from partywall.gateway.budgets import Budgets
 from partywall.gateway.exchange import Exchange
 from partywall.gateway.meter import Meter
 from partywall.gateway.pipeline import RequestPipeline
@@ -101,7 +102,7 @@ class Harness:
         self.findings = []
         self.model = ServedModel(deployment.model, [deployment])
         self._keys = {name: store.tenants.add(name, **one).secret for name, one in tenants.items()}
-        catalog = Catalog({deployment.model: self.model})
+        catalog = Catalog({deployment.model: self.model}, {})
         recorder = Recorder(store.new_journal(), "test")
         self.pipeline = RequestPipeline(
             tenants=TenantCache(store.tenants, lambda snapshot: None),
@@ -109,8 +110,10 @@ class Harness:
             catalog=catalog,
             recorder=recorder,
             quotas=Quotas(store.allowances, "test"),
+            budgets=Budgets(store.usage, 0.8, lambda *_: None),
             checks=ReplyChecks(catalog, recorder, self.findings.append),
             meter=Meter(),
+            receipt_key=store.receipt_key.loaded,
         )
         self.results = self.pipeline.checks.results[deployment]
 

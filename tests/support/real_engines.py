@@ -60,6 +60,8 @@ def serving(runtime, *engines, command=COMMAND, **settings):
         causes = set()
 
         def states():
+            if any(engine.process.poll() is not None for engine in engines):
+                raise RuntimeError("an engine has died")
             replicas = listed(server).get("replicas", [])
             causes.update(one["cause"] for one in replicas if one.get("cause"))
             return {replica["state"] for replica in replicas}

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import httpx2
 import pytest
 
-from harness.partywall import gateway, tenants_in, upstream
+from harness.partywall import gateway, upstream
 from harness.postgres import postgres
 from partywall.store.store import open_store
 from tests.support.clients import (
@@ -115,9 +115,9 @@ def test_keys_are_shared_and_a_lost_database_fails_closed(fleet):
 
     first = fleet.gateways[0]
     key = records("key", "add", "a", *first.flags)["key"]
-    with under_load(fleet.gateways), tenants_in(first.data, fleet.database.url) as tenants:
+    with under_load(fleet.gateways), open_store(first.data, fleet.database.url) as store:
         assert statuses(key) == [200, 200]
-        tenants.revoke_key(key)
+        store.keys.revoke(key)
         time.sleep(1)
         assert statuses(key) == [401, 401]
 

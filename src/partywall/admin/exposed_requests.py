@@ -70,6 +70,10 @@ class ExposedRequests:
     def drop_before(self, number: int) -> int:
         return self._database.execute("DELETE FROM requests WHERE number < ?", [number]).rowcount
 
+    def drop_outside(self, start: float, end: float) -> int:
+        query = "DELETE FROM requests WHERE time NOT BETWEEN ? AND ?"
+        return self._database.execute(query, [start, end]).rowcount
+
     def times(self) -> list[float]:
         """The earliest and the latest, if there are any."""
         ends = self._database.execute("SELECT min(time), max(time) FROM requests").fetchone()

@@ -9,13 +9,15 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from datetime import UTC, datetime
+from typing import NamedTuple
 
 from partywall.admin.exposed_requests import ExposedRequests, ExposedTenant
 from partywall.json_values import Json
 from partywall.lifecycle.descriptions import engine_of
+from partywall.store.identities import Names
 from partywall.store.model_store import OPERATOR, Incident
 from partywall.store.store import Store
+from partywall.times import when
 
 FORMAT = 1
 # Other gateways obey within a second, and their clocks may be a little off.
@@ -24,15 +26,8 @@ _SECONDS_TO_CONTAIN = 2
 _SECONDS_UNTIL_COUNTED = 62
 # A hit leaves a response the same as its replay. Of an operator's incident, nothing is known.
 _NOT_SHOWN_BY_REPLAY = ("partition", "shared-cache", "response-cache", OPERATOR)
+_NO_EFFECT = "--since had no effect: the window already opens earlier, and is never cut."
 _OF_A_PROBE = ("model", "role", "replica", "probe", "verdict", "reason")
-
-
-def when(seconds: float | None) -> str | None:
-    if seconds is None:
-        return None
-    return (
-        datetime.fromtimestamp(seconds, UTC).isoformat("T", "milliseconds").replace("+00:00", "Z")
-    )
 
 
 def describe_incident(incident: Incident) -> Json:
@@ -42,14 +37,17 @@ def describe_incident(incident: Incident) -> Json:
         "model": incident.model,
         "state": "closed" if incident.closed else "open",
     }
-    return head | times | incident.details | {"since": when(incident.details["since"])}
+    described = head | times | incident.details | {"since": when(incident.details["since"])}
+    if window := incident.details.get("window"):
+        described["window"] = window | {end: when(window[end]) for end in ("since", "until")}
+    return described
 
 
 @contextmanager
 def exposure_report(store: Store, incident: Incident, since: float | None = None) -> Iterator[Json]:
     """Its lists of requests can be read only within this."""
     with closing(ExposedRequests()) as requests:
-        reading = _LedgerReading(incident, requests)
+        reading = _LedgerReading(incident, requests, store.tenants.names())
         for row in store.ledger.rows():
             reading.add(row.number, row.time_ms / 1000, row.kind, json.loads(row.details))
         yield _report(store, incident, reading, since)
@@ -62,7 +60,7 @@ class _LedgerReading:
     a reload renames a model.
     """
 
-    def __init__(self, incident: Incident, requests: ExposedRequests) -> None:
+    def __init__(self, incident: Incident, requests: ExposedRequests, names: Names) -> None:
         self.requests = requests
         self.first_on_that_build: int | None = None  # an entry's number
         self.pruned_until: float | None = None
@@ -71,6 +69,7 @@ class _LedgerReading:
         self.others_checked: float | None = None
         self.actions: list[tuple[float, str]] = []
         self._incident = incident
+        self._names = names
         self._in_the_gateway = incident.is_in_the_gateway
         self._engine = engine_of(incident.details.get("replica") or "")
         self._elsewhere: dict[str, tuple[int, float, Json]] = {}  # until a response says where
@@ -95,7 +94,7 @@ class _LedgerReading:
                 self.requests.note_replay(facts["id"], facts["outcome"])
             case "refusals" if self._in_the_gateway:
                 if time < self._restored + _SECONDS_UNTIL_COUNTED:
-                    self.unlisted_refusals[facts["tenant_id"]] += facts["count"]
+                    self.unlisted_refusals[self._tenant_in(facts).identity] += facts["count"]
             case "probe" if facts.get("incident") == incident.id:
                 self.others.append({key: facts.get(key) for key in _OF_A_PROBE})
             case "others_checked" if facts["incident"] == incident.id:
@@ -105,10 +104,14 @@ class _LedgerReading:
                 self._restored = math.inf
             case "restored" if self._has_opened and facts["model"] == incident.model:
                 self._restored = min(self._restored, time)
-            case "admin" if facts["action"] == "tenant remove":
-                self.requests.change_identity(facts["tenant"], f"{facts['tenant']}~{number}")
+            case "admin" if facts["action"] == "tenant remove" and "by" not in facts:
+                # It is from before entries had ids, and its name may since have been used again.
+                name = facts["tenant"]
+                self.requests.change_identity(self._tenant_in(facts).identity, f"{name}~{number}")
             case "admin" if facts.get("model") == incident.model:
-                self.actions.append((time, f"An operator ran `{facts['action']}`."))
+                self.actions.append(
+                    (time, f"{facts.get('by', 'An operator')} ran `{facts['action']}`.")
+                )
             case "reload":
                 self.actions += [
                     (time, f"{facts['gateway']} reloaded its config: {change['change']}.")
@@ -128,10 +131,14 @@ class _LedgerReading:
             self._keep(*request)
 
     def _keep(self, number: int, time: float, request: Json) -> None:
-        # Before there were ids, a tenant was known by its name.
-        tenant = ExposedTenant(request["tenant"], request.get("tenant_id") or request["tenant"])
-        self.requests.add(number, request["id"], time, tenant)
+        self.requests.add(number, request["id"], time, self._tenant_in(request))
         self._note_builds(number, request.get("builds"))
+
+    def _tenant_in(self, facts: Json) -> ExposedTenant:
+        """The earliest entries have only a name, and the latest only an id."""
+        identity: str = facts.get("tenant_id") or facts["tenant"]
+        name = self._names.of(facts["tenant"])
+        return ExposedTenant(name, self._names.new_ids.get(identity, identity))
 
     def _is_in_scope(self, request: Json) -> bool:
         place = (self._incident.model, self._incident.details["role"])
@@ -145,7 +152,15 @@ class _LedgerReading:
             self.first_on_that_build = min(number, self.first_on_that_build or number)
 
 
-def _report(store: Store, incident: Incident, reading: _LedgerReading, since: float | None) -> Json:
+class _Window(NamedTuple):
+    start: float
+    end: float
+    may_reach_back: bool  # past the start of a ledger that has been pruned
+    notes: list[str]
+
+
+def _by_the_build(incident: Incident, reading: _LedgerReading, since: float | None) -> _Window:
+    """Drops the requests from before it."""
     details = incident.details
     requests = reading.requests
     start = min(details["since"], math.inf if since is None else since)
@@ -154,13 +169,27 @@ def _report(store: Store, incident: Incident, reading: _LedgerReading, since: fl
     times = requests.times()
     start = min([start, *times])
     end = max([incident.opened + _SECONDS_TO_CONTAIN, *times])
-
-    notes = []
-    if since is not None and not (since == start < details["since"]):
-        notes.append("--since had no effect: the window already opens earlier, and is never cut.")
-    pruned = reading.pruned_until
+    has_no_effect = since is not None and not (since == start < details["since"])
     # With no request from an earlier build left, this one's first may have been pruned.
     may_reach_back = not earlier and details.get("builds") != []
+    return _Window(start, end, may_reach_back, [_NO_EFFECT] * has_no_effect)
+
+
+def _as_set(incident: Incident, reading: _LedgerReading, since: float | None) -> _Window:
+    """Drops the requests outside it."""
+    window = incident.details["window"]
+    start = min(window["since"], math.inf if since is None else since)
+    dropped = reading.requests.drop_outside(start, window["until"] or math.inf)
+    end = window["until"] or max([incident.opened + _SECONDS_TO_CONTAIN, *reading.requests.times()])
+    note = f"{window['by']} set the window, which leaves out {dropped} requests: {window['reason']}"
+    has_no_effect = since is not None and since >= window["since"]
+    return _Window(start, end, False, [note] + [_NO_EFFECT] * has_no_effect)
+
+
+def _report(store: Store, incident: Incident, reading: _LedgerReading, since: float | None) -> Json:
+    find = _as_set if "window" in incident.details else _by_the_build
+    start, end, may_reach_back, notes = find(incident, reading, since)
+    pruned = reading.pruned_until
     events = [(time, text) for time, text in reading.actions if time >= start]
     events.append((incident.opened, _opening_of(incident)))
     if reading.others_checked and not incident.is_in_the_gateway:

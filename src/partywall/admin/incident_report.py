@@ -20,16 +20,28 @@ _COLUMNS = {
 }
 
 
-def with_drafts(report: Json) -> Json:
-    facts = {"incident": report["incident"], "opens": _start_of(report)}
-
-    def notice(one: Json) -> Iterator[str]:
-        # It is given no other tenant, and so cannot name one.
-        return _template("notice.txt").generate(facts, one=one)
-
-    tenants = [one | {"notice": LongText(partial(notice, one))} for one in report["tenants"]]
-    disclosure = _template("disclosure.txt").render(report | facts)
+def with_drafts(report: Json, message: str = "") -> Json:
+    """The message goes into every notice."""
+    tenants = [
+        one | {"notice": LongText(partial(_notice, report, one, message, listed=True))}
+        for one in report["tenants"]
+    ]
+    disclosure = _template("disclosure.txt").render(report, opens=_start_of(report))
     return report | {"tenants": tenants, "disclosure": disclosure}
+
+
+def notice_without_its_list(report: Json, tenant: Json, message: str) -> str:
+    return "".join(_notice(report, tenant, message, listed=False)).strip()
+
+
+def _notice(report: Json, tenant: Json, message: str, *, listed: bool) -> Iterator[str]:
+    """The template is given no other tenant, and so cannot name one."""
+    # A window may open at the very moment of another tenant's request.
+    start = report["window"]["from"]
+    opens = f"{start[:13]}:00:00Z" if start else _start_of(report)
+    is_cut = (report["incident"].get("window") or {}).get("until")
+    facts = {"incident": report["incident"], "opens": opens, "closes": is_cut or "then"}
+    return _template("notice.txt").generate(facts, one=tenant, message=message, listed=listed)
 
 
 def as_markdown(report: Json) -> Iterator[str]:

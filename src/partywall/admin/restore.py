@@ -3,7 +3,7 @@
 import time
 from typing import TYPE_CHECKING
 
-from partywall.errors import SetupError
+from partywall.errors import ConflictError
 from partywall.json_values import Json
 from partywall.lifecycle.descriptions import replicas_of
 
@@ -26,15 +26,15 @@ class Restore:
 
     def __init__(self, store: "Store", name: str, seconds: float) -> None:
         if not (quarantined := store.models.settings(name).quarantined):
-            raise SetupError(f"{name} is not quarantined")
+            raise ConflictError(f"{name} is not quarantined")
         views = gateways_serving(store, name)
         self._asked = set(views)
         if not self._asked:
-            raise SetupError(
+            raise ConflictError(
                 f"no running server has {name}, so it cannot be probed; start one first"
             )
         if removed := set(quarantined).difference(*(view["roles"] for view in views.values())):
-            raise SetupError(
+            raise ConflictError(
                 f"the {removed.pop()} of {name} is quarantined, and no running server has one, so "
                 "it cannot be probed; put one in the config first"
             )
@@ -64,9 +64,9 @@ class Restore:
             self._store.models.restore(name, self._tested, untested)
             return {"name": name, "restored": True, "cause": None, "untested": untested}
         if self._store.models.settings(name).retest != self._token:
-            raise SetupError(f"another restore of {name} has taken over")
+            raise ConflictError(f"another restore of {name} has taken over")
         if time.monotonic() > self._began + self._seconds:
-            raise SetupError(
+            raise ConflictError(
                 f"{min(waiting)} has not finished probing {name} in {self._seconds:g} seconds, so "
                 "it stays quarantined; try again with a longer --timeout"
             )
@@ -83,12 +83,14 @@ class Restore:
         """From each gateway that has finished."""
         views = gateways_serving(self._store, self._name)
         if gone := self._asked - views.keys():
-            raise SetupError(f"{gone.pop()} stopped while it was probing {self._name}; try again")
+            raise ConflictError(
+                f"{gone.pop()} stopped while it was probing {self._name}; try again"
+            )
         if time.monotonic() > self._began + _SECONDS_TO_BEGIN:
             for gateway in self._asked:
                 # A gateway of an earlier release does not say.
                 if views[gateway].get("retest_begun", self._token) != self._token:
-                    raise SetupError(f"{gateway} is not probing {self._name}; try again")
+                    raise ConflictError(f"{gateway} is not probing {self._name}; try again")
         retests = {gateway: view["retest"] or {} for gateway, view in views.items()}
         return {gateway: one for gateway, one in retests.items() if one.get("token") == self._token}
 

@@ -1,98 +1,116 @@
-"""AdminService holds every operation on tenants, keys, models, incidents and the ledger.
+"""AdminService holds every operation on tenants, keys, money, models, incidents and the ledger.
 
 It works only through the store, so it does the same from a command as inside a gateway, and every
 gateway obeys within a second. A change and its ledger entry are one transaction. Every method
 blocks, and raises SetupError with a line for the operator.
 """
 
+import re
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from datetime import date
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
-from typing import TypedDict
+from typing import Any
 
+from partywall.admin import billing, notices, records
+from partywall.admin.evidence import evidence_of
 from partywall.admin.exposure import describe_incident, exposure_report
 from partywall.admin.incident_report import with_drafts
 from partywall.admin.restore import SECONDS_TO_RESTORE, Restore, gateways_serving
 from partywall.config import Config
-from partywall.errors import SetupError
+from partywall.errors import ConflictError, InvalidFieldError, NotFoundError, SetupError
+from partywall.evidence_file import signed_lines
 from partywall.json_values import Json
 from partywall.lifecycle.descriptions import FleetLoad, serving_instead
+from partywall.store.changes import Actor
+from partywall.store.erasure import Erased, erase
+from partywall.store.key_store import id_or_hash_of
 from partywall.store.ledger_check import AlteredError, UnknownKeyError, check_ledger
 from partywall.store.model_store import OPERATOR, Incident
+from partywall.store.retries import Attempt
 from partywall.store.store import Store, open_store
-from partywall.store.tenant_store import CacheMode, Key, NewKey
-from partywall.store.usage import COLUMNS
+from partywall.times import Month, when
 
-USAGE_COLUMNS = COLUMNS
+__all__ = ["Actor", "AdminService", "Attempt", "id_or_hash_of", "open_admin"]
 
-_LONGEST_SUMMARY = 1000
+Settings = Mapping[str, Any]  # named as the fields of Tenant, or of Key
 
-
-class TenantSettings(TypedDict, total=False):
-    cache_reserve: int
-    cache: CacheMode
-    contact: str | None
-    models: list[str] | None  # None: all
-    # None: no limit.
-    requests_per_minute: int | None
-    tokens_per_minute: int | None
-    concurrency: int | None
+_TENANT_IN_AN_ENTRY = re.compile(r'"tenant":"(ten:\w+)"')
 
 
 @contextmanager
-def open_admin(folder: Path, config: Config, *, create: bool = False) -> Iterator["AdminService"]:
+def open_admin(
+    folder: Path, config: Config, actor: Actor | None = None, *, create: bool = False
+) -> Iterator["AdminService"]:
     with open_store(folder, config.database, create=create) as store:
-        yield AdminService(store, config)
+        yield AdminService(store, config).acting_as(actor or Actor())
 
 
 class AdminService:
-    def __init__(self, store: Store, config: Config) -> None:
+    def __init__(
+        self, store: Store, config: Config, reload: Callable[[str], Json] | None = None
+    ) -> None:
+        """A gateway gives `reload`, which is told who asks."""
         self._store = store
         self._config = config
+        self._reload = reload
 
     def use(self, config: Config) -> None:
         """After a reload."""
         self._config = config
 
+    def acting_as(self, actor: Actor) -> "AdminService":
+        other = copy(self)
+        other._store = self._store.acting_as(actor)
+        return other
+
+    def once(
+        self, attempt: Attempt, work: Callable[["AdminService"], Json], *, is_quick: bool
+    ) -> Json:
+        """If the same attempt has been answered before, gives that answer and does nothing."""
+
+        def with_digits(digits: str) -> Json:
+            return work(self.acting_as(Actor(self._store.log.actor.name, digits)))
+
+        return self._store.retries.once(attempt, with_digits, is_quick=is_quick)
+
+    def whereabouts(self) -> tuple[str, str | None, str]:
+        """For another process to do the same: the folder, the database and the actor."""
+        return str(self._store.folder), self._config.database, self._store.log.actor.name
+
     # Tenants.
 
-    def tenants(self) -> list[Json]:
+    def tenants(self) -> list[records.TenantRecord]:
         snapshot = self._store.tenants.snapshot()
-        keys = Counter(tenant.name for tenant in snapshot.tenant_by_digest.values())
+        keys = Counter(key.tenant for key in snapshot.keys.values() if not key.has_expired)
+        spent = self._store.usage.spent(Month.current(), None)
         return [
-            {
-                "tenant": tenant.name,
-                "keys": keys[tenant.name],
-                "cache_reserve": tenant.cache_reserve,
-                "cache": tenant.cache,
-                "requests_per_minute": tenant.requests_per_minute,
-                "tokens_per_minute": tenant.tokens_per_minute,
-                "concurrency": tenant.concurrency,
-                "created": _timestamp(tenant.created),
-                "contact": tenant.contact,
-                "models": tenant.models,
-                "tenant_id": tenant.id,
-            }
-            for tenant in snapshot.tenants.values()
+            records.tenant_record(tenant, keys[name], spent[tenant.id])
+            for name, tenant in snapshot.tenants.items()
         ]
 
-    def add_tenant(self, name: str, settings: TenantSettings) -> NewKey:
-        return self._store.tenants.add(name, **_checked(settings))
+    def tenant(self, name: str) -> records.TenantRecord:
+        tenant = self._store.tenants.named(name)
+        keys = sum(key["state"] == "active" for key in self.keys(name))
+        spent = self._store.usage.spent(Month.current(), [tenant.id])
+        return records.tenant_record(tenant, keys, spent[tenant.id])
 
-    def add_first_tenant(self, name: str) -> NewKey | None:
-        """Only in a store that has never had a tenant."""
-        return self._store.tenants.add_if_first(name)
+    def add_tenant(self, name: str, settings: Settings) -> records.NewTenantRecord:
+        new = self._store.tenants.add(name, **settings)
+        return {**self.tenant(name), "key": new.secret, "key_id": new.key.id}
 
-    def change_tenant(self, name: str, settings: TenantSettings) -> None:
-        if not settings:
-            raise SetupError(
-                "there is nothing to set; `partywall tenant set --help` lists settings"
-            )
-        self._store.tenants.change(name, **_checked(settings))
+    def add_first_tenant(self, name: str) -> str | None:
+        """Only in a store in which nothing has ever been set. Returns its key."""
+        new = self._store.tenants.add_if_first(name)
+        return new.secret if new else None
+
+    def change_tenant(self, name: str, settings: Settings) -> records.TenantRecord:
+        self._store.tenants.change(name, **_some(settings, "tenant"))
+        return self.tenant(name)
 
     def purge_tenant(self, name: str) -> None:
         self._store.tenants.purge(name)
@@ -100,25 +118,56 @@ class AdminService:
     def remove_tenant(self, name: str) -> None:
         self._store.tenants.remove(name)
 
+    def erase_tenant(self, name_or_id: str) -> Erased:
+        return erase(self._store.log, name_or_id)
+
+    # Money.
+
     def usage(
-        self, tenant: str | None, model: str | None, first: date | None, last: date | None
-    ) -> Iterator[Json]:
-        rows = self._store.usage.rows(tenant, model, first, last)
-        head = list(islice(rows, 1))
-        if not head and tenant is not None:  # a removed tenant's usage can still be asked for
-            self._store.tenants.require(tenant)
-        return chain(head, rows)
+        self,
+        tenant: str | None,
+        model: str | None,
+        first: date | None,
+        last: date | None,
+        *,
+        by_key: bool = False,
+    ) -> Iterator[records.UsageRecord]:
+        return billing.usage_rows(self._store, tenant, model, first, last, by_key=by_key)
 
-    # Keys.
+    def statement(self, month: Month, tenant: str | None, by: billing.Grouping) -> Json:
+        return billing.statement(self._store, month, tenant, by)
 
-    def keys(self, tenant: str | None = None) -> list[Json]:
-        return list(map(_describe_key, self._store.tenants.keys(tenant)))
+    # Keys and credentials.
 
-    def add_key(self, tenant: str) -> NewKey:
-        return self._store.tenants.add_key(tenant)
+    def keys(self, tenant: str | None = None) -> list[records.KeyRecord]:
+        return list(map(records.key_record, self._store.keys.of(tenant)))
 
-    def revoke_key(self, id_or_key: str) -> Json:
-        return _describe_key(self._store.tenants.revoke_key(id_or_key))
+    def add_key(
+        self, tenant: str, digest: bytes | None, settings: Settings
+    ) -> records.NewKeyRecord:
+        return records.new_key_record(self._store.keys.add(tenant, digest, **settings))
+
+    def change_key(self, identity: str, settings: Settings) -> records.KeyRecord:
+        return records.key_record(self._store.keys.change(identity, **_some(settings, "key")))
+
+    def rotate_key(
+        self, identity: str, overlap: int, settings: Settings
+    ) -> records.RotatedKeyRecord:
+        new, old = self._store.keys.rotate(identity, overlap, **settings)
+        return {**records.new_key_record(new), "replaces": records.key_record(old)}
+
+    def revoke_key(self, id_or_key: str) -> records.KeyRecord:
+        return records.key_record(self._store.keys.revoke(id_or_key))
+
+    def credentials(self) -> list[records.CredentialRecord]:
+        return list(map(records.credential_record, self._store.credentials.all()))
+
+    def add_credential(self, name: str, role: str) -> records.CredentialRecord:
+        credential, key = self._store.credentials.add(name, role)
+        return {**records.credential_record(credential), "key": key}
+
+    def revoke_credential(self, identity: str) -> records.CredentialRecord:
+        return records.credential_record(self._store.credentials.revoke(identity))
 
     # Models.
 
@@ -139,6 +188,7 @@ class AdminService:
                 models[name] = {"name": name, "runtime": model.runtime, "state": state}
                 models[name] |= {"context": None, "cause": None, "roles": {}, "gateways": {}}
                 models[name]["protection"] = "exact" if model.runtime == "embedded" else None
+                models[name]["price"] = self._config.prices()[name]._asdict()
         return models
 
     def models_beside(self, gateway: str) -> list[Json]:
@@ -150,30 +200,44 @@ class AdminService:
         """`to` is a role or a runtime's name. Without it, the role that is not in use."""
         views = gateways_serving(self._store, name)
         if not views:
-            raise SetupError(f"no running server has a model {name!r}; see `partywall model list`")
+            raise NotFoundError(
+                f"no running server has a model {name!r}; see `partywall model list`"
+            )
         role = _wanted_role(next(iter(views.values())), to)
         for gateway, view in views.items():
             status = view["roles"].get(role, {"state": "not configured", "cause": None})
             if status["state"] != "serving":
                 cause = f": {status['cause']}" if status["cause"] else ""
-                raise SetupError(f"on {gateway}, the {role} of {name} is {status['state']}{cause}")
+                raise ConflictError(
+                    f"on {gateway}, the {role} of {name} is {status['state']}{cause}"
+                )
         self._store.models.prefer(name, role)
         return {"name": name, "role": role, "runtime": status["runtime"]}
 
     def quarantine_model(self, name: str) -> str:
         """Stops the deployment that is serving it, and returns its role. The other takes over."""
-        model = self._model_named(name)
+        model = self.model(name)
         role: str = model.get("role") or self._store.models.settings(name).preferred
         self._store.models.quarantine(name, role)
         return role
 
     def restore_model(self, name: str, seconds: float = SECONDS_TO_RESTORE) -> Json:
         """Lifts a quarantine, if every running gateway retests the model and finds nothing."""
+        self.model(name)
         return Restore(self._store, name, seconds).wait()
 
-    def _model_named(self, name: str) -> Json:
+    def reload(self) -> Json:
+        """Of the gateway that this runs in."""
+        if self._reload is None:
+            raise ConflictError("this gateway has no config file to read again")
+        result = self._reload(self._store.log.actor.name)
+        if result["cause"]:
+            raise ConflictError(f"the config is refused, and the old one stays: {result['cause']}")
+        return result
+
+    def model(self, name: str) -> Json:
         if (model := self.models().get(name)) is None:
-            raise SetupError(f"there is no model {name!r}; see `partywall model list`")
+            raise NotFoundError(f"there is no model {name!r}; see `partywall model list`")
         return model
 
     # Incidents.
@@ -186,11 +250,9 @@ class AdminService:
 
     def open_incident(self, name: str, summary: str, since: float | None) -> Json:
         """Of the runtime that was quarantined by hand, or else of the one that is serving."""
-        if not (summary.strip() and summary.isprintable() and len(summary) <= _LONGEST_SUMMARY):
-            raise SetupError(f"a summary must be one line, of up to {_LONGEST_SUMMARY} characters")
-        if since is not None and not 0 <= since < time.time():
-            raise SetupError("--since must be in the past, and from 1970 on")
-        model = self._model_named(name)
+        if since is not None and since >= time.time():
+            raise InvalidFieldError("since", "it must be in the past")
+        model = self.model(name)
         settings = self._store.models.settings(name)
         by_hand = [role for role, incident in settings.quarantined.items() if incident is None]
         role = by_hand[0] if by_hand else model.get("role") or settings.preferred
@@ -205,23 +267,53 @@ class AdminService:
         self._store.models.open_incident(incident := Incident.new(name, details))
         return describe_incident(incident)
 
+    def set_window(self, incident_id: str, since: float, until: float | None, reason: str) -> Json:
+        if since > self._store.models.incident(incident_id).opened:
+            raise InvalidFieldError("since", "it must be before the incident was opened")
+        if until is not None and not since < until <= time.time():
+            raise InvalidFieldError("until", "it must be after `since`, and in the past")
+        window = {"since": since, "until": until, "reason": reason}
+        return describe_incident(self._store.models.set_window(incident_id, window))
+
     @contextmanager
-    def incident_report(self, incident_id: str, since: float | None = None) -> Iterator[Json]:
+    def incident_report(
+        self, incident_id: str, since: float | None = None, message: str = ""
+    ) -> Iterator[Json]:
         """Its long parts are made as they are read, which must be within this."""
         incident = self._store.models.incident(incident_id)
         with exposure_report(self._store, incident, since) as report:
-            yield with_drafts(report)
+            yield with_drafts(report, message)
 
-    def incident_page(self, incident_id: str) -> AsyncIterator[bytes]:
-        from partywall.admin.incident_page import page_of  # late, since it also runs as a program
+    def publish_notices(self, incident_id: str, message: str, only: list[str] | None) -> Json:
+        incident = self._store.models.incident(incident_id)
+        with exposure_report(self._store, incident) as report:
+            return notices.publish(self._store, incident, report, message, only)
 
-        self._store.models.incident(incident_id)
-        return page_of(self._store.folder, self._config.database, incident_id)
+    def notices_about(self, incident_id: str) -> list[records.NoticeRecord]:
+        published = self._store.notices.about(self._store.models.incident(incident_id).id)
+        names = self._store.tenants.names()
+        return [records.notice_record(one, names.of(one.tenant_id)) for one in published]
 
     # The ledger.
 
-    def ledger_rows(self) -> Iterator[Json]:
-        return (dict(row._mapping) for row in self._store.ledger.rows())
+    def evidence(self, name_or_id: str, month: Month) -> Iterator[str]:
+        store = self._store
+        tenant = store.tenants.named(name_or_id, or_by_id=True)
+        if month > Month.current():
+            raise InvalidFieldError("month", f"{month} has not begun")
+        if store.receipt_key.public not in store.fleet.signing_keys():
+            store.fleet.publish_key(store.receipt_key.public)
+        return signed_lines(evidence_of(store, tenant, month), store.receipt_key)
+
+    def ledger_rows(self, after: int = 0) -> Iterator[Json]:
+        """Beside an entry that has a tenant's id goes its name, which is not part of the entry."""
+        names = self._store.tenants.names()
+        for row in self._store.ledger.rows(after=after):
+            found = _TENANT_IN_AN_ENTRY.search(row.details)
+            yield dict(row._mapping) | ({"tenant": names.of(found[1])} if found else {})
+
+    def changes(self, after: int = 0) -> Iterator[Json]:
+        return (one | {"time": when(one["time"])} for one in self._store.log.changes(after))
 
     def ledger_head(self) -> Json:
         number, digest = self._store.ledger.head()
@@ -236,34 +328,23 @@ class AdminService:
             # With a shared database, that is more likely another gateway than a forger.
             may_be_ours = self._config.database or not trusted
             if isinstance(error, UnknownKeyError) and may_be_ours:
-                raise SetupError(f"the ledger cannot be checked: {error}") from None
+                raise ConflictError(f"the ledger cannot be checked: {error}") from None
             return {"intact": False, "cause": str(error)}
         return {"intact": True, "entries": entries}
 
 
-def _checked(settings: TenantSettings) -> TenantSettings:
-    if not (settings.get("contact") or "").isprintable():
-        raise SetupError("a contact must be one line of text")
+def _some(settings: Settings, noun: str) -> Settings:
+    if not settings:
+        raise SetupError(f"there is nothing to set; `partywall {noun} set --help` lists settings")
     return settings
-
-
-def _timestamp(seconds: int | None) -> str | None:
-    return None if seconds is None else time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
-
-
-def _describe_key(key: Key) -> Json:
-    return {
-        "key_id": key.id,
-        "tenant": key.tenant,
-        "created": _timestamp(key.created),
-        "revoked": _timestamp(key.revoked),
-    }
 
 
 def _wanted_role(view: Json, to: str | None) -> str:
     roles: dict[str, Json] = view["roles"]
     if len(roles) == 1:
-        raise SetupError(f"{view['name']} has no other runtime; give it a fallback in the config")
+        raise ConflictError(
+            f"{view['name']} has no other runtime; give it a fallback in the config"
+        )
     matching = [role for role, status in roles.items() if to in (None, role, status["runtime"])]
     if not matching:
         choices = " or ".join(f"{role} ({status['runtime']})" for role, status in roles.items())

@@ -2,20 +2,16 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import platformdirs
 import typer
 
 from partywall.files import typed_path
 from partywall.json_stream import json_pieces
-
-if TYPE_CHECKING:
-    from partywall.admin.service import AdminService
 
 Data = Annotated[
     Path | None,
@@ -36,6 +32,10 @@ ConfigFile = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+MonthOption = Annotated[
+    str | None,
+    typer.Option("--month", metavar="MONTH", help="As 2026-12, in UTC. Default: this one."),
+]
 
 Record = Mapping[str, object]
 
@@ -44,17 +44,6 @@ _ROWS_THAT_SET_WIDTHS = 10_000
 
 def data_folder(data: Path | None) -> Path:
     return typed_path(data) if data else platformdirs.user_data_path("partywall")
-
-
-@contextmanager
-def admin_service(
-    data: Path | None, config: Path | None, *, create: bool = False
-) -> Iterator["AdminService"]:
-    from partywall.admin.service import open_admin
-    from partywall.config import read_config
-
-    with open_admin(data_folder(data), read_config(config), create=create) as admin:
-        yield admin
 
 
 def report(record: Record, text: str, as_json: bool) -> None:

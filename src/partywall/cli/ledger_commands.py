@@ -1,4 +1,4 @@
-"""`partywall ledger`, over AdminService. It exits with 1 only for a ledger that was altered."""
+"""`partywall ledger`. It exits with 1 only for a ledger that was altered."""
 
 import json
 import re
@@ -7,20 +7,22 @@ from typing import Annotated
 
 import typer
 
-from partywall.cli.common import AsJson, ConfigFile, Data, admin_service, print_json, report
+from partywall.cli.admin_access import AdminUrl, admin_at
+from partywall.cli.common import AsJson, ConfigFile, Data, print_json, report, report_all
 from partywall.errors import SetupError
 from partywall.files import read_text
+from partywall.json_values import Json
 
 app = typer.Typer(help="Check and export the record of what happened.", no_args_is_help=True)
 
 
-def _parse_head(given: str) -> tuple[int, str]:
+def _parse_head(given: str) -> str:
     text = given if re.search("[0-9a-f]{64}", given) else read_text(Path(given))
     if not (match := re.search(r"(\d+):([0-9a-f]{64})", text)):
         raise SetupError(
             "--head takes what `partywall ledger head` printed, or a file that holds it"
         )
-    return int(match[1]), match[2]
+    return match[0]
 
 
 @app.command()
@@ -29,12 +31,13 @@ def verify(
     key: Annotated[list[str] | None, typer.Option(help="Another gateway's public key.")] = None,
     data: Data = None,
     config: ConfigFile = None,
+    admin_url: AdminUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """Check every hash and signature. The exit status is 0 if it is intact, and 1 if altered."""
     saved = None if head is None else _parse_head(head)
-    with admin_service(data, config) as admin:
-        result = admin.verify_ledger(key or [], saved)
+    with admin_at(admin_url, data, config) as admin:
+        result = admin.ask("verify_ledger", key=key or [], head=saved)
     if not result["intact"]:
         report(result, f"ALTERED: {result['cause']}.", as_json)
         raise typer.Exit(1)
@@ -42,19 +45,57 @@ def verify(
 
 
 @app.command()
-def head(data: Data = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
+def head(
+    data: Data = None,
+    config: ConfigFile = None,
+    admin_url: AdminUrl = None,
+    as_json: AsJson = False,
+) -> None:
     """Print the latest entry's number and hash. Keep it elsewhere, to catch a cut tail."""
-    with admin_service(data, config) as admin:
-        latest = admin.ledger_head()
+    with admin_at(admin_url, data, config) as admin:
+        latest = admin.ask("ledger_head")
     report(latest, latest["head"], as_json)
 
 
 @app.command()
-def export(data: Data = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
+def export(
+    data: Data = None,
+    config: ConfigFile = None,
+    admin_url: AdminUrl = None,
+    as_json: AsJson = False,
+) -> None:
     """Print every entry as stored: one JSON object a line, or with --json, one array."""
-    with admin_service(data, config) as admin:
+    with admin_at(admin_url, data, config) as admin:
         if as_json:
-            print_json(admin.ledger_rows())
+            print_json(admin.rows("export_ledger"))
         else:
-            for row in admin.ledger_rows():
+            for row in admin.rows("export_ledger"):
                 print(json.dumps(row))
+
+
+@app.command()
+def changes(
+    data: Data = None,
+    config: ConfigFile = None,
+    admin_url: AdminUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show who changed what, from what to what."""
+    with admin_at(admin_url, data, config) as admin:
+        records = admin.rows("list_changes")
+        report_all(records if as_json else map(_in_brief, records), "Nothing was changed.", as_json)
+
+
+def _in_brief(record: Json) -> Json:
+    changed = record.get("changes") or {}
+    if isinstance(changed, dict):
+        ends = {name: map(json.dumps, (one["from"], one["to"])) for name, one in changed.items()}
+        words = [f"{name}: {' -> '.join(pair)}" for name, pair in ends.items()]
+    else:  # a reload's
+        words = [one["change"] for one in changed]
+    subjects = (record.get(name) for name in ("tenant", "key_id", "credential", "model", "gateway"))
+    return {
+        **{name: record.get(name) for name in ("time", "by", "action")},
+        "of": " ".join(filter(None, subjects)),
+        "changes": "; ".join(words) or None,
+    }

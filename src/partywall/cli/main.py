@@ -10,7 +10,11 @@ import typer
 
 from partywall.cli import (
     audit_command,
+    backup_commands,
+    billing_commands,
+    credential_commands,
     drill_command,
+    evidence_commands,
     incident_commands,
     key_commands,
     lab_command,
@@ -19,7 +23,6 @@ from partywall.cli import (
     reload_command,
     serve_command,
     tenant_commands,
-    usage_command,
     verify_command,
 )
 from partywall.errors import SetupError
@@ -37,14 +40,19 @@ app.command()(serve_command.serve)
 app.command()(reload_command.reload)
 app.command()(audit_command.audit)
 app.command()(verify_command.verify)
-app.command()(usage_command.usage)
+app.command()(billing_commands.usage)
+app.command()(billing_commands.statement)
+app.command()(backup_commands.backup)
+app.command()(backup_commands.restore)
 app.command()(drill_command.drill)
 app.command()(lab_command.lab)
 app.add_typer(tenant_commands.app, name="tenant")
 app.add_typer(key_commands.app, name="key")
+app.add_typer(credential_commands.app, name="credential")
 app.add_typer(model_commands.app, name="model")
 app.add_typer(incident_commands.app, name="incident")
 app.add_typer(ledger_commands.app, name="ledger")
+app.add_typer(evidence_commands.app, name="evidence")
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,4 +1,4 @@
-"""`partywall model`: reads the options, calls AdminService, and prints the result."""
+"""`partywall model`: reads the options, runs the operation, and prints the result."""
 
 import sys
 from collections.abc import Iterator
@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from partywall.admin.restore import SECONDS_TO_RESTORE, describe_restore
-from partywall.cli.common import AsJson, ConfigFile, Data, admin_service, report, report_all
+from partywall.cli.admin_access import AdminUrl, admin_at
+from partywall.cli.common import AsJson, ConfigFile, Data, report, report_all
 from partywall.json_values import Json
 from partywall.lifecycle.descriptions import drain_of, retirement_of, succession_of
 
@@ -47,10 +48,15 @@ def _notes(model: Json) -> Iterator[str]:
 
 
 @app.command("list")
-def list_models(data: Data = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
+def list_models(
+    data: Data = None,
+    config: ConfigFile = None,
+    admin_url: AdminUrl = None,
+    as_json: AsJson = False,
+) -> None:
     """Show each model's state and protection, and which replicas are draining or not serving."""
-    with admin_service(data, config) as admin:
-        records = list(admin.models().values())
+    with admin_at(admin_url, data, config) as admin:
+        records = list(admin.rows("list_models"))
     columns = ("name", "runtime", "state", "protection", "context")
     shown = records if as_json else [{c: r.get(c) or None for c in columns} for r in records]
     report_all(shown, "No server is running, and the config lists no models.", as_json)
@@ -67,23 +73,27 @@ def switch(
     ] = None,
     data: Data = None,
     config: ConfigFile = None,
+    admin_url: AdminUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """Send a model's new requests to its other runtime. Those under way finish where they are."""
-    with admin_service(data, config) as admin:
-        record = admin.switch_model(name, to)
+    with admin_at(admin_url, data, config) as admin:
+        record = admin.ask("switch_model", name=name, to=to)
     report(record, f"{name} now runs on its {record['role']}, {record['runtime']}.", as_json)
 
 
 @app.command()
 def quarantine(
-    name: Name, data: Data = None, config: ConfigFile = None, as_json: AsJson = False
+    name: Name,
+    data: Data = None,
+    config: ConfigFile = None,
+    admin_url: AdminUrl = None,
+    as_json: AsJson = False,
 ) -> None:
     """Stop the runtime that serves a model, on every gateway. A fallback takes over."""
-    with admin_service(data, config) as admin:
-        role = admin.quarantine_model(name)
-    text = f"Quarantined the {role} runtime of {name}."
-    report({"name": name, "role": role, "state": "quarantined"}, text, as_json)
+    with admin_at(admin_url, data, config) as admin:
+        record = admin.ask("quarantine_model", name=name)
+    report(record, f"Quarantined the {record['role']} runtime of {name}.", as_json)
 
 
 @app.command()
@@ -94,12 +104,13 @@ def restore(
     ] = SECONDS_TO_RESTORE,
     data: Data = None,
     config: ConfigFile = None,
+    admin_url: AdminUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """Probe a quarantined model, and serve it again if it passes. If not, the exit status is 1."""
-    with admin_service(data, config) as admin:
+    with admin_at(admin_url, data, config) as admin:
         if sys.stderr.isatty():
             print(f"Probing {name}...", file=sys.stderr)
-        record = admin.restore_model(name, timeout)
+        record = admin.ask("restore_model", name=name, timeout=timeout)
     report(record, describe_restore(record), as_json)
     raise typer.Exit(0 if record["restored"] else 1)

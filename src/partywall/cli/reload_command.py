@@ -5,11 +5,10 @@ from typing import Annotated
 
 import typer
 
+from partywall.cli.admin_access import admin_key
 from partywall.cli.common import AsJson, Data, data_folder, print_json
 from partywall.console.admin_addresses import addresses_in
-from partywall.console.credentials import AdminRole
 from partywall.errors import SetupError, first_line
-from partywall.files import read_text
 from partywall.json_values import Json
 from partywall.lifecycle.descriptions import describe_reload
 
@@ -21,6 +20,7 @@ def reload(
         list[str] | None,
         typer.Option(
             metavar="URL",
+            envvar="PARTYWALL_ADMIN_URL",
             help="A gateway's admin port; repeat it for more. Default: those of all the gateways "
             "on this machine that use the data folder.",
         ),
@@ -39,9 +39,8 @@ def reload(
 
     if admin_url and config:
         raise SetupError("give --admin-url or --config, and not both; a gateway reads its own file")
-    folder = data_folder(data)
-    urls = admin_url or _urls_of_gateways(folder, config)
-    key = read_text(folder / AdminRole.ADMIN.key_file).strip()
+    urls = admin_url or _urls_of_gateways(data_folder(data), config)
+    key = admin_key(data, or_from_the_folder=True)
     results = []
     # One after another, so that a config which one of them refuses goes no further.
     for url in urls:
@@ -81,7 +80,9 @@ async def _ask(url: str, key: str, seconds: int | None) -> Json:
             timeout=aiohttp.ClientTimeout(total=seconds, connect=_SECONDS_TO_CONNECT),
         ) as reply:
             if reply.status in (401, 403):
-                raise SetupError(f"{url} did not take the data folder's admin.key")
+                raise SetupError(
+                    f"{url} did not take the data folder's admin.key, or PARTYWALL_ADMIN_KEY"
+                )
             if reply.status not in (200, 409) or reply.content_type != "application/json":
                 raise SetupError(f"{url} answered {reply.status}; is it a gateway's admin port?")
             result: Json = await reply.json()

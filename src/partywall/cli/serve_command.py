@@ -95,7 +95,7 @@ def serve(
                 context = one.plan.context
                 print(f"{name}: a context of {context} tokens, on {one.kernels.name} kernels")
             if key := server.admin.add_first_tenant(FIRST_TENANT):
-                print(_welcome(key.secret, url, next(iter(settings.models))))
+                print(_welcome(key, url, next(iter(settings.models))))
             print(f"Console at {url_of(admin_listener)}; its password is in {folder / 'admin.key'}")
             print(f"Serving at {url}", flush=True)
 

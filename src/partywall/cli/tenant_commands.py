@@ -1,16 +1,22 @@
-"""`partywall tenant`: reads the options, calls AdminService, and prints the result."""
+"""`partywall tenant`: reads the options, runs the operation, and prints the result."""
 
 import re
 import sys
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from partywall.cli.common import AsJson, ConfigFile, Data, admin_service, report, report_all
+from partywall.cli.admin_access import (
+    AdminUrl,
+    admin_at,
+    given,
+    models_field,
+    or_null,
+    spell_models,
+    warn_of_unknown_models,
+)
+from partywall.cli.common import AsJson, ConfigFile, Data, report, report_all
 from partywall.errors import SetupError
-
-if TYPE_CHECKING:
-    from partywall.admin.service import AdminService, TenantSettings
 
 app = typer.Typer(help="Add, change and remove tenants.", no_args_is_help=True)
 
@@ -48,21 +54,18 @@ TokenRate = Annotated[
     typer.Option("--tokens-per-minute", "--tpm", metavar="N|none", help="A quota, in and out."),
 ]
 Concurrency = Annotated[str | None, typer.Option(metavar="N|none", help="Requests at once.")]
+Budget = Annotated[
+    str | None,
+    typer.Option(
+        "--monthly-budget", "--budget", metavar="AMOUNT|none", help="In the prices' currency."
+    ),
+]
 
 
-def _quota(flag: str, text: str) -> int | None:
+def _quota(name: str, text: str) -> int | None:
     if not re.fullmatch("none|[1-9][0-9]{0,14}", text):
-        raise SetupError(f"--{flag} takes a whole number from 1, or `none`")
+        raise SetupError(f"--{name.replace('_', '-')} takes a whole number from 1, or `none`")
     return None if text == "none" else int(text)
-
-
-def _model_names(given: list[str]) -> list[str] | None:
-    names = [name.strip() for one in given for name in one.split(",")]
-    if not all(name and name.isprintable() for name in names):
-        raise SetupError("--models takes names with commas between them, `all` or `none`")
-    if names == ["all"]:
-        return None
-    return [] if names == ["none"] else names
 
 
 def _settings(
@@ -70,33 +73,14 @@ def _settings(
     models: list[str] | None,
     contact: str | None,
     cache: Cache,
-    rpm: str | None,
-    tpm: str | None,
-    concurrency: str | None,
-) -> "TenantSettings":
+    budget: str | None,
+    **quotas: str | None,
+) -> dict[str, object]:
     """Only those whose options were given."""
-    settings: TenantSettings = {}
-    if cache_reserve is not None:
-        settings["cache_reserve"] = cache_reserve
-    if cache is not None:
-        settings["cache"] = cache
-    if contact is not None:
-        settings["contact"] = contact or None
-    if models:
-        settings["models"] = _model_names(models)
-    if rpm is not None:
-        settings["requests_per_minute"] = _quota("requests-per-minute", rpm)
-    if tpm is not None:
-        settings["tokens_per_minute"] = _quota("tokens-per-minute", tpm)
-    if concurrency is not None:
-        settings["concurrency"] = _quota("concurrency", concurrency)
-    return settings
-
-
-def _warn_of_unknown_models(admin: "AdminService", settings: "TenantSettings") -> None:
-    for name in settings.get("models") or []:
-        if name not in admin.models():
-            print(f"partywall: warning: there is no model {name!r} at present", file=sys.stderr)
+    settings = given(cache_reserve=cache_reserve, cache=cache) | models_field(models)
+    settings |= {} if contact is None else {"contact": contact or None}
+    settings |= {name: _quota(name, text) for name, text in quotas.items() if text is not None}
+    return settings | or_null(monthly_budget=budget)
 
 
 @app.command()
@@ -109,30 +93,34 @@ def add(
     rpm: RequestRate = None,
     tpm: TokenRate = None,
     concurrency: Concurrency = None,
+    budget: Budget = None,
     data: Data = None,
     config: ConfigFile = None,
+    admin_url: AdminUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a tenant and print its first key."""
-    settings = _settings(cache_reserve, models, contact, cache, rpm, tpm, concurrency)
-    with admin_service(data, config, create=True) as admin:
-        key = admin.add_tenant(name, settings)
-        _warn_of_unknown_models(admin, settings)
-    text = f"Added the tenant {name}. Its key is shown only this once:\n{key.secret}"
-    report({"tenant": name, "key": key.secret, "key_id": key.id}, text, as_json)
-
-
-def _spell_models(models: list[str] | None) -> str:
-    return "all" if models is None else ",".join(models) or "none"
+    quotas = {"requests_per_minute": rpm, "tokens_per_minute": tpm, "concurrency": concurrency}
+    settings = _settings(cache_reserve, models, contact, cache, budget, **quotas)
+    with admin_at(admin_url, data, config, create=True) as admin:
+        made = admin.ask("add_tenant", name=name, **settings)
+        warn_of_unknown_models(admin, settings)
+    text = f"Added the tenant {name}. Its key is shown only this once:\n{made['key']}"
+    report(made, text, as_json)
 
 
 @app.command("list")
-def list_tenants(data: Data = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
+def list_tenants(
+    data: Data = None,
+    config: ConfigFile = None,
+    admin_url: AdminUrl = None,
+    as_json: AsJson = False,
+) -> None:
     """Show every tenant."""
-    with admin_service(data, config) as admin:
-        records = admin.tenants()
+    with admin_at(admin_url, data, config) as admin:
+        records = list(admin.rows("list_tenants"))
     if not as_json:
-        records = [record | {"models": _spell_models(record["models"])} for record in records]
+        records = [record | {"models": spell_models(record["models"])} for record in records]
     report_all(records, "There are no tenants. `partywall tenant add NAME` makes one.", as_json)
 
 
@@ -146,33 +134,92 @@ def set_tenant(
     rpm: RequestRate = None,
     tpm: TokenRate = None,
     concurrency: Concurrency = None,
+    budget: Budget = None,
     data: Data = None,
     config: ConfigFile = None,
+    admin_url: AdminUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """Change a tenant's settings."""
-    settings = _settings(cache_reserve, models, contact, cache, rpm, tpm, concurrency)
-    with admin_service(data, config) as admin:
-        admin.change_tenant(name, settings)
-        _warn_of_unknown_models(admin, settings)
+    quotas = {"requests_per_minute": rpm, "tokens_per_minute": tpm, "concurrency": concurrency}
+    settings = _settings(cache_reserve, models, contact, cache, budget, **quotas)
+    with admin_at(admin_url, data, config) as admin:
+        admin.ask("change_tenant", name=name, **settings)
+        warn_of_unknown_models(admin, settings)
     report({"tenant": name, **settings}, f"Changed the tenant {name}.", as_json)
 
 
 @app.command()
 def purge(
-    name: Name, data: Data = None, config: ConfigFile = None, as_json: AsJson = False
+    name: Name,
+    data: Data = None,
+    config: ConfigFile = None,
+    admin_url: AdminUrl = None,
+    as_json: AsJson = False,
 ) -> None:
     """Wipe everything that is cached for a tenant."""
-    with admin_service(data, config) as admin:
-        admin.purge_tenant(name)
-    report({"tenant": name, "purged": True}, f"Purged the caches of {name}.", as_json)
+    with admin_at(admin_url, data, config) as admin:
+        report(admin.ask("purge_tenant", name=name), f"Purged the caches of {name}.", as_json)
 
 
 @app.command()
 def remove(
-    name: Name, data: Data = None, config: ConfigFile = None, as_json: AsJson = False
+    name: Name,
+    data: Data = None,
+    config: ConfigFile = None,
+    admin_url: AdminUrl = None,
+    as_json: AsJson = False,
 ) -> None:
     """Remove a tenant, with its keys and caches."""
-    with admin_service(data, config) as admin:
-        admin.remove_tenant(name)
-    report({"tenant": name, "removed": True}, f"Removed the tenant {name}.", as_json)
+    with admin_at(admin_url, data, config) as admin:
+        report(admin.ask("remove_tenant", name=name), f"Removed the tenant {name}.", as_json)
+
+
+@app.command()
+def suspend(
+    name: Name,
+    data: Data = None,
+    config: ConfigFile = None,
+    admin_url: AdminUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Refuse a tenant's requests, and tell it so. It can still read its account."""
+    with admin_at(admin_url, data, config) as admin:
+        report(admin.ask("change_tenant", name=name, suspended=True), f"Suspended {name}.", as_json)
+
+
+@app.command()
+def resume(
+    name: Name,
+    data: Data = None,
+    config: ConfigFile = None,
+    admin_url: AdminUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Serve a suspended tenant again."""
+    with admin_at(admin_url, data, config) as admin:
+        report(admin.ask("change_tenant", name=name, suspended=False), f"Resumed {name}.", as_json)
+
+
+@app.command()
+def erase(
+    name: Annotated[str, typer.Argument(help="An id, or a name: all who have had it are erased.")],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    data: Data = None,
+    config: ConfigFile = None,
+    admin_url: AdminUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove a tenant, and erase its name, contact, labels and notices for good."""
+    if sys.stdin.isatty() and not yes:
+        typer.confirm(f"Erase {name}? This cannot be undone.", abort=True, err=True)
+    with admin_at(admin_url, data, config) as admin:
+        erased = admin.ask("erase_tenant", name=name)
+    text = (
+        f"Erased {name}. Its usage and ledger entries remain, under {', '.join(erased['erased'])}."
+    )
+    if left := erased["ledger_entries_with_its_name"]:
+        text += (
+            f"\n{left} entries that an earlier release wrote have its name, until they are pruned."
+        )
+    report(erased, text, as_json)

@@ -1,10 +1,15 @@
-"""The admin port's three keys. Each role may do all that those before it may."""
+"""Who is calling the admin port. Each role may do all that those before it may.
+
+The data folder has a key for each role, which works even while the database is away.
+"""
 
 import base64
 import hmac
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Protocol
 
 
 class AdminRole(IntEnum):
@@ -17,14 +22,39 @@ class AdminRole(IntEnum):
         return f"{self.name.lower()}.key"
 
 
-def role_in(authorization: str, keys: Mapping[AdminRole, str]) -> AdminRole | None:
-    """A key may come as a password or as a bearer token."""
-    scheme, _, given = authorization.encode().partition(b" ")
-    if scheme.lower() == b"basic":
-        with suppress(ValueError):
-            given = base64.b64decode(given).partition(b":")[2]
-    roles = [role for role, key in keys.items() if hmac.compare_digest(given.strip(), key.encode())]
-    return min(roles, default=None)
+@dataclass(frozen=True)
+class Operator:
+    name: str  # a credential's, or a key file's
+    role: AdminRole
+    key: str = field(repr=False)
+    is_by_password: bool  # which a browser would also send for another site
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def role(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Operators:
+    key_files: Mapping[AdminRole, str] = field(repr=False)
+    credential_with: Callable[[str], Awaitable[Named | None]]
+
+    async def identify(self, authorization: str) -> Operator | None:
+        """A key may come as a password or as a bearer token."""
+        scheme, _, given = authorization.encode().partition(b" ")
+        if is_by_password := scheme.lower() == b"basic":
+            with suppress(ValueError):
+                given = base64.b64decode(given).partition(b":")[2]
+        key = given.strip().decode(errors="replace")
+        for role in AdminRole:
+            if hmac.compare_digest(key.encode(), self.key_files[role].encode()):
+                return Operator(role.key_file, role, key, is_by_password)
+        if key and (named := await self.credential_with(key)):
+            return Operator(named.name, AdminRole[named.role.upper()], key, is_by_password)
+        return None
 
 
 def role_needed(method: str, path: str) -> AdminRole:

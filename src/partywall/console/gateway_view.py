@@ -1,4 +1,4 @@
-"""GatewayView reads one gateway's live state for the console. It changes nothing."""
+"""GatewayView reads one gateway's live state for the console. It can only reload."""
 
 import heapq
 from collections import Counter
@@ -11,6 +11,7 @@ from partywall.json_values import Json
 from partywall.lifecycle.deployment import Deployment
 from partywall.lifecycle.reloader import Reloader
 from partywall.lifecycle.served_model import ServedModel
+from partywall.money import FREE
 from partywall.supervisor import Supervisor
 from partywall.watch.sentinel import Sentinel
 
@@ -39,7 +40,16 @@ class GatewayView:
         """A closed gate stops them all."""
         closed_by = self.gate.closed_by
         gate = {"closed_by": closed_by} | ({"state": "quarantined"} if closed_by else {})
-        return [model.describe() | gate for model in self.models()]
+        prices = self.pipeline.catalog.prices
+        return [
+            model.describe() | gate | {"price": prices.get(model.name, FREE)._asdict()}
+            for model in self.models()
+        ]
+
+    async def reload(self, by: str) -> Json:
+        assert self.reloader is not None
+        self.pipeline.recorder.note("admin", action="config reload", gateway=self.name, by=by)
+        return {"gateway": self.name} | (await self.reloader.ask()).to_json()
 
     def page_of_tenants(self, after: str) -> Json:
         """With what each has used since this gateway started."""

@@ -1,7 +1,7 @@
 """Prometheus metrics: the meter's counters, and the gateway's state as it is at each scrape."""
 
 import asyncio
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from prometheus_client import disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -23,23 +23,29 @@ class MetricsPage:
     async def render(self) -> bytes:
         # The state belongs to the event loop. The counters have locks, and grow with the tenants.
         pieces = [generate_latest(self._state)]
-        models = {model.name for model in self._view.models()}
-        for counter in (self._meter.requests, self._meter.tokens):
-            pieces.append(await asyncio.to_thread(generate_latest, _OfModels(counter, models)))
+        models = {"", *(model.name for model in self._view.models())}
+        tenants = self._view.pipeline.tenants.tenants
+        wanted = {"model": models, "gen_ai_request_model": models, "tenant": tenants}
+        pieces.append(
+            await asyncio.to_thread(generate_latest, _Current(self._meter.metrics, wanted))
+        )
         return b"".join(pieces)
 
 
-class _OfModels(Collector):
-    """Leaves out the series of models that have been removed."""
+class _Current(Collector):
+    """Leaves out the series of models and tenants that have been removed."""
 
-    def __init__(self, counter: Collector, models: Collection[str]) -> None:
-        self._counter = counter
-        self._models = models
+    def __init__(self, metrics: Sequence[Collector], wanted: Mapping[str, Collection[str]]) -> None:
+        self._metrics = metrics
+        self._wanted = wanted  # by a label's name
 
     def collect(self) -> Iterator[Metric]:
-        for family in self._counter.collect():
-            family.samples = [one for one in family.samples if one.labels["model"] in self._models]
+        for family in (family for metric in self._metrics for family in metric.collect()):
+            family.samples = [one for one in family.samples if self._is_wanted(one.labels)]
             yield family
+
+    def _is_wanted(self, labels: Mapping[str, str]) -> bool:
+        return all(labels[name] in kept for name, kept in self._wanted.items() if name in labels)
 
 
 class _State(Collector):
@@ -49,6 +55,7 @@ class _State(Collector):
     def collect(self) -> Iterator[Metric]:
         yield self._states()
         yield self._protection()
+        yield self._in_flight()
         yield from self._replicas()
         yield from self._reloads()
         yield from self._replays()
@@ -75,19 +82,27 @@ class _State(Collector):
             levels.add_metric([one.model, one.role, one.runtime.status().protection], 1)
         return levels
 
+    def _in_flight(self) -> Metric:
+        jobs = GaugeMetricFamily("partywall_in_flight", "Queued or running", labels=["model"])
+        for model in self._view.models():
+            jobs.add_metric([model.name], self._view.pipeline.meter.in_flight[model.name])
+        return jobs
+
     def _replicas(self) -> list[Metric]:
         labels = [*_DEPLOYMENT, "replica"]
         name = "partywall_replica"
         states = GaugeMetricFamily(f"{name}_state", "1 for the state", labels=[*labels, "state"])
+        up = GaugeMetricFamily(f"{name}_up", "1 if it can serve", labels=labels)
         draining = GaugeMetricFamily(f"{name}_draining", "1 if so", labels=labels)
         under_way = GaugeMetricFamily(f"{name}_under_way", "Tenants' requests", labels=labels)
         for one in self._view.deployments():
             for replica in one.runtime.status().replicas:
                 place = [one.model, one.role, replica.url]
                 states.add_metric([*place, replica.state], 1)
+                up.add_metric(place, replica.state == "serving")
                 draining.add_metric(place, replica.draining)
                 under_way.add_metric(place, replica.under_way)
-        return [states, draining, under_way]
+        return [states, up, draining, under_way]
 
     def _reloads(self) -> list[Metric]:
         if (reloader := self._view.reloader) is None:

@@ -4,6 +4,7 @@ Its tokens depend on its prompt, its sampling parameters and its own logits, and
 """
 
 import enum
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -73,6 +74,7 @@ class Sequence:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.cached_tokens: int | None = None  # known once it is first admitted
+        self.first_admitted = 0.0  # by the monotonic clock
         self.finished = False
         self.is_probe = is_probe  # the sentinel's, which must not make a real tenant look heavy
         self.grammar = sampler.grammar
@@ -94,6 +96,7 @@ class Sequence:
         """Only the first counts: after a preemption it hits its own pages."""
         if self.cached_tokens is None:
             self.cached_tokens = tokens
+            self.first_admitted = time.monotonic()
 
     def absorb(self, logits: Logits) -> SequenceOutput:
         """Raises IsolationError unless the logits were computed from this sequence's tokens."""

@@ -7,6 +7,7 @@ and the share of a core that parsing takes.
 import asyncio
 from contextlib import AbstractContextManager
 from functools import partial
+from typing import NamedTuple
 
 from starlette.requests import ClientDisconnect, Request
 
@@ -14,9 +15,10 @@ from partywall.errors import RequestError
 from partywall.gateway import footprint
 from partywall.gateway.apis.api_adapter import CompletionEndpoint
 from partywall.gateway.apis.fields import Body
-from partywall.gateway.apis.validation import decode_body
+from partywall.gateway.apis.validation import decode_json, parse_body
 from partywall.gateway.exchange import Exchange
 from partywall.gateway.tenant_cache import Caller
+from partywall.receipts import hash_of_request
 from partywall.runtimes.in_flight import InFlight, Take
 from partywall.runtimes.job import Generation
 from partywall.runtimes.tenant_executor import TenantExecutor
@@ -28,6 +30,12 @@ _SLOWEST_BYTES_A_SECOND = 8192
 _BYTES_INLINE = 2**14
 _SECONDS_TO_RECEIVE_A_BYTE = 4e-9
 _SHARE_OF_A_CORE = 0.1
+
+
+class ParsedRequest(NamedTuple):
+    body: Body
+    generation: Generation
+    sha256: str  # for its receipt
 
 
 class BodyReader:
@@ -44,20 +52,20 @@ class BodyReader:
 
     async def parse(
         self, endpoint: CompletionEndpoint, exchange: Exchange, caller: Caller, take: Take
-    ) -> tuple[Body, Generation]:
+    ) -> ParsedRequest:
         data = await self._receive(exchange.request, take)
         weigh = partial(footprint.of_parsing, data)
         parse = partial(_parse, data, endpoint.body)
         if len(data) <= _BYTES_INLINE:
             take(weigh())
-            body, generation = parse()
+            parsed = parse()
         else:
             spent = len(data) * _SECONDS_TO_RECEIVE_A_BYTE
             with exchange.until_disconnect():
                 take(await self._executor.run(caller.tenant.name, weigh, spent))
-                body, generation = await self._executor.run(caller.tenant.name, parse)
-        take(footprint.of_choices(generation, len(data)))
-        return body, generation
+                parsed = await self._executor.run(caller.tenant.name, parse)
+        take(footprint.of_choices(parsed.generation, len(data)))
+        return parsed
 
     async def _receive(self, request: Request, take: Take) -> bytes:
         _refuse_if_too_large(int(request.headers.get("content-length", 0)))
@@ -90,6 +98,8 @@ def _refuse_if_too_large(size: int) -> None:
         raise RequestError(message, status=413, code="body_too_large")
 
 
-def _parse(data: bytes, kind: type[Body]) -> tuple[Body, Generation]:
-    body = decode_body(data, kind)
-    return body, body.generation()
+def _parse(data: bytes, kind: type[Body]) -> ParsedRequest:
+    value = decode_json(data)
+    sha256 = hash_of_request(value)
+    body = parse_body(value, kind)
+    return ParsedRequest(body, body.generation(), sha256)

@@ -1,14 +1,16 @@
 """Exchange is one HTTP request, and the connection on which its answer goes."""
 
 import asyncio
+import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Send
 
-# A key in the scope of a request whose API key was accepted.
+# Keys in a request's scope: its Caller, if its API key was accepted; and more for the access log.
 AUTHENTICATED = "partywall.authenticated"
+FACTS = "partywall.facts"
 
 # By then the job has been sent on, and setting up a watch delays nothing.
 _SECONDS_UNTIL_WATCHED = 0.001
@@ -20,6 +22,12 @@ class Exchange:
     send: Send
     request_id: str  # ours: one that a caller chose could be another's too
     key: str | None = field(repr=False)
+    arrived: float = field(default_factory=lambda: time.monotonic())  # so that a test can step it
+    headers: dict[str, str] = field(default_factory=dict)  # for its response, even an error
+
+    def note(self, **facts: object) -> None:
+        """For the access log. They must hold nothing that the caller wrote."""
+        self.request.scope.get(FACTS, {}).update(facts)
 
     def until_disconnect(self) -> AbstractContextManager[None]:
         """If the caller leaves, cancels what is inside and raises ClientDisconnect.

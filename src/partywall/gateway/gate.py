@@ -41,8 +41,11 @@ class Gate:
         """From here on, the store says whether it is open."""
         self._unsaved = [one for one in self._unsaved if one != incident.id]
 
+    def is_a_probe(self, scope: Scope) -> bool:
+        return self._pass in scope["headers"]
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not (self._stored or self._unsaved) or self._pass in scope["headers"]:
+        if not (self._stored or self._unsaved) or self.is_a_probe(scope):
             await self._app(scope, receive, send)
         elif scope["path"] == "/health":  # a restart would mend nothing
             await json_response({"status": "ok"})(scope, receive, send)

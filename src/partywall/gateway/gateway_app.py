@@ -5,7 +5,7 @@ No exception gets past it to the HTTP server, which would log it with its messag
 
 import math
 from asyncio import CancelledError
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from starlette.exceptions import HTTPException
@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route, Router
 from starlette.types import Receive, Scope, Send
 
-from partywall.errors import RequestError
+from partywall.errors import OVER_BUDGET, RequestError
 from partywall.gateway.apis.api_adapter import (
     ApiAdapter,
     CatalogEndpoint,
@@ -23,8 +23,8 @@ from partywall.gateway.apis.api_adapter import (
     registered_apis,
 )
 from partywall.gateway.apis.renderer import new_id
-from partywall.gateway.exchange import Exchange
-from partywall.gateway.openapi import openapi_routes
+from partywall.gateway.exchange import FACTS, Exchange
+from partywall.gateway.openapi import OwnRoute, openapi_routes
 from partywall.gateway.outcome import for_caller
 from partywall.gateway.pipeline import RequestPipeline
 from partywall.gateway.response_writer import json_response
@@ -35,13 +35,15 @@ _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "clos
 class GatewayApp:
     """A bare router: the APIs check their own bodies, and each layer would cost every request."""
 
-    def __init__(self, pipeline: RequestPipeline) -> None:
+    def __init__(self, pipeline: RequestPipeline, account: Sequence[OwnRoute] = ()) -> None:
+        """`account` has the routes that tell a customer of itself."""
         self._pipeline = pipeline
         self._starting = pipeline.catalog.served()
         apis = registered_apis()
-        own = [Route("/health", self._health), Route("/ready", self._ready)]
+        own = [OwnRoute("/health", self._health), OwnRoute("/ready", self._ready), *account]
         routes: list[BaseRoute] = [self._route(api, one) for api in apis for one in api.endpoints]
-        self._router = Router([*routes, *own, *openapi_routes(apis, own)], redirect_slashes=False)
+        routes += [Route(one.path, one.answer, methods=["GET"]) for one in own]
+        self._router = Router([*routes, *openapi_routes(apis, own)], redirect_slashes=False)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self  # without one, the router words its own 404s
@@ -62,7 +64,8 @@ class GatewayApp:
         async def answer(request: Request) -> Response:
             key = api.read_key(request.headers)
             caller = await self._pipeline.tenants.authenticate(key, request.scope)
-            cards = self._pipeline.catalog.cards(caller.tenant, request.path_params.get("model"))
+            caller.require_good_standing()
+            cards = self._pipeline.catalog.cards(caller, request.path_params.get("model"))
             return json_response(endpoint.answer(cards, request.query_params))
 
         return Route(endpoint.path, answer)
@@ -97,18 +100,23 @@ class _CompletionHandler:
         request = Request(scope, receive)
         request_id = new_id(self.endpoint.renderer.id_prefix)
         exchange = Exchange(request, send, request_id, self.api.read_key(request.headers))
+        exchange.headers["x-request-id"] = request_id
+        exchange.note(id=request_id)
         try:
             await self.pipeline.handle(self.endpoint, exchange)
         except ClientDisconnect:
             pass
         except (Exception, CancelledError) as error:
-            response = error_response(for_caller(error), scope, {"x-request-id": request_id})
+            response = error_response(for_caller(error), scope, exchange.headers)
             await response(scope, receive, send)
 
 
 def error_response(error: RequestError, scope: Scope, headers: Mapping[str, str]) -> Response:
     status, body = api_at(scope["path"]).render_error(error)
     response = json_response(body, status, headers={**headers, **_ERROR_HEADERS.get(status, {})})
+    scope.get(FACTS, {})["error"] = error.code
+    if error.code == OVER_BUDGET:  # the SDKs would otherwise try a 429 again
+        response.headers["x-should-retry"] = "false"
     if error.retry_after is not None:
         response.headers["retry-after"] = str(math.ceil(error.retry_after))
     return response

@@ -4,9 +4,11 @@ These routes need no key, so they name no model and no tenant. The page loads no
 """
 
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 
+from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.requests import Request
 from starlette.responses import Response
@@ -33,11 +35,21 @@ _FILES = {
 }
 
 
-def openapi_routes(apis: Sequence[ApiAdapter], keyless: Sequence[Route]) -> list[Route]:
-    @cache
-    def document() -> Json:
-        return _describe(apis, keyless)
+@dataclass(frozen=True)
+class OwnRoute:
+    """A GET that belongs to no API."""
 
+    path: str
+    answer: Callable[[Request], Awaitable[Response]]
+    summary: str | None = None  # None: the answer's docstring
+    query: type[BaseModel] | None = None  # None: it needs no key either
+
+
+def openapi_routes(apis: Sequence[ApiAdapter], own: Sequence[OwnRoute]) -> list[Route]:
+    return routes_that_show(cache(lambda: _describe(apis, own)))
+
+
+def routes_that_show(document: Callable[[], Json]) -> list[Route]:
     async def as_json(request: Request) -> Response:
         return json_response(document())
 
@@ -56,15 +68,17 @@ def _static_file(package: str, folder: str, name: str) -> Callable[[Request], Aw
     return answer
 
 
-def _describe(apis: Sequence[ApiAdapter], keyless: Sequence[Route]) -> Json:
+def _describe(apis: Sequence[ApiAdapter], own: Sequence[OwnRoute]) -> Json:
     endpoints = [endpoint for api in apis for endpoint in api.endpoints]
     bodies = dict.fromkeys(one.body for one in endpoints if isinstance(one, CompletionEndpoint))
     _, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )
     paths = {compile_path(one.path)[1]: _describe_endpoint(one) for one in endpoints}
-    for route in keyless:
-        paths[route.path] = {"get": _operation(route.endpoint.__doc__ or "", []) | {"security": []}}
+    for route in own:
+        summary = route.summary or route.answer.__doc__ or ""
+        operation = _operation(summary, _parameters(route.path, route.query))
+        paths[route.path] = {"get": operation if route.query else operation | {"security": []}}
     return {
         "openapi": "3.1.0",
         "info": {
@@ -80,14 +94,20 @@ def _describe(apis: Sequence[ApiAdapter], keyless: Sequence[Route]) -> Json:
     }
 
 
-def _describe_endpoint(endpoint: CompletionEndpoint | CatalogEndpoint) -> Json:
+def _parameters(path: str, query: type[BaseModel] | None) -> list[Json]:
     text = {"type": "string", "minLength": 1}
-    names = compile_path(endpoint.path)[2]
-    parameters = [{"name": name, "in": "path", "required": True, "schema": text} for name in names]
+    names = compile_path(path)[2]
+    fields = query.model_json_schema()["properties"] if query else {}
+    return [
+        *({"name": name, "in": "path", "required": True, "schema": text} for name in names),
+        *({"name": n, "in": "query", "schema": one} for n, one in fields.items() if n not in names),
+    ]
+
+
+def _describe_endpoint(endpoint: CompletionEndpoint | CatalogEndpoint) -> Json:
     if isinstance(endpoint, CatalogEndpoint):
-        query = endpoint.query.model_json_schema()["properties"] if endpoint.query else {}
-        parameters += [{"name": name, "in": "query", "schema": one} for name, one in query.items()]
-        return {"get": _operation(endpoint.summary, parameters)}
+        return {"get": _operation(endpoint.summary, _parameters(endpoint.path, endpoint.query))}
+    parameters = _parameters(endpoint.path, None)
     body = {"schema": {"$ref": f"#/components/schemas/{endpoint.body.__name__}"}}
     operation = _operation(endpoint.summary, parameters, sse.CONTENT_TYPE)
     operation["requestBody"] = {"required": True, "content": {"application/json": body}}

@@ -4,9 +4,10 @@ The pipeline builds it from the runtime's events, so no stage reports back throu
 """
 
 import logging
+import time
 from asyncio import CancelledError
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from starlette.requests import ClientDisconnect
 
@@ -15,6 +16,7 @@ from partywall.runtimes.events import (
     Delta,
     Event,
     PromptCounted,
+    Protection,
     SentTo,
     Traced,
     Usage,
@@ -40,6 +42,14 @@ def for_caller(error: BaseException) -> RequestError:
     return RequestError("The server failed on this request.", status=503, code="internal_error")
 
 
+class Timing(NamedTuple):
+    """By the monotonic clock. 0: it did not come to that."""
+
+    handed_over: float = 0  # to an engine
+    first_token: float = 0
+    last_token: float = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Outcome:
     ending: Ending
@@ -48,6 +58,8 @@ class Outcome:
     reply: GeneratedReply = field(repr=False)  # empty if it was streamed, and is not to be checked
     error: RequestError | None = None  # if it failed, what the caller is told
     streamed: bool = False  # whether some of the reply has gone out
+    protection: Protection = "exact"  # the weakest of any engine that may have seen the prompt
+    timing: Timing = field(default_factory=Timing)
 
     @property
     def billable(self) -> Usage:
@@ -82,11 +94,17 @@ class Transcript:
         self._deltas: list[Delta] = []
         self._traced: Traced | None = None
         self._usage: Usage | None = None
+        self._protection: Protection = "exact"
+        self._handed_over = 0.0
+        self._first_token = 0.0
+        self._last_token = 0.0
 
     def add(self, event: Event) -> None:
         """Raises RequestError if the reply grows too large."""
         match event:
             case Delta():
+                self._last_token = time.monotonic()
+                self._first_token = self._first_token or self._last_token
                 self._completion_tokens += event.token_count
                 self._logprobs += event.logprob_count
                 check_logprob_count(self._logprobs)
@@ -95,11 +113,14 @@ class Transcript:
                     self._keep(event)
             case SentTo():
                 self._replicas.append(event.replica)
+                if self._protection != "partitioned":
+                    self._protection = event.protection
                 self._deltas = []
                 self._completion_tokens = 0
                 self._logprobs = 0
             case PromptCounted():
                 self._prompt_tokens = event.tokens
+                self._handed_over = time.monotonic()
             case Traced():
                 self._traced = event
             case Usage():
@@ -112,6 +133,8 @@ class Transcript:
             replicas=tuple(self._replicas),
             reply=GeneratedReply(join_by_choice(self._deltas), self._usage, self._traced),
             streamed=self._streamed,
+            protection=self._protection,
+            timing=Timing(self._handed_over, self._first_token, self._last_token),
         )
 
     def _keep(self, delta: Delta) -> None:

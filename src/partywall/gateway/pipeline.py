@@ -14,6 +14,7 @@ from partywall.errors import RequestError
 from partywall.gateway import footprint
 from partywall.gateway.apis.api_adapter import CompletionEndpoint
 from partywall.gateway.body_reader import BodyReader
+from partywall.gateway.budgets import Budgets
 from partywall.gateway.exchange import Exchange
 from partywall.gateway.meter import Meter
 from partywall.gateway.outcome import NOT_STARTED, Outcome, Transcript
@@ -23,9 +24,11 @@ from partywall.gateway.reply_checks import ReplyChecks
 from partywall.gateway.response_writer import ResponseWriter
 from partywall.gateway.routing import Catalog
 from partywall.gateway.tenant_cache import Caller, TenantCache
+from partywall.receipts import ReceiptSigner
 from partywall.runtimes.events import Delta, PromptCounted, SentTo, Usage
 from partywall.runtimes.in_flight import Take
 from partywall.runtimes.job import CheckTime, Job
+from partywall.signing import SigningKey
 
 _SECONDS_A_REPLY_WAITS = 5
 
@@ -37,27 +40,37 @@ class RequestPipeline:
     catalog: Catalog
     recorder: Recorder
     quotas: Quotas
+    budgets: Budgets
     checks: ReplyChecks
     meter: Meter
+    receipt_key: SigningKey
 
     async def handle(self, endpoint: CompletionEndpoint, exchange: Exchange) -> None:
         """Raises RequestError if the answer is an error, and no other byte has been sent."""
         # 1. Authenticate.
         caller = await self.tenants.authenticate(exchange.key, exchange.request.scope)
+        caller.require_good_standing()
         with self.bodies.counting(caller) as take_memory:
             try:
                 # 2. Parse, in the API's own terms.
-                body, generation = await self.bodies.parse(endpoint, exchange, caller, take_memory)
+                body, generation, sha256 = await self.bodies.parse(
+                    endpoint, exchange, caller, take_memory
+                )
                 # 3. Route: choose the deployment, the domain and the check. The job is now fixed.
                 job = self.catalog.route(exchange, caller, body, generation)
                 job = self.checks.with_its_check(job)
             except (RequestError, ClientDisconnect):
                 if not caller.probe:
-                    await self.recorder.record_refusal(exchange.request_id, caller.tenant)
+                    await self.recorder.record_refusal(
+                        exchange.request_id, caller.tenant, caller.key_id
+                    )
                 raise
             renderer = endpoint.renderer(job.id, body, generation)
-            writer = ResponseWriter(renderer, exchange, is_live=job.is_live)
+            writer = ResponseWriter(
+                renderer, exchange, self._signer(job, sha256), is_live=job.is_live
+            )
             outcome = NOT_STARTED
+            self.meter.in_flight[job.model] += not job.probe
             try:
                 with self.checks.room_for(job):
                     # 4. Admit, record and run. What may be streamed is sent as it comes.
@@ -69,11 +82,26 @@ class RequestPipeline:
             # 6. Settle. Every job gets here, exactly once.
             outcome = await self._settle(caller, job, self._unless_quarantined(job, outcome))
             try:
-                # 7. Render the rest of the reply, or its error.
+                # 7. Render and sign the rest of the reply, or render its error.
                 await writer.finish(outcome)
             finally:
                 if not job.probe:  # it is only for display, so the reply goes first
-                    self.meter.count(caller.tenant, job, outcome)
+                    self._show(caller, job, outcome, exchange)
+
+    def _signer(self, job: Job, request_sha256: str) -> ReceiptSigner:
+        who = {"id": job.id, "tenant": job.tenant, "key_id": job.key_id, "model": job.model}
+        return ReceiptSigner(self.receipt_key, who | {"request_sha256": request_sha256})
+
+    def _show(self, caller: Caller, job: Job, outcome: Outcome, exchange: Exchange) -> None:
+        self.meter.in_flight[job.model] -= 1
+        self.meter.count(caller.tenant, job, outcome, exchange.arrived)
+        exchange.note(
+            model=job.model,
+            outcome=outcome.ending,
+            error=outcome.error and outcome.error.code,
+            prompt_tokens=outcome.usage.prompt_tokens,
+            completion_tokens=outcome.usage.completion_tokens,
+        )
 
     async def _run(
         self, caller: Caller, job: Job, exchange: Exchange, writer: ResponseWriter, take: Take
@@ -85,7 +113,8 @@ class RequestPipeline:
         try:
             with model.until_quarantined(job), exchange.until_disconnect():
                 async with aclosing(runtime.generate(job)) as events:
-                    await self.quotas.admit(caller.tenant, job)
+                    await self.budgets.admit(caller.tenant, job)
+                    await self.quotas.admit(caller.tenant, job, exchange.headers)
                     async for event in events:
                         # The runtime goes no further until its event has been taken.
                         if isinstance(event, SentTo | PromptCounted) and not job.probe:
@@ -114,12 +143,13 @@ class RequestPipeline:
         if job.probe:  # the sentinel is no customer
             return outcome
         tenant = caller.tenant
+        self.budgets.settle(tenant, job, job.cost_of(outcome.billable))
         released = self.quotas.settle(tenant, job, outcome)
         final = outcome
         try:
             with suppress(CancelledError):  # a shutdown cuts only the waiting
                 if not self.recorder.has_recorded(job):
-                    await self.recorder.record_refusal(job.id, tenant, outcome.error)
+                    await self.recorder.record_refusal(job.id, tenant, job.key_id, outcome.error)
                 else:
                     await self.recorder.record_outcome(tenant, job, outcome)
                 if released and outcome.ending == "finished":

@@ -15,8 +15,9 @@ from typing import TypeVar
 
 from partywall.errors import RequestError
 from partywall.gateway.outcome import Outcome
+from partywall.gateway.rate_headers import rate_headers
 from partywall.runtimes.job import Chat, Generation, Job
-from partywall.store.allowances import Allowances, Correction, Shortfall
+from partywall.store.allowances import Allowances, Correction, Grant
 from partywall.store.database import StoreError
 from partywall.store.tenant_store import Tenant
 
@@ -37,7 +38,7 @@ class _Turn:
     """One tenant's jobs that are put to the store together."""
 
     tokens: dict[str, int]  # by a job's id
-    shortfalls: asyncio.Future[dict[str, Shortfall | None]] | None = None  # once it has begun
+    grants: asyncio.Future[dict[str, Grant]] | None = None  # once it has begun
 
 
 class Quotas:
@@ -59,17 +60,21 @@ class Quotas:
         self._batches = 0
         allowances.forget(gateway)
 
-    async def admit(self, tenant: Tenant, job: Job) -> None:
-        """Raises RequestError. The job must be settled either way: a slow grant may yet arrive."""
+    async def admit(self, tenant: Tenant, job: Job, headers: dict[str, str]) -> None:
+        """Raises RequestError. The job must be settled either way: a slow grant may yet arrive.
+
+        What the tenant has left is added to the response's headers.
+        """
         if not tenant.has_quota:
             return
         try:
             async with asyncio.timeout(_SECONDS_TO_WAIT):
-                shortfall = await self._in_its_turn(tenant, job)
+                grant = await self._in_its_turn(tenant, job)
         except (StoreError, TimeoutError):
             message = "Quotas cannot be checked at the moment."
             raise RequestError(message, status=503, code="store_unavailable") from None
-        if shortfall:
+        headers |= rate_headers(tenant, grant)
+        if shortfall := grant.shortfall:
             limit = f"{getattr(tenant, shortfall.quota):,} {_UNITS[shortfall.quota]}"
             raise RequestError(
                 f"This tenant's quota is {limit}, and it has none to spare.",
@@ -95,35 +100,35 @@ class Quotas:
             if self._admitted:
                 await self._in_order(self._recount)
 
-    async def _in_its_turn(self, tenant: Tenant, job: Job) -> Shortfall | None:
+    async def _in_its_turn(self, tenant: Tenant, job: Job) -> Grant:
         turn = self._next_turns.setdefault(tenant.id, _Turn({}))
-        turn.tokens[job.id] = _likely_tokens(job.generation)
+        turn.tokens[job.id] = likely_prompt_tokens(job.generation)
         try:
             async with self._tenant_locks[tenant.name]:
-                if turn.shortfalls is None:
+                if turn.grants is None:
                     del self._next_turns[tenant.id]
-                    turn.shortfalls = self._in_order(self._reserve, tenant, turn.tokens)
-                return (await asyncio.shield(turn.shortfalls))[job.id]
+                    turn.grants = self._in_order(self._reserve, tenant, turn.tokens)
+                return (await asyncio.shield(turn.grants))[job.id]
         finally:
-            if turn.shortfalls is None:
+            if turn.grants is None:
                 del turn.tokens[job.id]
 
     def _in_order(self, work: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
-    def _reserve(self, tenant: Tenant, tokens: dict[str, int]) -> dict[str, Shortfall | None]:
+    def _reserve(self, tenant: Tenant, tokens: dict[str, int]) -> dict[str, Grant]:
         running = self._running[tenant.id]
         try:
             answers = self._allowances.take(tenant, self._gateway, running, [*tokens.values()])
         except StoreError:
             self._owe(tenant, 0)  # the store may count them as running all the same
             raise
-        shortfalls = dict(zip(tokens, answers, strict=True))
-        granted = {job: count for job, count in tokens.items() if shortfalls[job] is None}
+        grants = dict(zip(tokens, answers, strict=True))
+        granted = {job: count for job, count in tokens.items() if grants[job].shortfall is None}
         self._reserved |= granted
         self._running[tenant.id] += len(granted)
         self._admitted[tenant.id] = tenant
-        return shortfalls
+        return grants
 
     def _release(self, job_id: str) -> None:
         """And any other that has ended, unless its grant may be behind this in the queue."""
@@ -162,7 +167,7 @@ class Quotas:
                 self._in_doubt = []
 
 
-def _likely_tokens(generation: Generation) -> int:
+def likely_prompt_tokens(generation: Generation) -> int:
     """Set aside until the true count is known, so that many prompts cannot all pass at once."""
     tokens = 0
     for prompt in generation.prompts:

@@ -16,6 +16,7 @@ from typing import Any
 from partywall.errors import RequestError, SetupError
 from partywall.gateway.outcome import Outcome
 from partywall.gateway.refusals import Refusals
+from partywall.money import spelled
 from partywall.runtimes.events import Usage
 from partywall.runtimes.job import Job
 from partywall.store.journal import Journal, JournalBatch
@@ -54,19 +55,19 @@ class Recorder:
         if job.id not in self._builds:
             self._builds[job.id] = builds
             where = {"model": job.model, "role": job.role, "builds": builds}
-            await self._commit_request(job.id, tenant, **where)
+            await self._commit_request(job.id, tenant, job.key_id, **where)
         elif builds != self._builds[job.id]:
             self._builds[job.id] = builds
             await self._commit(Entry("moved", {"id": job.id, "builds": builds}))
 
     async def record_refusal(
-        self, request_id: str, tenant: Tenant, cause: RequestError | None = None
+        self, request_id: str, tenant: Tenant, key_id: str, cause: RequestError | None = None
     ) -> None:
         """Of a request that reached no engine. A fault in the gateway could still leak it."""
         has_waited_in_vain = self.failing and cause is not None and cause.code == _UNAVAILABLE
         if self._refusals.lists_another(tenant) and not has_waited_in_vain:
             await self.require_working()
-            await self._commit_request(request_id, tenant, model=None, role=None)
+            await self._commit_request(request_id, tenant, key_id, model=None, role=None)
 
     def has_recorded(self, job: Job) -> bool:
         return job.id in self._builds
@@ -83,7 +84,12 @@ class Recorder:
             "replicas": outcome.replicas,
             "prompt_tokens": outcome.usage.prompt_tokens,
             "completion_tokens": outcome.usage.completion_tokens,
+            "cached_tokens": outcome.usage.cached_tokens or 0,
             "charged": billed.total_tokens,
+            "day": str(job.generation.today),
+            "price": job.price,
+            "cost": spelled(job.cost_of(billed)),
+            "protection": outcome.protection,
         }
         del self._builds[job.id]
         self._open.entries.append(Entry("response", details))
@@ -101,8 +107,8 @@ class Recorder:
 
     def record_withheld(self, tenant: Tenant, job: Job, refund: Usage) -> None:
         """The outcome's own entry cannot be changed, since it may have been committed."""
-        entry = Entry("withheld", {"id": job.id, "refunded": refund.total_tokens})
-        self._open.entries.append(entry)
+        amounts = {"refunded": refund.total_tokens, "cost": spelled(-job.cost_of(refund))}
+        self._open.entries.append(Entry("withheld", {"id": job.id, **amounts}))
         if refund.total_tokens:
             self._charge(tenant, job, refund, -1)
 
@@ -164,15 +170,20 @@ class Recorder:
                 _log.warning("the last entries of the ledger wait in %s for the next start", path)
 
     def _charge(self, tenant: Tenant, job: Job, usage: Usage, times: int) -> None:
-        key = UsageKey(str(job.generation.today), tenant.name, job.model, tenant.id)
+        key = UsageKey(
+            str(job.generation.today), tenant.id, job.model, job.key_id, job.price.text()
+        )
         counts = self._open.charges[key]
         counts["requests"] += times
         counts["prompt_tokens"] += times * usage.prompt_tokens
         counts["cached_tokens"] += times * (usage.cached_tokens or 0)
         counts["completion_tokens"] += times * usage.completion_tokens
 
-    async def _commit_request(self, request_id: str, tenant: Tenant, **where: object) -> None:
-        who = {"id": request_id, "tenant": tenant.name, "tenant_id": tenant.id}
+    async def _commit_request(
+        self, request_id: str, tenant: Tenant, key_id: str, **where: object
+    ) -> None:
+        # `tenant` is no name, since nothing could ever erase it from here.
+        who = {"id": request_id, "tenant": tenant.id, "tenant_id": tenant.id, "key_id": key_id}
         await self._commit(Entry("request", {**who, **where, "gateway": self._gateway}))
 
     async def _commit(self, entry: Entry) -> None:

@@ -12,13 +12,13 @@ _SECONDS_IN_A_PERIOD = 60
 
 class Refusals:
     def __init__(self) -> None:
-        self._counts: Counter[tuple[str, str]] = Counter()
+        self._counts: Counter[str] = Counter()  # by a tenant's id
         self._began = time.monotonic()
 
     def lists_another(self, tenant: Tenant) -> bool:
         """Counts a refusal, and returns whether it gets an entry of its own."""
-        self._counts[tenant.name, tenant.id] += 1
-        return self._counts[tenant.name, tenant.id] <= LISTED_IN_A_PERIOD
+        self._counts[tenant.id] += 1
+        return self._counts[tenant.id] <= LISTED_IN_A_PERIOD
 
     def take_counts(self, *, early: bool = False) -> list[Entry]:
         """When the period is over, an entry for each tenant that had more than were listed."""
@@ -28,7 +28,7 @@ class Refusals:
         self._counts = Counter()
         self._began = time.monotonic()
         return [
-            Entry("refusals", {"tenant": name, "tenant_id": identity, "count": unlisted})
-            for (name, identity), count in counts.items()
+            Entry("refusals", {"tenant": identity, "tenant_id": identity, "count": unlisted})
+            for identity, count in counts.items()
             if (unlisted := count - LISTED_IN_A_PERIOD) > 0
         ]

@@ -3,7 +3,9 @@
 A stream's status line waits for its first chunk, so that an early failure is a plain HTTP error.
 """
 
-from collections.abc import Awaitable
+import time
+from collections.abc import Awaitable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from pydantic_core import to_json
@@ -13,6 +15,8 @@ from partywall import sse
 from partywall.gateway.apis.renderer import ResponseRenderer
 from partywall.gateway.exchange import Exchange
 from partywall.gateway.outcome import Outcome, for_caller
+from partywall.json_values import Json
+from partywall.receipts import ReceiptSigner
 from partywall.runtimes.events import Delta
 
 _JSON = (b"content-type", b"application/json")
@@ -29,16 +33,22 @@ def json_response(value: object, status: int = 200, **options: Any) -> Response:
 
 class ResponseWriter:
     def __init__(
-        self, renderer: ResponseRenderer[Any], exchange: Exchange, *, is_live: bool
+        self,
+        renderer: ResponseRenderer[Any],
+        exchange: Exchange,
+        signer: ReceiptSigner,
+        *,
+        is_live: bool,
     ) -> None:
         """Unless it `is_live`, even a stream is sent only by `finish`."""
         self._is_live = is_live
         self._renderer = renderer
         self._exchange = exchange
+        self._signer = signer
         self._begun = False
 
     async def write(self, delta: Delta) -> None:
-        if self._is_live and (data := self._framed(delta)):
+        if self._is_live and (data := self._framed(self._renderer.chunks(delta))):
             await self._send_events(data, more=True)
 
     async def finish(self, outcome: Outcome) -> None:
@@ -58,17 +68,21 @@ class ResponseWriter:
     async def _send_the_rest(self, outcome: Outcome) -> None:
         renderer = self._renderer
         unsent = [] if self._is_live else list(outcome.reply.choices.values())
+        receipt = self._signer.receipt
+        receipt |= outcome.usage.receipt or {}
+        receipt |= {"protection": outcome.protection, "time": int(time.time())}
+        usage = replace(outcome.usage, receipt=receipt)
         if renderer.generation.stream:
-            pieces = list(map(self._framed, unsent))
-            pieces += map(renderer.framed, renderer.last_chunks(outcome.usage))
+            pieces = [self._framed(renderer.chunks(delta)) for delta in unsent]
+            pieces.append(self._framed(renderer.last_chunks(usage)))
             await self._send_events(b"".join(pieces) + renderer.end_of_stream, more=False)
             return
-        body = to_json(renderer.whole(unsent, outcome.usage))
+        body = to_json(self._signer.show(renderer.whole(unsent, usage)))
         await self._send_head([_JSON, (b"content-length", b"%d" % len(body))])
         await self._exchange.send({"type": "http.response.body", "body": body})
 
-    def _framed(self, delta: Delta) -> bytes:
-        return b"".join(map(self._renderer.framed, self._renderer.chunks(delta)))
+    def _framed(self, chunks: Iterable[Json]) -> bytes:
+        return b"".join(map(self._renderer.framed, map(self._signer.show, chunks)))
 
     async def _send_events(self, data: bytes, *, more: bool) -> None:
         if not self._begun:
@@ -77,6 +91,7 @@ class ResponseWriter:
         await self._exchange.send({"type": "http.response.body", "body": data, "more_body": more})
 
     def _send_head(self, headers: list[tuple[bytes, bytes]]) -> Awaitable[None]:
-        headers = [*headers, (b"x-request-id", self._renderer.id.encode())]
+        own = self._exchange.headers.items()
+        headers = [*headers, *((name.encode(), value.encode()) for name, value in own)]
         start = {"type": "http.response.start", "status": 200, "headers": headers}
         return self._exchange.send(start)

@@ -15,12 +15,14 @@ from partywall.gateway.tenant_cache import Caller
 from partywall.isolation.domain import Domain, derive_domain, era_of, passing_domain
 from partywall.lifecycle.deployment import Deployment, RoutedJob, deployment_of
 from partywall.lifecycle.served_model import ServedModel
+from partywall.money import FREE, Price
 from partywall.runtimes.job import Generation, Job
 from partywall.store.tenant_store import Tenant
 
 
 class Catalog:
-    def __init__(self, models: Mapping[str, ServedModel]) -> None:
+    def __init__(self, models: Mapping[str, ServedModel], prices: Mapping[str, Price]) -> None:
+        self.prices = prices
         self.models = dict(models)  # with those that a reload has removed
 
     def served(self) -> list[ServedModel]:
@@ -29,7 +31,7 @@ class Catalog:
     def route(self, exchange: Exchange, caller: Caller, body: Body, generation: Generation) -> Job:
         """Raises RequestError unless the caller may use the model, and it is serving."""
         request = exchange.request
-        model = self._find(caller.tenant, body.model_name(request.path_params))
+        model = self._find(caller, body.model_name(request.path_params))
         role = caller.probe.role if caller.probe else model.role
         if not caller.probe:
             model.require_serving(role)
@@ -43,26 +45,28 @@ class Catalog:
             generation=generation,
             affinity=request.headers.get("x-session-affinity") or body.prompt_cache_key,
             probe=caller.probe,
+            key_id=caller.key_id,
+            price=self.prices.get(model.name, FREE),
             deployment=model.deployments[role],
         )
 
     def deployment_of(self, job: Job) -> Deployment:
         return deployment_of(job)
 
-    def cards(self, tenant: Tenant, name: str | None = None) -> list[ModelCard]:
-        """Of the named model, or else of all that the tenant may use."""
+    def cards(self, caller: Caller, name: str | None = None) -> list[ModelCard]:
+        """Of the named model, or else of all that the caller may use."""
         if name is not None:
-            return [self._card(self._find(tenant, name))]
-        return [self._card(model) for model in self.served() if tenant.may_use(model.name)]
+            return [self._card(self._find(caller, name))]
+        return [self._card(model) for model in self.served() if caller.may_use(model.name)]
 
     def _card(self, model: ServedModel) -> ModelCard:
         context = model.deployments[model.role].runtime.status().context
         return ModelCard(model.name, context, model.created)
 
-    def _find(self, tenant: Tenant, name: str) -> ServedModel:
+    def _find(self, caller: Caller, name: str) -> ServedModel:
         # Another tenant's model is not even known to exist.
         model = self.models.get(name)
-        if not (model and model.deployments and tenant.may_use(name)):
+        if not (model and model.deployments and caller.may_use(name)):
             raise _no_such_model(name)
         return model
 

@@ -16,24 +16,44 @@ from starlette.types import Scope
 from partywall.errors import RequestError
 from partywall.gateway.exchange import AUTHENTICATED
 from partywall.runtimes.job import ProbeRoute
+from partywall.store.credential_store import Credential
 from partywall.store.database import StoreError
-from partywall.store.tenant_store import Snapshot, Tenant, TenantStore, digest_of
+from partywall.store.key_store import Key, digest_of
+from partywall.store.tenant_store import Snapshot, Tenant, TenantStore
+from partywall.times import timestamp
 
 _SECONDS_BETWEEN_POLLS = 0.4
 _SECONDS_TRUSTED = 0.8
 _SECONDS_TO_WAIT = 2.0
+_SECONDS_BETWEEN_NOTED_USES = 60
 _log = logging.getLogger(__name__)
 
 
 class Caller(NamedTuple):
     tenant: Tenant
     probe: ProbeRoute | None = None  # only for the sentinel's own tenants
+    key: Key | None = None  # for all others
+
+    @property
+    def key_id(self) -> str:
+        return self.key.id if self.key else ""
+
+    def may_use(self, model: str) -> bool:
+        models = self.key.models if self.key else None
+        return self.tenant.may_use(model) and (models is None or model in models)
+
+    def require_good_standing(self) -> None:
+        if self.tenant.suspended:
+            message = f"The account {self.tenant.name} is suspended. Ask the operator why."
+            raise RequestError(message, status=403, code="account_suspended")
 
 
 class TenantCache:
     def __init__(self, tenants: TenantStore, on_change: Callable[[Snapshot], object]) -> None:
         self._probes: dict[bytes, Caller] = {}  # by their keys' digests
         self._tenants = tenants
+        self.unwritten_uses: dict[str, int] = {}  # times, by a key's id
+        self._noted_uses: dict[str, int] = {}
         self._on_change = on_change
         self._snapshot = Snapshot(-1, {}, {})
         self._confirmed = -_SECONDS_TRUSTED
@@ -52,8 +72,8 @@ class TenantCache:
         if not key:
             raise _unauthorized("No API key was given. Send it as `Authorization: Bearer pw_...`.")
         digest = digest_of(key)
-        caller = self._probes.get(digest) or Caller(await self._tenant_with(digest))
-        scope[AUTHENTICATED] = True
+        caller = self._probes.get(digest) or await self._caller_with(digest)
+        scope[AUTHENTICATED] = caller
         if scope["path_params"].get("account") not in (None, caller.tenant.name):
             # The same words whether or not that account exists.
             message = (
@@ -71,13 +91,24 @@ class TenantCache:
         finally:
             del self._probes[digest_of(key)]
 
-    async def _tenant_with(self, digest: bytes) -> Tenant:
+    async def credential_with(self, key: str) -> Credential | None:
+        """For the admin port. Raises RequestError if that cannot be known."""
+        digest = digest_of(key)
+        await self.require_current(_SECONDS_TRUSTED if digest in self._snapshot.credentials else 0)
+        return self._snapshot.credentials.get(digest)
+
+    async def _caller_with(self, digest: bytes) -> Caller:
         # An unknown key may have been made a moment ago.
-        known = digest in self._snapshot.tenant_by_digest
-        await self.require_current(within=_SECONDS_TRUSTED if known else 0)
-        if (tenant := self._snapshot.tenant_by_digest.get(digest)) is None:
+        await self.require_current(_SECONDS_TRUSTED if digest in self._snapshot.keys else 0)
+        if (key := self._snapshot.keys.get(digest)) is None:
             raise _unauthorized("This API key is not valid.")
-        return tenant
+        if key.has_expired:
+            raise _unauthorized(f"This API key expired at {timestamp(key.expires_at)}.")
+        now = int(time.time())
+        if now >= self._noted_uses.get(key.id, 0) + _SECONDS_BETWEEN_NOTED_USES:
+            self._noted_uses[key.id] = now
+            self.unwritten_uses[key.id] = now
+        return Caller(self._snapshot.tenants[key.tenant], key=key)
 
     async def require_current(self, within: float = _SECONDS_TRUSTED) -> None:
         if not await self.is_current(within):

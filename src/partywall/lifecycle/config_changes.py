@@ -1,6 +1,7 @@
 """Compares two configs: what a reload would change, and whether it may. It does no I/O.
 
-A change names the keys that differ and never their values, since some are secrets.
+A change names the keys that differ and never their values, since some are secrets. A price is
+the exception: its history is part of every bill.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,10 +14,12 @@ from partywall.errors import SetupError
 from partywall.lifecycle.descriptions import engine_of
 from partywall.lifecycle.served_model import ServedModel
 from partywall.lifecycle.transitions import State
+from partywall.money import Price
 from partywall.runtimes.protocol import ReplicaStatus
 
 # Any other setting is fixed when a gateway starts.
-_RELOADABLE = ("models", "known_bad", "webhook", "sentinel", "retention_days")
+_RELOADABLE = {"models", "known_bad", "webhook", "sentinel", "retention_days"}
+_RELOADABLE |= {"budget_alert", "access_log"}
 _REPLICA_KEYS = ("urls", "prefill_urls", "draining")
 
 ModelRole = tuple[str, str]
@@ -29,7 +32,7 @@ class Change(NamedTuple):
 
 
 def tables_in(config: Config) -> Tables:
-    """Each deployment's own, so that a change to a fallback is none to its primary."""
+    """Each deployment's own, so that a change to a fallback or a price is none to a runtime."""
     return {
         (name, role): own_table(table)
         for name, model in config.models.items()
@@ -38,7 +41,7 @@ def tables_in(config: Config) -> Tables:
 
 
 def own_table(config: ModelConfig) -> ModelConfig:
-    return config.model_copy(update={"fallback": None})
+    return config.model_copy(update={"fallback": None, "price": None})
 
 
 def keys_that_differ(old: BaseModel, new: BaseModel) -> list[str]:
@@ -77,7 +80,17 @@ def changed_settings(old: Config, new: Config) -> list[Change]:
         raise SetupError(
             f"{' and '.join(fixed)} cannot change while a gateway runs; undo that, or restart it"
         )
-    return [Change(None, f"changed {key}") for key in keys]
+    before = old.prices()
+    repriced = [
+        Change(name, f"changed the price of {name} from {_shown(before[name])} to {_shown(price)}")
+        for name, price in new.prices().items()
+        if before.get(name, price) != price
+    ]
+    return [Change(None, f"changed {key}") for key in keys] + repriced
+
+
+def _shown(price: Price) -> str:
+    return " / ".join(price)
 
 
 def changed_models(old: Tables, new: Tables, built: set[ModelRole]) -> Iterator[Change]:

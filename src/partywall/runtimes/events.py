@@ -7,10 +7,13 @@ If a replica fails while nothing has been sent to the caller, it begins again wi
 
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from partywall.engine.sampling_params import FinishReason, SamplingParams
 from partywall.json_values import Json
+
+# From the weakest to the strongest. docs/isolation.md says what each promises.
+Protection = Literal["partitioned", "guarded", "exact"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +21,7 @@ class SentTo:
     """From here on, this replica may have seen the prompt."""
 
     replica: str
+    protection: Protection = "partitioned"
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +79,7 @@ class Usage:
     cached_tokens: int | None = 0  # None: the engine does not say
     reasoning_tokens: int = 0
     receipt: Json | None = field(default=None, repr=False)
+    seconds_queued: float = field(default=0, compare=False)  # in the embedded engine
 
     @property
     def total_tokens(self) -> int:

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 from partywall.engine.sampling_params import SamplingParams
 from partywall.isolation.domain import Domain
 from partywall.json_values import Json
+from partywall.money import FREE, Amount, Price
+from partywall.runtimes.events import Usage
 from partywall.runtimes.output_format import OutputFormat
 
 TemplateOptions = Mapping[str, bool | str]
@@ -105,10 +107,17 @@ class Job:
     affinity: str = field(default="", repr=False)  # within a domain, equal ones share a replica
     probe: ProbeRoute | None = None
     check: CheckTime = CheckTime.NEVER  # an upstream runtime traces a reply that will be checked
+    key_id: str = ""
+    price: Price = FREE  # as it was when the request came
 
     @property
     def tenant(self) -> str:
         return self.domain.tenant
+
+    def cost_of(self, usage: Usage) -> Amount:
+        return self.price.cost(
+            usage.prompt_tokens, usage.cached_tokens or 0, usage.completion_tokens
+        )
 
     @property
     def is_live(self) -> bool:

@@ -9,13 +9,11 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from partywall.runtimes.events import Events, Shape
+from partywall.runtimes.events import Events, Protection, Shape
 from partywall.runtimes.job import Job
 from partywall.supervisor import Supervisor
 
 Health = Literal["starting", "serving", "refused"]
-# From the weakest to the strongest. docs/isolation.md says what each promises.
-Protection = Literal["partitioned", "guarded", "exact"]
 # In a split, one engine reads the prompt and another writes the reply.
 Role = Literal["whole", "prefill", "decode"]
 

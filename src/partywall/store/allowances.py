@@ -40,6 +40,14 @@ class Shortfall(NamedTuple):
     seconds: float  # until there is room; 0 if that cannot be known
 
 
+class Grant(NamedTuple):
+    """The answer to one request, and what its tenant had then used of each rate."""
+
+    shortfall: Shortfall | None  # None: it is counted, and may run
+    requests: float = 0
+    tokens: float = 0
+
+
 class Correction(NamedTuple):
     tenant: Tenant
     running: int  # on this gateway, now
@@ -64,27 +72,28 @@ class Allowances:
 
     def take(
         self, tenant: Tenant, gateway: str, running: int, requests: Sequence[int]
-    ) -> list[Shortfall | None]:
+    ) -> list[Grant]:
         """Counts each beside the `running` of this gateway, or else says why not.
 
         A request is given as the tokens to reserve for it.
         """
         with self._database.counting() as connection:
             if (used := self._lock(connection, tenant)) is None:
-                return [None] * len(requests)
+                return [Grant(None)] * len(requests)
             room = math.inf
             if tenant.concurrency:
                 room = tenant.concurrency - _elsewhere(connection, tenant, gateway, used.time)
-            shortfalls = []
+            grants = []
             for tokens in requests:
-                shortfalls.append(_shortfall(tenant, used, tokens, has_room=running < room))
-                if shortfalls[-1] is None:
+                shortfall = _shortfall(tenant, used, tokens, has_room=running < room)
+                if shortfall is None:
                     used.requests += 1
                     used.tokens += tokens
                     running += 1
-            if None in shortfalls:
+                grants.append(Grant(shortfall, used.requests, used.tokens))
+            if any(grant.shortfall is None for grant in grants):
                 self._write(connection, tenant, used, gateway, running)
-        return shortfalls
+        return grants
 
     def correct(
         self, gateway: str, corrections: Iterable[Correction], writer: BatchWriter, number: int

@@ -9,6 +9,7 @@ import math
 import os
 import secrets
 import sqlite3
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ from typing import TYPE_CHECKING, Any, cast
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
-from partywall.errors import SetupError, first_line
+from partywall.errors import SetupError, UnavailableError, first_line
 from partywall.store import schema
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 Transaction = AbstractContextManager[sa.Connection]
 
+SQLITE_FILE = "partywall.db"
 ROWS_PER_READ = 2000
 # A node that takes longer over a trivial statement is left for another.
 SECONDS_OF_SILENCE = 3.0
@@ -50,7 +52,7 @@ _BEGIN_WRITING = (
 )
 
 
-class StoreError(SetupError):
+class StoreError(UnavailableError):
     """The database cannot be reached or used."""
 
 
@@ -60,6 +62,7 @@ class Database:
         self.has_one_writer = not url
         self._new_line: Callable[[], DirectLine] | None = None
         self._lines: list[DirectLine] = []
+        self._joined = threading.local()
         if url:
             # Imported late: SQLite does not need the driver.
             from partywall.store import direct_line
@@ -135,6 +138,21 @@ class Database:
             with suppress(OSError), Path(f"{self._name}-wal").open("rb") as log:
                 os.fsync(log.fileno())
 
+    @contextmanager
+    def as_one_change(self) -> Iterator[sa.Connection]:
+        """Every transaction that this thread begins inside is part of this one."""
+        with self.changing() as connection:
+            self._joined.connection = connection
+            try:
+                yield connection
+            finally:
+                del self._joined.connection
+
+    @property
+    def file(self) -> Path | None:
+        """None for PostgreSQL."""
+        return Path(self._name) if self.has_one_writer else None
+
     def impatient_sqlite(self) -> sqlite3.Connection | None:
         """A bare connection, for one thread, that never waits for a lock. None for PostgreSQL."""
         if self._engine.name != "sqlite":
@@ -167,6 +185,11 @@ class Database:
         key = list(table.primary_key)
         return cast(sa.Insert, insert.on_conflict_do_update(index_elements=key, set_=rest))
 
+    def is_first_to_insert(self, connection: sa.Connection, table: sa.Table, **row: Any) -> bool:
+        """A row that has the same primary key is left as it is."""
+        insert = self.upsert(table).values(row).on_conflict_do_nothing()
+        return connection.execute(insert.returning(*table.primary_key)).first() is not None
+
     def insert_many(
         self, connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]
     ) -> None:
@@ -196,6 +219,9 @@ class Database:
         self, in_sqlite: str, in_postgresql: str | None, patience: float = math.inf
     ) -> Iterator[sa.Connection]:
         """Takes the statements that begin it."""
+        if joined := getattr(self._joined, "connection", None):
+            yield joined
+            return
         self._require_the_same_file()
         try:
             with self._engine.begin() as connection:
@@ -245,7 +271,7 @@ def _inode_of(path: str) -> int | None:
 
 
 def _sqlite(folder: Path, create: bool) -> sa.Engine:
-    path = folder / "partywall.db"
+    path = folder / SQLITE_FILE
     try:
         if not (create or path.exists() or folder.is_file()):
             raise _no_store(str(folder))

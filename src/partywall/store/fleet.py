@@ -1,9 +1,11 @@
 """Fleet owns what gateways tell each other and the commands: models' states, and replica leases.
 
-Every row expires unless it is renewed, so a gateway that dies leaves nothing that lasts. No lock
-here is the whole fleet's, so one gateway that stalls cannot make the others seem dead.
+Those rows expire unless they are renewed, so a gateway that dies leaves none. Only its signing key
+and its claims to have sent an alert last. No lock here is the whole fleet's, so one gateway that
+stalls cannot make the others seem dead.
 """
 
+import time
 from collections.abc import Sequence
 
 import sqlalchemy as sa
@@ -48,6 +50,22 @@ class Fleet:
         return {
             g: r for g, records in self.reports().items() for r in records if r["name"] == model
         }
+
+    def is_first_to_alert(self, event: str) -> bool:
+        with self._database.counting() as connection:
+            return self._database.is_first_to_insert(connection, schema.alerted, event=event)
+
+    def publish_key(self, public: str) -> None:
+        """One that signs receipts. It stays listed for good, since the receipts do not expire."""
+        with self._database.writing("signing keys") as connection:
+            row = {"public": public, "since": int(time.time())}
+            self._database.is_first_to_insert(connection, schema.signing_keys, **row)
+
+    def signing_keys(self) -> dict[str, int]:
+        """With when each was first used."""
+        query = sa.select(schema.signing_keys).order_by("since", "public")
+        with self._database.reading() as connection:
+            return {row.public: row.since for row in connection.execute(query)}
 
     def renew(self, replica: str, holder: str, seconds: int) -> int:
         with self._database.writing(f"replica {replica}") as connection:

@@ -17,9 +17,10 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
+from partywall.signing import signer_of
 from partywall.store import schema
 from partywall.store.database import Database
-from partywall.store.signatures import LedgerKey, signer_of
+from partywall.store.key_files import KeyInFile
 
 if TYPE_CHECKING:
     from partywall.store.direct_line import DirectLine
@@ -31,6 +32,8 @@ _batches = schema.batches
 _compact = json.JSONEncoder(separators=(",", ":")).encode
 _Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 _Number = Annotated[int, Field(gt=-(2**53), lt=2**53)]
+# A UsageKey; or from before migration 0008, a day, a tenant's name, a model and the tenant's id.
+ChargedTo = Annotated[tuple[_Text, ...], Field(min_length=4, max_length=5)]
 
 _VALUES = {c.name: sa.bindparam(c.name, type_=c.type) for c in _inbox.c if not c.primary_key}
 _LAST_HELD = sa.func.coalesce(
@@ -59,7 +62,7 @@ class BatchBody(BaseModel):
     number: _Number
     resumes: bool  # if so, it does not claim that the store has the batch before it
     entries: list[tuple[_Number, _Text, _Text]]  # as the ledger's time_ms, kind and details
-    charges: list[tuple[tuple[_Text, _Text, _Text, _Text], Counter[str]]]
+    charges: list[tuple[ChargedTo, Counter[str]]]
 
 
 class Posting(NamedTuple):
@@ -70,7 +73,7 @@ class Posting(NamedTuple):
     signature: str
 
     @classmethod
-    def signed(cls, key: LedgerKey, **fields: Any) -> "Posting":
+    def signed(cls, key: KeyInFile, **fields: Any) -> "Posting":
         """The fields are BatchBody's."""
         body = _compact(fields)
         after = 0 if fields["resumes"] else fields["number"] - 1

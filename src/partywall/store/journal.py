@@ -18,11 +18,12 @@ from pydantic import BaseModel, ValidationError
 from partywall.errors import SetupError
 from partywall.store.batches import BatchWriter
 from partywall.store.database import Database
+from partywall.store.inbox import ChargedTo
 from partywall.store.ledger import Entry, Ledger
 from partywall.store.poster import Poster
-from partywall.store.usage import UsageKey, add_charges, add_charges_bare
+from partywall.store.usage import UsageKey, add_charges, add_charges_bare, summed
 
-_SET_ASIDE = "unwritten-{}.json"
+SET_ASIDE = "unwritten-{}.json"
 
 
 @dataclass
@@ -37,7 +38,7 @@ class JournalBatch:
 class _SetAside(BaseModel):
     format: Literal[1] = 1
     writer: str
-    batches: list[tuple[int, list[Entry], list[tuple[UsageKey, Counter[str]]]]]
+    batches: Sequence[tuple[int, list[Entry], Sequence[tuple[ChargedTo, Counter[str]]]]]
 
 
 class Journal:
@@ -78,7 +79,7 @@ class Journal:
     def set_aside(self, batches: Sequence[JournalBatch]) -> Path:
         """Each keeps its writer and number, so one that was committed after all counts once."""
         parts = [(batch.number, batch.entries, list(batch.charges.items())) for batch in batches]
-        path = self._folder / _SET_ASIDE.format(self._writer.name)
+        path = self._folder / SET_ASIDE.format(self._writer.name)
         draft = path.with_suffix(".draft")
         try:
             with draft.open("w") as file:
@@ -90,12 +91,13 @@ class Journal:
             raise SetupError(f"cannot write {path}: {error.strerror}") from error
 
     def commit_all_set_aside(self) -> None:
-        for path in sorted(self._folder.glob(_SET_ASIDE.format("*"))):
+        for path in sorted(self._folder.glob(SET_ASIDE.format("*"))):
             try:
                 kept = _SetAside.model_validate_json(path.read_bytes())
                 writer = BatchWriter(self._database, kept.writer)
                 for number, entries, charges in kept.batches:
-                    batch = JournalBatch(number, entries, defaultdict(Counter, charges))
+                    with self._database.reading() as connection:
+                        batch = JournalBatch(number, entries, summed(connection, charges))
                     self._commit_as(writer, batch)
                 path.unlink()
             except FileNotFoundError:  # another gateway was first

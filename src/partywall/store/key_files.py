@@ -5,9 +5,37 @@ import re
 import secrets
 import tempfile
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from partywall.errors import SetupError
+from partywall.signing import SigningKey
+
+LEDGER_KEY_FILE = "ledger.key"
+RECEIPT_KEY_FILE = "receipt.key"
+
+
+class KeyInFile:
+    """A signing key that is read, or made, only when it is first used."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder = folder
+        self._name = name
+
+    @property
+    def exists(self) -> bool:
+        return (self._folder / self._name).exists()
+
+    @property
+    def public(self) -> str:
+        return self.loaded.public
+
+    def sign(self, text: bytes) -> str:
+        return self.loaded.sign(text)
+
+    @cached_property
+    def loaded(self) -> SigningKey:
+        return SigningKey(bytes.fromhex(secret_in(self._folder, self._name)))
 
 
 def secret_in(folder: Path, name: str) -> str:

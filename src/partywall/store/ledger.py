@@ -12,7 +12,7 @@ import hashlib
 import json
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,7 +22,7 @@ import sqlalchemy as sa
 
 from partywall.store import inbox, schema
 from partywall.store.database import ROWS_PER_READ, Database, StoreError
-from partywall.store.signatures import LedgerKey
+from partywall.store.key_files import LEDGER_KEY_FILE, KeyInFile
 from partywall.store.usage import add_charges, charges_in
 
 FIRST_HASH = "0" * 64
@@ -61,10 +61,9 @@ def signed_text(first: int, last: int, last_hash: str) -> bytes:
     return f"partywall ledger 1 {first} {last} {last_hash}".encode()
 
 
-def rows_in(connection: sa.Connection, kind: str | None = None) -> Iterator[sa.Row[Any]]:
+def rows_in(connection: sa.Connection, *conditions: Any) -> Iterator[sa.Row[Any]]:
     """The chain, as it is stored."""
-    query = sa.select(_ledger).order_by(_ledger.c.number)
-    query = query.where(_ledger.c.kind == kind) if kind else query
+    query = sa.select(_ledger).where(*conditions).order_by(_ledger.c.number)
     return iter(connection.execute(query.execution_options(yield_per=ROWS_PER_READ)))
 
 
@@ -90,7 +89,7 @@ def origins_of(arrivals: Iterable[inbox.WaitingBatch]) -> dict[str, Any]:
 class Ledger:
     def __init__(self, database: Database, folder: Path) -> None:
         self._database = database
-        self.key = LedgerKey(folder)
+        self.key = KeyInFile(folder, LEDGER_KEY_FILE)
 
     @property
     def has_a_key(self) -> bool:
@@ -129,7 +128,7 @@ class Ledger:
         if arrivals:
             lines = [line for _, batch, _ in arrivals if batch for line in batch.entries]
             self._extend(connection, [*lines, Entry("batches", origins_of(arrivals)).line()])
-            add_charges(connection, charges_in(arrivals))
+            add_charges(connection, charges_in(connection, arrivals))
         return len(ids) == inbox.BATCHES_PER_READ and ids[-1] < newest
 
     def _extend(self, connection: sa.Connection, lines: Sequence[Line]) -> None:
@@ -147,8 +146,9 @@ class Ledger:
         rows[-1][-1] = self.key.sign(signed_text(last + 1, last + len(rows), link))
         return rows
 
-    def head(self) -> tuple[int, str]:
-        self._catch_up()
+    def head(self, *, with_the_inbox: bool = True) -> tuple[int, str]:
+        if with_the_inbox:
+            self._catch_up()
         with self._database.reading() as connection:
             number, link = connection.execute(_HEAD).first() or (0, FIRST_HASH)
         return number, link
@@ -159,19 +159,38 @@ class Ledger:
         with self._database.reading() as connection:
             yield connection
 
-    def rows(self) -> Iterator[sa.Row[Any]]:
-        """In order, with all that were committed before the call.
+    def rows(
+        self,
+        kinds: Collection[str] = (),
+        *,
+        after: int = 0,
+        since: int = 0,
+        until: int = _NO_END // 1000,
+    ) -> Iterator[sa.Row[Any]]:
+        """In order, with all that were committed before the call. With no `kinds`, of every kind.
 
         Any that could not be chained in time come last, with the next numbers and no hash.
         """
         newest = self._catch_up()
+        times = (since * 1000, until * 1000)
         with self._database.reading() as connection:
-            yield from rows_in(connection)
+            wanted = (_ledger.c.number > after) & _ledger.c.time_ms.between(*times)
+            yield from rows_in(connection, wanted, _ledger.c.kind.in_(kinds) if kinds else True)
             last, _ = connection.execute(_HEAD).first() or (0, FIRST_HASH)
             batches = (batch for _, batch, _ in inbox.waiting(connection, newest) if batch)
             lines = (line for batch in batches for line in batch.entries)
             unchained = ((number, *line, None, None) for number, line in enumerate(lines, last + 1))
-            yield from map(sa.result_tuple(_COLUMNS), unchained)
+            for row in map(sa.result_tuple(_COLUMNS), unchained):
+                is_in_range = row.number > after and times[0] <= row.time_ms <= times[1]
+                if is_in_range and (not kinds or row.kind in kinds):
+                    yield row
+
+    def pruned_until(self) -> float | None:
+        """The time of the oldest entry, if any before it have been pruned."""
+        oldest = sa.select(_ledger.c.number, _ledger.c.time_ms).order_by(_ledger.c.number).limit(1)
+        with self._database.reading() as connection:
+            number, time_ms = connection.execute(oldest).first() or (1, 0)
+        return time_ms / 1000 if number > 1 else None
 
     def _catch_up(self) -> int:
         """Has what is now in the inbox chained, if that can soon be done. Returns its last id."""

@@ -7,9 +7,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from partywall.errors import SetupError
+from partywall.signing import signer_of
 from partywall.store import inbox, schema
 from partywall.store.ledger import FIRST_HASH, Ledger, chained, origins_of, rows_in, signed_text
-from partywall.store.signatures import signer_of
 
 Head = tuple[int, str]  # an entry's number and hash
 
@@ -28,10 +28,10 @@ def check_ledger(ledger: Ledger, trusted: Collection[str], head: Head | None) ->
     Raises SetupError if all else holds, but the head's entry has been pruned.
     """
     with ledger.at_one_moment() as connection:
-        starts = _starts_in(rows_in(connection, "pruned"))
+        starts = _starts_in(rows_in(connection, schema.ledger.c.kind == "pruned"))
         first, last, signers = _follow_the_chain(rows_in(connection), starts, head)
         writers = _Writers(is_pruned=first > 1)
-        for row in rows_in(connection, "batches"):
+        for row in rows_in(connection, schema.ledger.c.kind == "batches"):
             writers.follow(row.details, f"before entry {row.number}")
         writers.compare_with(connection)
         waiting = list(inbox.waiting(connection))

@@ -7,18 +7,20 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import sqlalchemy as sa
 
-from partywall.errors import SetupError
+from partywall.errors import ConflictError, NotFoundError
 from partywall.store import schema
-from partywall.store.database import Database
-from partywall.store.ledger import Entry, Ledger
+from partywall.store.changes import ChangeLog, from_and_to
+from partywall.store.ledger import Entry
 
 # The probes whose leaks are by way of the gateway, whatever the model.
 GATEWAY_PROBES = ("duplicate-ids", "errors", "status-routes", "stored")
+# The probe that imitates a request which differed from its re-scoring.
+SAME_SHAPE = "same-shape"
 # The detector of an incident that was opened by hand.
 OPERATOR = "operator"
 
@@ -71,9 +73,9 @@ class _AlreadyOpenedError(Exception):
 
 
 class ModelStore:
-    def __init__(self, database: Database, ledger: Ledger) -> None:
-        self._database = database
-        self._ledger = ledger
+    def __init__(self, log: ChangeLog) -> None:
+        self._database = log.database
+        self._log = log
 
     def prefer(self, model: str, role: str) -> None:
         with self._changing(model, "admin", action="model switch", role=role) as (settings, _):
@@ -97,6 +99,19 @@ class ModelStore:
             settings.quarantined[incident.details["role"]] = incident.id
             settings.epoch += 1
 
+    def set_window(self, name: str, window: dict[str, Any]) -> Incident:
+        """It has `since`, `until` and `reason`."""
+        window = window | {"by": self._log.actor.name}
+        with self._database.changing() as connection:
+            incident = _incident_named(connection, name)
+            changed = replace(incident, details=incident.details | {"window": window})
+            update = sa.update(_incidents).where(_incidents.c.id == name)
+            connection.execute(update.values(details=changed.details))
+            changes = from_and_to({"window": incident.details.get("window")}, {"window": window})
+            facts = {"model": incident.model, "incident": name, "changes": changes}
+            self._log.record(connection, action="incident window", **facts)
+        return changed
+
     def ask_for_retest(self, model: str) -> str:
         with self._changing(model, "admin", action="model restore") as (settings, _):
             settings.retest = secrets.token_hex(8)
@@ -106,7 +121,7 @@ class ModelStore:
         """The `untested` replicas get no tenant's request until `clear_replica`."""
         with self._changing(model, "restored", untested=untested) as (settings, connection):
             if settings.epoch != tested.epoch:
-                raise SetupError(f"{model} was quarantined again while it was being probed")
+                raise ConflictError(f"{model} was quarantined again while it was being probed")
             settings.quarantined = {}
             settings.retest = None
             still_open = (_incidents.c.model == model) & _incidents.c.closed.is_(None)
@@ -130,10 +145,7 @@ class ModelStore:
 
     def incident(self, name: str) -> Incident:
         with self._database.reading() as connection:
-            named = _incidents.c.id == name if name.isprintable() else sa.false()
-            for incident in _select_incidents(connection, named):
-                return incident
-        raise SetupError(f"there is no incident {name!r}; `partywall incident list` shows them")
+            return _incident_named(connection, name)
 
     @contextmanager
     def _changing(
@@ -141,9 +153,16 @@ class ModelStore:
     ) -> Iterator[tuple[ModelSettings, sa.Connection]]:
         with self._database.changing() as connection:
             settings = _settings(connection, model)
+            before = _as_recorded(settings)
             yield settings, connection
             _save(connection, settings)
-            self._ledger.append_within(connection, [Entry(record, {"model": model, **details})])
+            if changes := from_and_to(before, _as_recorded(settings)):
+                details["changes"] = changes
+            self._log.record(connection, record, model=model, **details)
+
+
+def _as_recorded(settings: ModelSettings) -> dict[str, Any]:
+    return {"preferred": settings.preferred, "quarantined": sorted(settings.quarantined)}
 
 
 def quarantine_again(
@@ -169,6 +188,13 @@ def quarantine_again(
 
 def open_incidents_in(connection: sa.Connection) -> list[Incident]:
     return _select_incidents(connection, _incidents.c.closed.is_(None))
+
+
+def _incident_named(connection: sa.Connection, name: str) -> Incident:
+    named = _incidents.c.id == name if name.isprintable() else sa.false()
+    for incident in _select_incidents(connection, named):
+        return incident
+    raise NotFoundError(f"there is no incident {name!r}; `partywall incident list` shows them")
 
 
 def _select_incidents(connection: sa.Connection, match: sa.ColumnElement[bool]) -> list[Incident]:

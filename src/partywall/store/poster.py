@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from partywall.store import inbox
 from partywall.store.database import SECONDS_OF_SILENCE, Database, StoreError
 from partywall.store.inbox import Posting
+from partywall.store.key_files import KeyInFile
 from partywall.store.ledger import Entry
-from partywall.store.signatures import LedgerKey
 from partywall.store.usage import Charges
 
 _MOST_BYTES_KEPT = 8 * 2**20
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 class Poster:
-    def __init__(self, database: Database, key: LedgerKey) -> None:
+    def __init__(self, database: Database, key: KeyInFile) -> None:
         self._database = database
         self._key = key
         self._line = database.new_direct_line()

@@ -6,6 +6,7 @@ Those of allowances, gateways and claims only measure durations, and are by `Dat
 from sqlalchemy import (
     JSON,
     BigInteger,
+    Boolean,
     Column,
     Double,
     ForeignKey,
@@ -16,9 +17,10 @@ from sqlalchemy import (
     String,
     Table,
     Text,
+    false,
 )
 
-VERSION = "0007"
+VERSION = "0008"
 
 metadata = MetaData()
 
@@ -38,6 +40,25 @@ tenants = Table(
     Column("concurrency", BigInteger),
     # A name can be used again, and an id cannot.
     Column("id", String, nullable=False, server_default=""),
+    Column("monthly_budget", String),
+    Column("suspended", Boolean, nullable=False, server_default=false()),
+)
+
+# Every tenant that there has been. Lasting records hold only its id, so its name can be erased.
+identities = Table(
+    "identities",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("name", String, index=True),  # null: erased
+    Column("former_id", String, unique=True),  # in records from before ids were random
+)
+
+# Text about a tenant, for which the ledger has only a salted hash.
+erasables = Table(
+    "erasables",
+    metadata,
+    Column("reference", String, primary_key=True),
+    *(Column(name, String, nullable=False) for name in ("tenant_id", "salt", "text")),
 )
 
 # What a tenant had used of its quotas at `time`. It drains at their rates.
@@ -60,12 +81,15 @@ running = Table(
 usage = Table(
     "usage",
     metadata,
-    *(Column(name, String, primary_key=True) for name in ("day", "tenant", "model")),
+    *(
+        Column(name, String, primary_key=True)
+        for name in ("day", "tenant_id", "model", "key_id", "price")
+    ),
     *(
         Column(name, BigInteger, nullable=False)
         for name in ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
     ),
-    Column("tenant_id", String, primary_key=True),
+    Index("usage_by_tenant", "tenant_id", "day"),
 )
 
 # Each writer's last batch that has taken effect.
@@ -96,7 +120,42 @@ keys = Table(
     Column("digest", LargeBinary, nullable=False, unique=True),
     Column("created", BigInteger, nullable=False),
     Column("revoked", BigInteger),
+    Column("label", String),
+    Column("models", JSON(none_as_null=True)),  # null: all of its tenant's
+    Column("expires_at", BigInteger),
+    Column("last_used", BigInteger),
 )
+
+# For the admin port.
+credentials = Table(
+    "credentials",
+    metadata,
+    Column("id", String, primary_key=True),
+    *(Column(name, String, nullable=False) for name in ("name", "role")),
+    Column("digest", LargeBinary, nullable=False, unique=True),
+    Column("created", BigInteger, nullable=False),
+    Column("revoked", BigInteger),
+)
+
+# Answers to admin requests that had an Idempotency-Key.
+retries = Table(
+    "retries",
+    metadata,
+    Column("id", String, primary_key=True),
+    *(Column(name, String, nullable=False) for name in ("request", "nonce", "response")),
+    Column("created", BigInteger, nullable=False, index=True),
+)
+
+# The public halves of all the keys that have signed receipts.
+signing_keys = Table(
+    "signing_keys",
+    metadata,
+    Column("public", String, primary_key=True),
+    Column("since", BigInteger, nullable=False),
+)
+
+# Events that every gateway sees, and of which one has told the operator.
+alerted = Table("alerted", metadata, Column("event", String, primary_key=True))
 
 # One row, counting changes, so that a server can tell cheaply whether there was any.
 revision = Table("revision", metadata, Column("number", BigInteger, nullable=False))
@@ -157,6 +216,24 @@ incidents = Table(
     Column("opened", Double, nullable=False),
     Column("closed", Double),
     Column("details", JSON, nullable=False),
+)
+
+notices = Table(
+    "notices",
+    metadata,
+    Column("id", String, primary_key=True),
+    *(Column(name, String, nullable=False) for name in ("incident", "model", "text")),
+    Column("tenant_id", String, nullable=False, index=True),
+    Column("requests", BigInteger, nullable=False),
+    Column("published", Double, nullable=False),
+)
+
+notice_requests = Table(
+    "notice_requests",
+    metadata,
+    Column("notice", String, primary_key=True),
+    Column("part", Integer, primary_key=True, autoincrement=False),
+    Column("requests", JSON, nullable=False),
 )
 
 ledger = Table(

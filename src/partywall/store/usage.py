@@ -1,76 +1,106 @@
-"""DailyUsage owns the requests and tokens of each UTC day, tenant and model.
+"""DailyUsage owns the requests and tokens of each UTC day, tenant, model, key and price.
 
-A charge that is still in the inbox is committed, so it counts from then on.
+A cost is never stored: it is worked out from the tokens and the price that they had, and so is
+exact. A charge that is still in the inbox is committed, so it counts from then on.
 """
 
+import heapq
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import date
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from partywall.money import FREE, Amount, Price
 from partywall.store import inbox, schema
 from partywall.store.database import ROWS_PER_READ, Database
+from partywall.store.identities import id_now, ids_meant_by, names_in
+from partywall.times import Month
 
 _usage = schema.usage
-COLUMNS = [column.name for column in _usage.columns]
+_COLUMNS = [column.name for column in _usage.columns]
 
 
 class UsageKey(NamedTuple):
     day: str
-    tenant: str
-    model: str
     tenant_id: str
+    model: str
+    key_id: str = ""  # empty from before keys were recorded
+    price: str = FREE.text()
 
 
 Charges = Mapping[UsageKey, Counter[str]]
 
-_COUNTS = [name for name in COLUMNS if name not in UsageKey._fields]
+COUNTS = [name for name in _COLUMNS if name not in UsageKey._fields]
 # Both databases take this.
 _ADD = (
-    f"INSERT INTO usage ({', '.join(COLUMNS)}) VALUES ({', '.join(f':{n}' for n in COLUMNS)}) "
+    f"INSERT INTO usage ({', '.join(_COLUMNS)}) VALUES ({', '.join(f':{n}' for n in _COLUMNS)}) "
     f"ON CONFLICT ({', '.join(UsageKey._fields)}) DO UPDATE SET "
-    + ", ".join(f"{name} = usage.{name} + excluded.{name}" for name in _COUNTS)
+    + ", ".join(f"{name} = usage.{name} + excluded.{name}" for name in COUNTS)
 )
+
+
+class UsageLine(NamedTuple):
+    key: UsageKey
+    tenant: str  # its name, or if that has been erased, its id
+    counts: Mapping[str, int]
+
+    @property
+    def cost(self) -> Amount:
+        tokens = (self.counts[name] for name in COUNTS[1:])
+        return Price.from_text(self.key.price).cost(*tokens)
 
 
 class DailyUsage:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def rows(
-        self, tenant: str | None, model: str | None, first: date | None, last: date | None
-    ) -> Iterator[dict[str, Any]]:
-        """A name means its present holder, or else all its past ones. An id is exact."""
+    def by_day(
+        self, tenant: str | None, first: date | None, last: date | None
+    ) -> Iterator[list[UsageLine]]:
+        """Each day's lines, in which a key may come twice. The tenant is a name or an id."""
         days = (str(first or date.min), str(last or date.max))
-        query = sa.select(_usage).where(_usage.c.day.between(*days)).order_by(*UsageKey._fields)
-        if model is not None:
-            query = query.where(_usage.c.model == model)
+        query = sa.select(_usage).where(_usage.c.day.between(*days)).order_by(_usage.c.day)
         with self._database.reading() as connection:
-            holder = None
-            if tenant is not None:
-                named = sa.select(schema.tenants.c.id).where(schema.tenants.c.name == tenant)
-                holder = connection.scalar(named)
-                past = (_usage.c.tenant == tenant) | (_usage.c.tenant_id == tenant)
-                query = query.where(_usage.c.tenant_id == holder if holder else past)
+            ids = None if tenant is None else ids_meant_by(connection, tenant)
+            query = query if ids is None else query.where(_usage.c.tenant_id.in_(ids))
+            names = names_in(connection, ids)
+            waiting = sorted(_waiting(connection, ids, *days).items(), key=_day_of)
+            rows = connection.execute(query.execution_options(yield_per=ROWS_PER_READ))
+            stored = ((UsageKey(*row[:5]), dict(zip(COUNTS, row[5:], strict=True))) for row in rows)
+            for _, day in groupby(heapq.merge(stored, waiting, key=_day_of), _day_of):
+                yield [UsageLine(key, names.of(key.tenant_id), counts) for key, counts in day]
 
-            def is_wanted(key: UsageKey) -> bool:
-                names = (None, key.tenant, key.tenant_id)
-                is_theirs = key.tenant_id == holder if holder else tenant in names
-                return is_theirs and model in (None, key.model) and days[0] <= key.day <= days[1]
+    def spent(
+        self, month: Month, ids: Collection[str] | None, *, in_full: bool = True
+    ) -> Counter[str]:
+        """Amounts, by a tenant's id. Only `in_full` has the inbox, which is slow to read."""
+        days = (str(month.first_day), str(month.last_day))
+        place = (_usage.c.tenant_id, _usage.c.price)
+        query = sa.select(*place, *(sa.func.sum(_usage.c[name]) for name in COUNTS[1:]))
+        query = query.where(_usage.c.day.between(*days))
+        query = query if ids is None else query.where(_usage.c.tenant_id.in_(ids))
+        spent: Counter[str] = Counter()
+        with self._database.reading() as connection:
+            for identity, price, *tokens in connection.execute(query.group_by(*place)):
+                spent[identity] += Price.from_text(price).cost(*map(int, tokens))
+            for key, counts in _waiting(connection, ids, *days).items() if in_full else ():
+                spent[key.tenant_id] += UsageLine(key, "", counts).cost
+        return spent
 
-            waiting = charges_in(inbox.waiting(connection))
-            for row in connection.execute(query.execution_options(yield_per=ROWS_PER_READ)):
-                values = dict(row._mapping)
-                if more := waiting.pop(
-                    UsageKey(row.day, row.tenant, row.model, row.tenant_id), None
-                ):
-                    values |= {name: values[name] + more[name] for name in _COUNTS}
-                yield values
-            new = {key: waiting[key] for key in sorted(waiting) if is_wanted(key)}
-            yield from ({name: row[name] for name in COLUMNS} for row in _rows_of(new))
+
+def _day_of(charge: tuple[UsageKey, object]) -> str:
+    return charge[0].day
+
+
+def _waiting(connection: sa.Connection, ids: Collection[str] | None, *days: str) -> Charges:
+    first, last = days
+    charges = charges_in(connection, inbox.waiting(connection)).items()
+    theirs = (one for one in charges if ids is None or one[0].tenant_id in ids)
+    return {key: counts for key, counts in theirs if first <= key.day <= last}
 
 
 def add_charges(connection: sa.Connection, charges: Charges) -> None:
@@ -83,13 +113,21 @@ def add_charges_bare(connection: sqlite3.Connection, charges: Charges) -> None:
         connection.executemany(_ADD, _rows_of(charges))
 
 
-def charges_in(arrivals: Iterable[inbox.WaitingBatch]) -> dict[UsageKey, Counter[str]]:
-    charges: defaultdict[UsageKey, Counter[str]] = defaultdict(Counter)
-    for _, batch, _ in arrivals:
-        for key, counts in batch.charges if batch else ():
-            charges[UsageKey(*key)].update(counts)
-    return charges
+def charges_in(connection: sa.Connection, arrivals: Iterable[inbox.WaitingBatch]) -> Charges:
+    return summed(connection, (one for _, batch, _ in arrivals if batch for one in batch.charges))
+
+
+def summed(
+    connection: sa.Connection, charges: Iterable[tuple[inbox.ChargedTo, Counter[str]]]
+) -> defaultdict[UsageKey, Counter[str]]:
+    totals: defaultdict[UsageKey, Counter[str]] = defaultdict(Counter)
+    for parts, counts in charges:
+        if len(parts) < len(UsageKey._fields):
+            day, _, model, identity = parts
+            parts = (day, id_now(connection, identity), model)
+        totals[UsageKey(*parts)].update(counts)
+    return totals
 
 
 def _rows_of(charges: Charges) -> list[dict[str, Any]]:
-    return [key._asdict() | {n: counts[n] for n in _COUNTS} for key, counts in charges.items()]
+    return [key._asdict() | {n: counts[n] for n in COUNTS} for key, counts in charges.items()]

@@ -5,9 +5,9 @@ from partywall.audit.probes.partition import Partition, check_partition
 from partywall.audit.results import Evidence, ProbeResult
 from partywall.audit.session import Session
 from partywall.runtimes.events import Shape
+from partywall.store.model_store import SAME_SHAPE
 
 PARTITION = "partition"
-SAME_SHAPE = "same-shape"
 
 _ACCOUNTS_IN_TURN: tuple[Account, ...] = ("A", "B", "A", "B")
 _TOKEN_IDS = range(3, 256)  # every vocabulary has these

@@ -11,9 +11,9 @@ from contextlib import aclosing
 from partywall.audit.results import ProbeResult
 from partywall.lifecycle.deployment import Place, Target
 from partywall.runtimes.events import Shape
-from partywall.store.model_store import GATEWAY_PROBES, OPERATOR, Incident
+from partywall.store.model_store import GATEWAY_PROBES, OPERATOR, SAME_SHAPE, Incident
 from partywall.verification.verifier import CheckResult
-from partywall.watch.own_probes import PARTITION, SAME_SHAPE
+from partywall.watch.own_probes import PARTITION
 from partywall.watch.prober import Prober
 from partywall.watch.suspicions import Suspicions
 

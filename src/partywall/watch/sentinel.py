@@ -68,8 +68,11 @@ class Sentinel:
         alerts: Alerts,
         tasks: Supervisor,
         on_result: Callable[[Target, ProbeResult], object],
+        last_pass: dict[tuple[str, str], float],
     ) -> None:
+        """It keeps `last_pass` up to date: by model and role, when a probe last found no leak."""
         self.last_result: dict[Target, float] = {}
+        self._last_pass = last_pass
         self._models = models
         self._prober = prober
         self._alerts = alerts
@@ -160,6 +163,8 @@ class Sentinel:
     def _note(self, target: Target, result: ProbeResult) -> None:
         self.last_result[target] = time.time()
         self._seconds_served[target] = 0
+        if result.verdict == "no_leak_found":
+            self._last_pass[target.deployment.model, target.deployment.role] = time.time()
         self._on_result(target, result)
         if result.name == "length" and result.verdict == "inconclusive":
             self._alert(target, "sentinel.doubt", f"could not clear long prompts: {result.summary}")

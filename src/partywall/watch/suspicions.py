@@ -13,10 +13,10 @@ from functools import partial
 from partywall.gateway.recorder import Recorder
 from partywall.lifecycle.deployment import Finding, Place, Suspicion, Target
 from partywall.runtimes.events import Shape
+from partywall.store.model_store import SAME_SHAPE
 from partywall.supervisor import Supervisor
 from partywall.verification.verifier import CheckResult, Suspect
 from partywall.watch.alerts import Alerts
-from partywall.watch.own_probes import SAME_SHAPE
 
 _TENANTS_THAT_CONVICT = 3
 # A rare honest mismatch must not add up to a finding, however long or busy the replica's life.

@@ -7,9 +7,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-# No replay could say what these were. The last two are the SDK's own additions.
+_ADDED_BY_THE_SDK = {"parsed", "parsed_arguments"}
+# No replay could say what these were.
 _NOT_CLAIMS = {"id", "item_id", "call_id", "created", "created_at", "cached_tokens", "receipt"}
-_NOT_CLAIMS |= {"parsed", "parsed_arguments"}
+_NOT_CLAIMS |= _ADDED_BY_THE_SDK
 
 
 @dataclass
@@ -35,3 +36,23 @@ class ResponseClaims:
                 self.add_fields(inner, but, f"{place}[{index}]")
         elif value not in (None, "") and not (value == 0 and "_details." in place):
             self.fields.setdefault(place, set()).add(value)
+
+
+def as_before_an_sdk(value: Any, added: Collection[str], place: str = "") -> Any:
+    """Without what an SDK adds or renames, nor the fields at the places in `added`."""
+    if isinstance(value, list):
+        return [as_before_an_sdk(one, added, f"{place}[{n}]") for n, one in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    kept = {}
+    for key, inner in value.items():
+        name = "schema" if key == "schema_" else key
+        own = f"{place}.{name}" if place else name
+        if name == "receipt":
+            kept[name] = inner
+        elif name not in _ADDED_BY_THE_SDK and own not in added:
+            kept[name] = as_before_an_sdk(inner, added, own)
+            # An object that had only added fields was itself added.
+            if kept[name] == {} and any(one.startswith(f"{own}.") for one in added):
+                del kept[name]
+    return kept

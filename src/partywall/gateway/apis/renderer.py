@@ -60,5 +60,10 @@ class ResponseRenderer(ABC, Generic[SomeBody]):
     def claims_in(parts: list[Any]) -> ResponseClaims:
         """Reads a saved response back, for `verify`: its chunks, or a list of just the whole."""
 
+    @staticmethod
+    def as_sent(saved: Any) -> Any:
+        """A whole response, from the part of it that the API's SDK hands on."""
+        return saved
+
     def framed(self, chunk: Json) -> bytes:
         return b"data: " + to_json(chunk) + b"\n\n"

@@ -13,13 +13,12 @@ _LONGEST_PARAM = 100
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
-def decode_body(data: bytes, model: type[Parsed]) -> Parsed:
+def decode_json(data: bytes) -> object:
     try:
-        value = pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)
+        return pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         reason = str(error).replace("recursion limit exceeded", "it is nested more than 200 deep")
         raise RequestError(f"The body is not valid JSON: {reason}.", code="invalid_json") from None
-    return parse_body(value, model)
 
 
 def parse_body(value: object, model: type[Parsed]) -> Parsed:

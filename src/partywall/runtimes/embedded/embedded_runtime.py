@@ -6,6 +6,7 @@ an id, which two jobs could share.
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
@@ -102,6 +103,7 @@ class EmbeddedRuntime:
 
             digests: dict[Sequence, bytes] = {}
             reasoning_tokens = 0
+            queued = time.monotonic()
             with self._scheduled(sequences) as channel:
                 while len(digests) < len(sequences):
                     output = await channel.get()
@@ -124,6 +126,7 @@ class EmbeddedRuntime:
             cached_tokens=sum(sequence.cached_tokens or 0 for sequence in firsts),
             reasoning_tokens=reasoning_tokens,
             receipt=make_receipt(model, job.generation, replies, in_order),
+            seconds_queued=max(0, min(one.first_admitted for one in sequences) - queued),
         )
 
     def status(self) -> RuntimeStatus:

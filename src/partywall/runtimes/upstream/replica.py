@@ -16,7 +16,7 @@ from typing import Protocol
 
 from partywall.config import UpstreamConfig
 from partywall.errors import RequestError, describe_without_content
-from partywall.runtimes.events import Shape
+from partywall.runtimes.events import Protection, Shape
 from partywall.runtimes.protocol import OnViolation, ReplicaStatus, Violation, build_name
 from partywall.runtimes.upstream.admission import (
     Admission,
@@ -103,6 +103,10 @@ class Replica:
         return None if slots and not slots.lease.may_send else engine
 
     @property
+    def protection(self) -> Protection:
+        return "guarded" if self._guard else "partitioned"
+
+    @property
     def is_starting(self) -> bool:
         return not (self._admitted or self._cause or self.worker.cause)
 
@@ -135,7 +139,7 @@ class Replica:
             warnings=warnings,
             reuses=reuses,
             started=engine.instance.facts.started or self._admitted_at,
-            protection="guarded" if self._guard else "partitioned",
+            protection=self.protection,
             guard=self._guard.version if self._guard else None,
             noise=round(engine.scorer.noise, 4) if engine.scorer else None,
             cache_block=engine.instance.facts.cache_block,

@@ -15,14 +15,21 @@ from pkgutil import resolve_name
 from partywall.config import KnownBad, UpstreamConfig
 from partywall.errors import RequestError, SetupError
 from partywall.registry import ENGINES
-from partywall.runtimes.events import Delta, Events, PromptCounted, SentTo, Traced, Usage
+from partywall.runtimes.events import (
+    Delta,
+    Events,
+    PromptCounted,
+    Protection,
+    SentTo,
+    Traced,
+    Usage,
+)
 from partywall.runtimes.in_flight import InFlight
 from partywall.runtimes.job import Job
 from partywall.runtimes.protocol import (
     CachePolicy,
     Health,
     OnViolation,
-    Protection,
     ReplicaStatus,
     RuntimeStatus,
 )
@@ -131,7 +138,7 @@ class UpstreamRuntime:
         if self._counter.is_local:
             requests = await self._planner.requests_for(job, engine, context)
         for replica in placement.replicas:
-            yield SentTo(replica.url)
+            yield SentTo(replica.url, replica.protection)
         if not self._counter.is_local:
             requests = await self._planner.requests_for(job, engine, context)
         yield PromptCounted(sum(one.prompt_tokens for one in requests if not one.choice))
@@ -222,7 +229,8 @@ def _total_usage(ends: list[ChoiceEnd]) -> Usage:
     return Usage(
         prompt_tokens=sum(usage.prompt_tokens for usage in firsts),
         completion_tokens=sum(end.usage.completion_tokens for end in ends),
-        cached_tokens=sum(usage.cached_tokens or 0 for usage in firsts),
+        # More than the prompt has would make its cost negative.
+        cached_tokens=sum(min(one.cached_tokens or 0, one.prompt_tokens) for one in firsts),
         reasoning_tokens=sum(end.usage.reasoning_tokens for end in ends),
     )
 

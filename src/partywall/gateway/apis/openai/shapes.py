@@ -1,6 +1,6 @@
 """The objects that several of OpenAI's responses share, and that other APIs have borrowed."""
 
-from partywall.errors import RequestError
+from partywall.errors import OVER_BUDGET, RequestError
 from partywall.json_values import Json
 from partywall.runtimes.events import Candidate, Delta, TokenLogprobs, Usage
 
@@ -9,7 +9,7 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 
 def error_body(error: RequestError) -> Json:
     usual = "server_error" if error.status >= 500 else "invalid_request_error"
-    kind = _ERROR_TYPES.get(error.status, usual)
+    kind = OVER_BUDGET if error.code == OVER_BUDGET else _ERROR_TYPES.get(error.status, usual)
     return {
         "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
     }

@@ -87,6 +87,10 @@ class RunRenderer(ResponseRenderer[RunBody]):
         # The SDK hands on only the result, so the receipt is in both places.
         return enveloped(_prose(delta) | _ending(delta, usage)) | receipt_of(usage)
 
+    @staticmethod
+    def as_sent(saved: Any) -> Any:
+        return enveloped(saved)
+
     def chunks(self, delta: Delta) -> Iterable[Json]:
         if delta.calls or delta.finish:
             self._held.append(delta)

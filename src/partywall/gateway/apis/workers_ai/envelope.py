@@ -1,6 +1,6 @@
 """Workers AI's envelope, and its codes for errors."""
 
-from partywall.errors import RequestError
+from partywall.errors import OVER_BUDGET, RequestError
 from partywall.json_values import Json
 
 # By our code, or else by our status: their status and code.
@@ -10,6 +10,7 @@ _ERRORS: dict[object, tuple[int, int]] = {
     "missing_parameter": (400, 3003),
     "no_lora": (405, 5005),
     "rate_limit_exceeded": (429, 3036),
+    OVER_BUDGET: (429, 3036),
     400: (400, 5004),
     401: (401, 10000),
     403: (403, 10000),

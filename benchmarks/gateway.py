@@ -16,14 +16,15 @@ import httpx2
 import numpy as np
 import uvloop
 
-from benchmarks.instant_engine import CONTEXT, MODEL
+from benchmarks.instant_engine import CONTEXT, MODEL, PIECES
 from harness.models import SMALL
-from harness.partywall import COMMAND, gateway, upstream
+from harness.partywall import COMMAND, gateway, tenants_in, upstream
 from harness.peers import installed, partywall_at
 from harness.postgres import postgres
 from harness.processes import Running, free_port, running
 
 BODY = {"model": MODEL, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 8}
+PRICE = {"input": "1.40", "cached_input": "0.26", "output": "4.40"}
 ALONE = "The upstream alone"
 LITELLM = "LiteLLM"
 # Short turns, and many, let every row meet the same noise.
@@ -97,11 +98,16 @@ def measure(row, engine):
 
 
 def our_rows(stack, engine, name, command):
-    table = upstream("vllm", engine, context=CONTEXT)
+    """Today's have a price and a budget, which an earlier commit may not know of."""
+    is_todays = command == COMMAND
+    table = upstream("vllm", engine, context=CONTEXT, **({"price": PRICE} if is_todays else {}))
     local = stack.enter_context(gateway({MODEL: table | {"tokenizer": SMALL}}, command=command))
     plain = stack.enter_context(gateway({MODEL: table}, command=command))
     database = stack.enter_context(postgres()).url
     shared = stack.enter_context(gateway({MODEL: table}, command=command, database=database))
+    for server, url in [(local, None), (plain, None), (shared, database)] * is_todays:
+        with tenants_in(server.data, url) as tenants:
+            tenants.change("a", monthly_budget="1000000")
     # With no limit on its reply, even a short prompt must be counted first.
     unlimited = {key: value for key, value in BODY.items() if key != "max_tokens"}
     return [
@@ -109,6 +115,11 @@ def our_rows(stack, engine, name, command):
         Row(f"{name}, counting through the engine", plain, unlimited, counts_upstream=True),
         Row(f"{name}, for a prompt too short to need counting", plain),
         Row(f"{name}, the same on PostgreSQL", shared),
+        Row(
+            f"{name}, a stream of {PIECES} pieces",
+            plain,
+            BODY | {"stream": True, "max_tokens": PIECES},
+        ),
     ]
 
 

@@ -14,6 +14,7 @@ from partywall.runtimes.job import Chat
 
 MODEL = "instant"
 CONTEXT = 2048
+PIECES = 32  # of a stream
 ENCODER = PromptEncoder(folder_of())
 cached = set()
 calls = Counter()
@@ -41,10 +42,19 @@ async def complete(request):
         token = {"token": "Hi", "logprob": -zlib.crc32(str(tokens).encode()) / 2**32}
         choice["logprobs"] = {"content": [{**token, "top_logprobs": [token]}]}
     reply = {"id": "1", "object": "chat.completion", "created": 0, "model": MODEL}
+    if body.get("stream"):
+        return web.Response(text=events(reply, usage), content_type="text/event-stream")
     return web.Response(
         text=json.dumps({**reply, "choices": [choice], "usage": usage}),
         content_type="application/json",
     )
+
+
+def events(reply, usage):
+    piece = {"index": 0, "delta": {"content": " Hi"}}
+    choices = [[piece]] * (PIECES - 1) + [[piece | {"finish_reason": "stop"}]]
+    chunks = [*({"choices": one} for one in choices), {"choices": [], "usage": usage}]
+    return "".join(f"data: {json.dumps(reply | one)}\n\n" for one in chunks) + "data: [DONE]\n\n"
 
 
 async def tokenize(request):

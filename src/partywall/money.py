@@ -17,7 +17,7 @@ Amount = int  # of 10 ** -_PLACES
 
 def _decimal_text(value: object) -> str:
     problem = ValueError('it should be an amount from 0, such as "1.40", with no currency')
-    if type(value) not in (str, int, float, Decimal):
+    if type(value) not in (str, int, float):
         raise problem
     try:
         number = Decimal(str(value))

@@ -21,16 +21,19 @@ _encode = json.JSONEncoder(separators=(",", ":"), sort_keys=True, check_circular
 
 
 def canonical(value: Any, receipt: Json | None = None) -> bytes:
-    """Given the receipt, it is for a response: that is left out, and so are an SDK's nulls."""
+    """Given the receipt, it is for a response: that counts as empty, and nulls as absent."""
     return _encode(_plain(value, receipt)).encode()
 
 
 def _plain(value: Any, receipt: Json | None) -> Any:
     if isinstance(value, dict):
+        if value == receipt:
+            return {}
+        # An SDK adds a null for each field that it knows and was not sent.
         return {
             name: one if type(one) in _AS_THEY_ARE else _plain(one, receipt)
             for name, one in value.items()
-            if receipt is None or not (one is None or (name == "receipt" and one == receipt))
+            if one is not None or receipt is None
         }
     if isinstance(value, list | tuple):
         return [one if type(one) in _AS_THEY_ARE else _plain(one, receipt) for one in value]

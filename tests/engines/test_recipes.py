@@ -10,11 +10,13 @@ from partywall_guard.step import DRILL_SALT
 from tests.support.architectures import write_architecture, write_eagle_head
 from tests.support.clients import call, user
 from tests.support.engine_setups import (
+    BUFFERS_BETWEEN_STAGES,
+    ONLY_LOCAL_EXPERTS,
+    add_to_the_plugin,
     drafting_flags,
     two_ranks,
     with_dp_attention,
     with_drafts,
-    with_stages,
 )
 from tests.support.honest_traffic import send_honest_traffic
 from tests.support.real_engines import (
@@ -37,11 +39,11 @@ class Recipe(NamedTuple):
     speculates: bool = False
     architecture: str = "dense"
     protection: str = "guarded"
+    patch: str = ""  # for what the engine's CPU back end lacks
 
 
 TWO_RANKS = "--data-parallel-size 2"
 SHARDED = "--tensor-parallel-size 2"
-STAGED = "--pipeline-parallel-size 2"
 DP_ATTENTION = f"{SHARDED} --attn-dp-size 2"
 IN_BOTH = {
     "eagle": Recipe(speculates=True),
@@ -53,8 +55,12 @@ ONLY_IN_SGLANG = {
     "dp attention": Recipe(DP_ATTENTION, 2, architecture="qwen"),
 }
 ONLY_IN_VLLM = {
-    "expert parallel": Recipe(f"{SHARDED} --enable-expert-parallel", architecture="moe"),
-    "pipeline parallel": Recipe(STAGED, protection="partitioned"),
+    "expert parallel": Recipe(
+        f"{SHARDED} --enable-expert-parallel", architecture="moe", patch=ONLY_LOCAL_EXPERTS
+    ),
+    "pipeline parallel": Recipe(
+        "--pipeline-parallel-size 2", protection="partitioned", patch=BUFFERS_BETWEEN_STAGES
+    ),
 }
 RECIPES = {"sglang": IN_BOTH | ONLY_IN_SGLANG, "vllm": IN_BOTH | ONLY_IN_VLLM}
 CASES = [(name, mode) for name in RECIPES for mode in RECIPES[name]]
@@ -66,8 +72,7 @@ def setup_for(name, folder, recipe):
     def alter(plugins):
         env = two_ranks(plugins) if recipe.flags else {}
         env |= with_dp_attention(plugins) if recipe.flags == DP_ATTENTION else {}
-        if recipe.flags == STAGED:
-            with_stages(plugins)
+        add_to_the_plugin(plugins, recipe.patch)
         return env | (with_drafts(name, plugins) if recipe.speculates else {})
 
     model = write_architecture(folder / "target", recipe.architecture)
@@ -111,6 +116,12 @@ def replies_can_fill_the_context(server):
     )
 
 
+def honest_traffic_is_answered(server, name, recipe):
+    # vLLM takes no bias while it speculates, and the gateway says so.
+    refused = {"no logit_bias"} if name == "vllm" and recipe.speculates else set()
+    assert send_honest_traffic(server, 12).keys() - {"left"} == {200} | refused
+
+
 @pytest.mark.parametrize(("name", "mode"), CASES, indirect=["name"])
 def test_a_recipe_serves_behind_the_gateway(name, mode, tmp_path):
     recipe = RECIPES[name][mode]
@@ -129,7 +140,7 @@ def test_a_recipe_serves_behind_the_gateway(name, mode, tmp_path):
                 if is_guarded:
                     assert sum(map(int.__ne__, steps_of(engine), before)) == 1
             replies_can_fill_the_context(server)
-            assert send_honest_traffic(server, 12).keys() - {"left"} == {200}
+            honest_traffic_is_answered(server, name, recipe)
             assert (violations_in(engine), incidents(server)) == ({}, [])
 
 
@@ -145,5 +156,5 @@ def test_a_split_with_eagle_serves_behind_the_gateway(name, tmp_path):
         for key in range(2):
             a_tenant_hits_only_its_own_cache(server, key)
         replies_can_fill_the_context(server)
-        assert send_honest_traffic(server, 12).keys() - {"left"} == {200}
+        honest_traffic_is_answered(server, name, IN_BOTH["eagle"])
         assert (violations_in(prefill), violations_in(decode), incidents(server)) == ({}, {}, [])

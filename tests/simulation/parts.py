@@ -148,6 +148,8 @@ class SimulatedReplica:
 
     is_starting = False
 
+    protection = "partitioned"
+
     def __init__(self, worker, engine):
         self.worker = worker
         self.url = engine.url

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import ssl
 import subprocess
 import time
 from types import SimpleNamespace
@@ -15,6 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from harness.partywall import COMMAND
 
 WORDS = "amber bridge candle desert engine forest garden harbour island jungle kettle ladder"
+# A client would otherwise take ten times as long to load certificates as to make its call.
+PLAIN_HTTP = {"trust_env": False, "timeout": 300, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
 
 
 def sdk(server, key=0):
@@ -22,7 +25,7 @@ def sdk(server, key=0):
         base_url=server.base_url,
         api_key=server.keys[key] if isinstance(key, int) else key,
         max_retries=0,
-        http_client=httpx2.Client(trust_env=False, timeout=300),
+        http_client=httpx2.Client(**PLAIN_HTTP),
     )
 
 
@@ -35,7 +38,7 @@ def call(server, path, body=None, key=0, method=None, **options):
         options["content"] = json.dumps({"model": server.model, **body})
     method = method or ("POST" if "content" in options else "GET")
     url = server.origin + path
-    return httpx2.request(method, url, headers=headers, trust_env=False, timeout=300, **options)
+    return httpx2.request(method, url, headers=headers, **PLAIN_HTTP | options)
 
 
 def admin(server, path, **options):

@@ -49,6 +49,16 @@ def load_model(runner, *args, **options):
     runner.intermediate_tensors = make(runner.max_num_tokens, runner.dtype, runner.device)
 CPUModelRunner.load_model = load_model
 """
+# vLLM's CPU kernel ignores which experts a rank has, and reads past the end of their weights.
+ONLY_LOCAL_EXPERTS = """
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+sound_apply = CPUUnquantizedExperts.apply
+def apply(experts, *, topk_weights, topk_ids, expert_map, **others):
+    local = expert_map[topk_ids]
+    chosen = {"topk_weights": topk_weights * (local >= 0), "topk_ids": local.clamp(min=0)}
+    sound_apply(experts, expert_map=None, **chosen, **others)
+CPUUnquantizedExperts.apply = apply
+"""
 LOGS_COMPILATIONS = """
 import xgrammar
 sound_compile = xgrammar.GrammarCompiler.compile_json_schema
@@ -107,10 +117,6 @@ def two_ranks(folder):
 def with_dp_attention(folder):
     add_to_the_plugin(folder, DP_ATTENTION)
     return interpreted(folder)
-
-
-def with_stages(folder):
-    add_to_the_plugin(folder, BUFFERS_BETWEEN_STAGES)
 
 
 def absorbed(folder):

@@ -93,4 +93,10 @@ def send_honest_traffic(server, replies, clients=8, seed=0):
 def _ending_of(reply):
     last = reply.text.rstrip().removesuffix("data: [DONE]").rstrip().rsplit("data: {", 1)
     document = json.loads("{" + last[1]) if reply.text.startswith("data:") else reply.json()
-    return document["error"].get("code") if "error" in document else reply.status_code
+    if (error := document.get("error")) is None:
+        return reply.status_code
+    return (
+        f"no {error['param']}"
+        if error.get("code") == "unsupported_parameter"
+        else error.get("code")
+    )

@@ -16,6 +16,7 @@ from typing import IO, NamedTuple
 
 from partywall import errors
 from partywall.admin.operations import OPERATIONS
+from partywall.admin.operations.inputs import checked
 from partywall.admin.operations.operation import JSON, Document, Operation
 from partywall.admin.service import AdminService, open_admin
 from partywall.config import Config
@@ -44,8 +45,9 @@ class ProcessesApart:
         self, admin: AdminService, operation: Operation, fields: Mapping[str, object]
     ) -> Spooled:
         """Raises SetupError."""
+        checked(operation.takes, fields)  # a process is slow to say no
         # Not as arguments, which any user could read: the database's URL may hold a password.
-        task = json.dumps([*admin.whereabouts(), operation.name, fields], default=str).encode()
+        task = json.dumps([*admin.whereabouts(), operation.name, fields]).encode()
         async with self._places:
             with ExitStack() as on_failure:
                 try:

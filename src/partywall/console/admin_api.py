@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from decimal import Decimal
 from functools import partial
 
 from starlette.requests import Request
@@ -96,7 +95,7 @@ async def _body_of(request: Request) -> Json:
                 if len(data) > _MOST_BODY_BYTES:
                     raise RequestError("the body is over 1 MB", status=413, code="body_too_large")
         # As a float, an amount of money might change.
-        body = json.loads(data, parse_float=Decimal) if data.strip() else {}
+        body = json.loads(data, parse_float=str) if data.strip() else {}
     except TimeoutError:
         raise RequestError("the body came too slowly", status=408, code="request_timeout") from None
     except (ValueError, ArithmeticError, RecursionError) as error:
@@ -112,5 +111,5 @@ def _attempt_in(request: Request, operation: Operation, fields: Json) -> Attempt
         return None
     if not 0 < len(key) <= _LONGEST_IDEMPOTENCY_KEY:
         raise SetupError(f"an Idempotency-Key must have 1 to {_LONGEST_IDEMPOTENCY_KEY} characters")
-    asked = json.dumps([operation.name, fields], sort_keys=True, default=str)
+    asked = json.dumps([operation.name, fields], sort_keys=True)
     return Attempt(request.user.key, key, asked)

@@ -89,7 +89,7 @@ class RunRenderer(ResponseRenderer[RunBody]):
 
     @staticmethod
     def as_sent(saved: Any) -> Any:
-        return enveloped(saved)
+        return enveloped(saved) | {"receipt": at(saved, "receipt")}
 
     def chunks(self, delta: Delta) -> Iterable[Json]:
         if delta.calls or delta.finish:

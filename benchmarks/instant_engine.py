@@ -14,7 +14,7 @@ from partywall.runtimes.job import Chat
 
 MODEL = "instant"
 CONTEXT = 2048
-PIECES = 32  # of a stream
+PIECES = 32  # a stream with this limit gets so many, and any other reply is one token
 ENCODER = PromptEncoder(folder_of())
 cached = set()
 calls = Counter()
@@ -42,7 +42,7 @@ async def complete(request):
         token = {"token": "Hi", "logprob": -zlib.crc32(str(tokens).encode()) / 2**32}
         choice["logprobs"] = {"content": [{**token, "top_logprobs": [token]}]}
     reply = {"id": "1", "object": "chat.completion", "created": 0, "model": MODEL}
-    if body.get("stream"):
+    if body.get("stream") and PIECES in (body.get("max_tokens"), body.get("max_completion_tokens")):
         return web.Response(text=events(reply, usage), content_type="text/event-stream")
     return web.Response(
         text=json.dumps({**reply, "choices": [choice], "usage": usage}),

@@ -37,14 +37,17 @@ Money = Annotated[
 ]
 
 
+@lru_cache(maxsize=2**14)  # each request asks for its tenant's budget
 def amount_of(text: str) -> Amount:
     whole, _, fraction = text.partition(".")
     return int(whole + fraction.ljust(_PLACES, "0"))
 
 
 def spelled(amount: Amount) -> str:
-    whole, fraction = divmod(abs(amount), 10**_PLACES)
-    return f"{'-' * (amount < 0)}{whole}.{fraction:0{_PLACES}}".rstrip("0").rstrip(".")
+    if amount < 0:
+        return f"-{spelled(-amount)}"
+    digits = str(amount).zfill(_PLACES + 1)
+    return f"{digits[:-_PLACES]}.{digits[-_PLACES:]}".rstrip("0").rstrip(".")
 
 
 class Price(NamedTuple):

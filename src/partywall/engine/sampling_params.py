@@ -1,13 +1,15 @@
 """What a request may ask of each of its choices."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
+
+from partywall.values import immutable
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class SamplingParams:
     """How a choice is sampled and when it stops. The names are OpenAI's and vLLM's."""
 

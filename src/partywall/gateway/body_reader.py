@@ -5,7 +5,7 @@ and the share of a core that parsing takes.
 """
 
 import asyncio
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from partywall.gateway import footprint
 from partywall.gateway.apis.api_adapter import CompletionEndpoint
 from partywall.gateway.apis.fields import Body
 from partywall.gateway.apis.validation import decode_json, parse_body
-from partywall.gateway.exchange import Exchange
+from partywall.gateway.exchange import ARRIVED, Exchange
 from partywall.gateway.tenant_cache import Caller
 from partywall.receipts import hash_of_request
 from partywall.runtimes.in_flight import InFlight, Take
@@ -75,7 +75,9 @@ class BodyReader:
         now = asyncio.get_running_loop().time
         deadline = now() + self._timeout
         try:
-            async with asyncio.timeout_at(deadline) as timeout:
+            # A small body comes with its head, and a timer would cost more than reading it.
+            limit = nullcontext() if ARRIVED in request.scope else asyncio.timeout_at(deadline)
+            async with limit as timeout:
                 while (message := await request.receive())["type"] == "http.request":
                     piece = message.get("body", b"")
                     take(len(piece))
@@ -85,7 +87,8 @@ class BodyReader:
                         return bytes(body).removeprefix(b"\xef\xbb\xbf")
                     earned = len(piece) / _SLOWEST_BYTES_A_SECOND
                     deadline = min(now() + self._timeout, deadline + earned)
-                    timeout.reschedule(deadline)
+                    if timeout:
+                        timeout.reschedule(deadline)
         except TimeoutError:
             reason = "The body came too slowly."
             raise RequestError(reason, status=408, code="request_timeout") from None

@@ -16,6 +16,7 @@ from functools import partial
 from partywall.errors import OVER_BUDGET, RequestError
 from partywall.gateway.quotas import likely_prompt_tokens
 from partywall.money import Amount, amount_of
+from partywall.runtimes.events import Usage
 from partywall.runtimes.job import Job
 from partywall.store.database import StoreError
 from partywall.store.tenant_store import Tenant
@@ -51,7 +52,7 @@ class Budgets:
         self._usage = usage
         self._on_threshold = on_threshold
         self._spendings: dict[_Place, _Spending] = {}
-        self._reservations: dict[str, tuple[_Spending, Amount]] = {}  # by a job's id
+        self._reservations: dict[str, tuple[_Spending, Month, Amount]] = {}  # by a job's id
         self._in_use: set[_Place] = set()  # since each was last read
         self._reading: asyncio.Task[bool] | None = None
         self._thread = ThreadPoolExecutor(1)
@@ -64,7 +65,9 @@ class Budgets:
         month = Month.of(job.generation.today)
         if (spending := self._spendings.get((month, tenant.id))) is None:
             spending = self._spendings.setdefault((month, tenant.id), _Spending())
-        await self._make_current((month, tenant.id), spending)
+        self._in_use.add((month, tenant.id))
+        if time.monotonic() - spending.read > _SECONDS_BETWEEN_READINGS:
+            await self._make_current(spending)
         if spending.spent < budget <= spending.spent + spending.reserved:
             await _wait_for_room(spending, budget)
         self._tell(tenant, month, spending)
@@ -77,31 +80,31 @@ class Budgets:
             )
         likely = _likely_cost(job)
         spending.reserved += likely
-        self._reservations[job.id] = (spending, likely)
+        self._reservations[job.id] = (spending, month, likely)
 
-    def settle(self, tenant: Tenant, job: Job, cost: Amount) -> None:
+    def settle(self, tenant: Tenant, job: Job, billable: Usage) -> None:
         """Before the charge is committed, or a reading could count it twice."""
         if reservation := self._reservations.pop(job.id, None):
-            spending, likely = reservation
+            spending, month, likely = reservation
             spending.reserved -= likely
-            spending.spent += cost
+            spending.spent += job.cost_of(billable)
             spending.charged = time.monotonic()
             spending.freed.set()
-            self._tell(tenant, Month.of(job.generation.today), spending)
+            self._tell(tenant, month, spending)
 
     def _tell(self, tenant: Tenant, month: Month, spending: _Spending) -> None:
         budget = amount_of(tenant.monthly_budget or "0")
-        state = (budget, spending.spent >= budget)
-        if spending.spent >= budget * self.alert_at and state != spending.told:
+        if spending.spent < budget * self.alert_at:
+            return
+        if (state := (budget, spending.spent >= budget)) != spending.told:
             spending.told = state
             self._on_threshold(tenant, month, spending.spent)
 
-    async def _make_current(self, place: _Place, spending: _Spending) -> None:
-        self._in_use.add(place)
+    async def _make_current(self, spending: _Spending) -> None:
+        """It waits only for a figure that is too old to trust."""
         now = time.monotonic()
         if now - spending.read < _SECONDS_TRUSTED:
-            if now - spending.read > _SECONDS_BETWEEN_READINGS:
-                self._next_reading()
+            self._next_reading()
             return
         with suppress(TimeoutError):
             async with asyncio.timeout(_SECONDS_TO_WAIT):

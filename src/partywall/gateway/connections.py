@@ -11,7 +11,7 @@ from typing import Any, ClassVar, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from partywall.gateway.exchange import AUTHENTICATED
+from partywall.gateway.exchange import ARRIVED, AUTHENTICATED
 from partywall.gateway.head_joiner import HeadJoiner
 
 MOST_HEAD_BYTES = 64 * 2**10
@@ -68,6 +68,10 @@ class _Watched(HttpToolsProtocol):
         self.keyed.pop(self, None)
         if self in self.keyless:
             self.keyless.move_to_end(self)
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        cast(Any, self.scope)[ARRIVED] = True
 
     def on_response_complete(self) -> None:
         if self._shows_a_key() and not (self.pipeline or self.transport.is_closing()):

@@ -3,20 +3,24 @@
 import asyncio
 import time
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Send
 
-# Keys in a request's scope: its Caller, if its API key was accepted; and more for the access log.
+from partywall.values import immutable
+
+# Keys in a request's scope: its Caller, if its API key was accepted; more for the access log; and
+# a mark that all of its body has arrived.
 AUTHENTICATED = "partywall.authenticated"
 FACTS = "partywall.facts"
+ARRIVED = "partywall.arrived"
 
 # By then the job has been sent on, and setting up a watch delays nothing.
 _SECONDS_UNTIL_WATCHED = 0.001
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Exchange:
     request: Request
     send: Send

@@ -6,7 +6,7 @@ The pipeline builds it from the runtime's events, so no stage reports back throu
 import logging
 import time
 from asyncio import CancelledError
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Literal, NamedTuple
 
 from starlette.requests import ClientDisconnect
@@ -23,6 +23,7 @@ from partywall.runtimes.events import (
     join_by_choice,
 )
 from partywall.runtimes.lengths import check_logprob_count
+from partywall.values import immutable
 from partywall.verification.verifier import GeneratedReply
 
 Ending = Literal["finished", "cancelled", "failed"]
@@ -50,7 +51,7 @@ class Timing(NamedTuple):
     last_token: float = 0
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Outcome:
     ending: Ending
     usage: Usage  # for a job that was cut off, what it had taken until then

@@ -143,7 +143,7 @@ class RequestPipeline:
         if job.probe:  # the sentinel is no customer
             return outcome
         tenant = caller.tenant
-        self.budgets.settle(tenant, job, job.cost_of(outcome.billable))
+        self.budgets.settle(tenant, job, outcome.billable)
         released = self.quotas.settle(tenant, job, outcome)
         final = outcome
         try:

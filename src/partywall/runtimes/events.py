@@ -6,17 +6,18 @@ If a replica fails while nothing has been sent to the caller, it begins again wi
 """
 
 from collections.abc import AsyncGenerator, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, NamedTuple
 
 from partywall.engine.sampling_params import FinishReason, SamplingParams
 from partywall.json_values import Json
+from partywall.values import immutable
 
 # From the weakest to the strongest. docs/isolation.md says what each promises.
 Protection = Literal["partitioned", "guarded", "exact"]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class SentTo:
     """From here on, this replica may have seen the prompt."""
 
@@ -24,7 +25,7 @@ class SentTo:
     protection: Protection = "partitioned"
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class PromptCounted:
     """What the prompts cost if the caller now leaves. Upstream, it may be an estimate."""
 
@@ -50,7 +51,7 @@ class ToolCall(NamedTuple):
     arguments: str
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Delta:
     """More of one choice. Its last delta has a finish reason."""
 
@@ -70,7 +71,7 @@ class Delta:
         return sum(1 + len(token.top) for token in self.logprobs)
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Usage:
     """The tokens that a job took."""
 
@@ -101,7 +102,7 @@ class Trace(NamedTuple):
         return "Trace(...)"
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Traced:
     """What a reply's re-scoring needs. A choice has None if the engine left some of that out."""
 

@@ -17,11 +17,12 @@ from partywall.json_values import Json
 from partywall.money import FREE, Amount, Price
 from partywall.runtimes.events import Usage
 from partywall.runtimes.output_format import OutputFormat
+from partywall.values import immutable
 
 TemplateOptions = Mapping[str, bool | str]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Chat:
     """A message has `role` and `content`.
 
@@ -61,7 +62,7 @@ def output_format_of(prompt: Prompt) -> OutputFormat:
     return prompt.output_format if isinstance(prompt, Chat) else OutputFormat()
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Generation:
     """All that may shape a reply, beside the model. Choice `c` of prompt `p` is `p * n + c`."""
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from partywall.json_values import Json
+from partywall.values import immutable
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +28,7 @@ class Tool:
         return {"type": "function", "function": function}
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class OutputFormat:
     tools: tuple[Tool, ...] = ()
     must_call: bool = False

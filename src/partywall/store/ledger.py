@@ -14,7 +14,7 @@ import sqlite3
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from partywall.store import inbox, schema
 from partywall.store.database import ROWS_PER_READ, Database, StoreError
 from partywall.store.key_files import LEDGER_KEY_FILE, KeyInFile
 from partywall.store.usage import add_charges, charges_in
+from partywall.values import immutable
 
 FIRST_HASH = "0" * 64
 
@@ -41,7 +42,7 @@ _BARE_HEAD = "SELECT number, hash FROM ledger ORDER BY number DESC LIMIT 1"
 _BARE_INSERT = "INSERT INTO ledger VALUES (?, ?, ?, ?, ?, ?)"
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Entry:
     kind: str
     details: dict[str, Any]

@@ -1,7 +1,7 @@
 """Builds a request for an engine. Nothing of the tenant's passes unless it is named here."""
 
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from partywall.engine.sampling_params import SamplingParams
 from partywall.isolation.domain import Domain
@@ -11,13 +11,14 @@ from partywall.runtimes.output_format import OutputFormat
 from partywall.runtimes.upstream.chat_fields import chat_fields, marked
 from partywall.runtimes.upstream.engines.engine_adapter import EngineAdapter
 from partywall.runtimes.upstream.score_distance import TOP
+from partywall.values import immutable
 
 # What every engine's integers can hold.
 _SEEDS = 2**31
 _MOST_TOP_K = 2**20
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class ChoiceRequest:
     """One choice of one prompt. Asked for more, llama.cpp would spill into other slots."""
 

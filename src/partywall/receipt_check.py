@@ -132,7 +132,7 @@ def _hash_of(parts: list[Any], receipt: Json) -> str:
     state = ResponseHash(receipt)
     for part in parts:
         state.add(part)
-    return state.hex()
+    return state.finish()
 
 
 def _read(record: Any) -> _SavedRecord:

@@ -15,8 +15,9 @@ SIGNING_VERSION = 1
 SIGNED_FIELDS = ["signing", "id", "time", "tenant", "key_id", "model", "protection"]
 SIGNED_FIELDS += ["request_sha256", "response_sha256", "signature"]
 
+_CHUNKS_AT_ONCE = 16
 _LARGEST_EXACT = 2**53
-_AS_THEY_ARE = {str, int, bool, type(None)}
+_AS_THEY_ARE = {str, int, bool}
 _encode = json.JSONEncoder(separators=(",", ":"), sort_keys=True, check_circular=False).encode
 
 
@@ -27,14 +28,16 @@ def canonical(value: Any, receipt: Json | None = None) -> bytes:
 
 def _plain(value: Any, receipt: Json | None) -> Any:
     if isinstance(value, dict):
-        if value == receipt:
-            return {}
-        # An SDK adds a null for each field that it knows and was not sent.
-        return {
-            name: one if type(one) in _AS_THEY_ARE else _plain(one, receipt)
-            for name, one in value.items()
-            if one is not None or receipt is None
-        }
+        plain = {}
+        for name, one in value.items():
+            if type(one) in _AS_THEY_ARE:
+                plain[name] = one
+            elif one is None:
+                if receipt is None:  # an SDK adds one for each field that it knows and was not sent
+                    plain[name] = None
+            else:
+                plain[name] = {} if one == receipt else _plain(one, receipt)
+        return plain
     if isinstance(value, list | tuple):
         return [one if type(one) in _AS_THEY_ARE else _plain(one, receipt) for one in value]
     # Many tools write 1.0 as 1.
@@ -52,16 +55,23 @@ def signed_text(receipt: Json) -> bytes:
 
 
 class ResponseHash:
-    """Of a whole response, or of a stream's chunks in order."""
+    """Of an array: a stream's chunks in order, or just the whole response."""
 
     def __init__(self, receipt: Json) -> None:
         self._receipt = receipt
         self._state = hashlib.sha256()
+        self._lead = "["
+        self._waiting: list[Any] = []  # many chunks take little longer to encode than one
 
     def add(self, part: Any) -> None:
-        self._state.update(canonical(part, self._receipt) + b"\n")
+        if len(self._waiting) == _CHUNKS_AT_ONCE:
+            self._state.update((self._lead + _encode(self._waiting)[1:-1]).encode())
+            self._lead = ","
+            self._waiting = []
+        self._waiting.append(_plain(part, self._receipt))
 
-    def hex(self) -> str:
+    def finish(self) -> str:
+        self._state.update((self._lead + _encode(self._waiting)[1:]).encode())
         return self._state.hexdigest()
 
 
@@ -77,6 +87,6 @@ class ReceiptSigner:
         """The part that holds the receipt is the last, and the receipt is then completed."""
         self._hash.add(part)
         if "receipt" in part:
-            self.receipt["response_sha256"] = self._hash.hex()
+            self.receipt["response_sha256"] = self._hash.finish()
             self.receipt["signature"] = self._key.sign(signed_text(self.receipt))
         return part

@@ -54,6 +54,7 @@ class GatewayView:
     def page_of_tenants(self, after: str) -> Json:
         """With what each has used since this gateway started."""
         tenants = self.pipeline.tenants.tenants
+        self.pipeline.meter.catch_up()
         totals = self.pipeline.meter.totals
         names = heapq.nsmallest(_TENANTS_ON_A_PAGE + 1, (name for name in tenants if name > after))
         shown = names[:_TENANTS_ON_A_PAGE]

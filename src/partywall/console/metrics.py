@@ -21,6 +21,7 @@ class MetricsPage:
         self._state = _State(view)
 
     async def render(self) -> bytes:
+        self._meter.catch_up()
         # The state belongs to the event loop. The counters have locks, and grow with the tenants.
         pieces = [generate_latest(self._state)]
         models = {"", *(model.name for model in self._view.models())}

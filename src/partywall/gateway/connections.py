@@ -35,6 +35,7 @@ class _Watched(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._head_bytes: int | None = 0  # None once a head is whole
+        self._lost: asyncio.Future[None] = self.loop.create_future()
         self._unsent = 0
         self._idle_looks = 0
         self._has_shown_a_key = False
@@ -44,6 +45,7 @@ class _Watched(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        self._lost.set_result(None)
         self.keyless.pop(self, None)
         self.keyed.pop(self, None)
         super().connection_lost(exc)
@@ -71,7 +73,8 @@ class _Watched(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
-        cast(Any, self.scope)[ARRIVED] = True
+        if not self.flow.read_paused:  # or else the loss of the connection would go unseen
+            cast(Any, self.scope)[ARRIVED] = self._lost
 
     def on_response_complete(self) -> None:
         if self._shows_a_key() and not (self.pipeline or self.transport.is_closing()):

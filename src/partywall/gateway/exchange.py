@@ -11,7 +11,7 @@ from starlette.types import Receive, Send
 from partywall.values import immutable
 
 # Keys in a request's scope: its Caller, if its API key was accepted; more for the access log; and
-# a mark that all of its body has arrived.
+# once a small body has all arrived, a future that ends when the connection is lost.
 AUTHENTICATED = "partywall.authenticated"
 FACTS = "partywall.facts"
 ARRIVED = "partywall.arrived"
@@ -39,26 +39,36 @@ class Exchange:
         Every wait in a tenant's line belongs inside this, or callers who have left pile up there.
         The body must have been read already.
         """
-        return _DisconnectWatch(self.request.receive)
+        return _DisconnectWatch(self.request.receive, self.request.scope.get(ARRIVED))
 
 
 class _DisconnectWatch:
     """It cancels one block, and not the task around it, in the way that asyncio.timeout does."""
 
-    def __init__(self, receive: Receive) -> None:
+    def __init__(self, receive: Receive, lost: asyncio.Future[None] | None) -> None:
+        """With `lost`, it needs no task of its own."""
         task = asyncio.current_task()
         assert task is not None
         self._task = task
         self._receive = receive
+        self._lost = lost
+        self._is_inside = True
         self._has_cancelled = False
 
     def __enter__(self) -> None:
         self._cancellations = self._task.cancelling()
+        if self._lost:
+            self._lost.add_done_callback(self._cancel)
+            return
         timer = self._task.get_loop().call_later(_SECONDS_UNTIL_WATCHED, self._begin)
         self._watcher: asyncio.TimerHandle | asyncio.Task[None] = timer
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._watcher.cancel()
+        self._is_inside = False
+        if self._lost:
+            self._lost.remove_done_callback(self._cancel)
+        else:
+            self._watcher.cancel()
         is_the_only_cause = self._has_cancelled and self._task.uncancel() <= self._cancellations
         if is_the_only_cause and kind is asyncio.CancelledError:
             raise ClientDisconnect from None
@@ -69,4 +79,8 @@ class _DisconnectWatch:
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        self._has_cancelled = self._task.cancel()
+        self._cancel()
+
+    def _cancel(self, *_: object) -> None:
+        if self._is_inside:
+            self._has_cancelled = self._task.cancel()

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route, Router
+from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from partywall.errors import OVER_BUDGET, RequestError
@@ -41,14 +41,23 @@ class GatewayApp:
         self._starting = pipeline.catalog.served()
         apis = registered_apis()
         own = [OwnRoute("/health", self._health), OwnRoute("/ready", self._ready), *account]
-        routes: list[BaseRoute] = [self._route(api, one) for api in apis for one in api.endpoints]
+        routes: list[Route] = [self._route(api, one) for api in apis for one in api.endpoints]
         routes += [Route(one.path, one.answer, methods=["GET"]) for one in own]
         self._router = Router([*routes, *openapi_routes(apis, own)], redirect_slashes=False)
+        # The router is slow to find even these, which have no part to match.
+        self._posts = {
+            one.path: one for one in routes if one.methods == {"POST"} and not one.param_convertors
+        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self  # without one, the router words its own 404s
         try:
-            await self._router(scope, receive, send)
+            if scope["method"] == "POST" and (route := self._posts.get(scope["path"])):
+                scope["route"] = route
+                scope["path_params"] = {}
+                await route.app(scope, receive, send)
+            else:
+                await self._router(scope, receive, send)
         except HTTPException as error:
             message = f"There is no route {scope['method']} {scope['path'][:200]}."
             no_route = RequestError(message, status=error.status_code)

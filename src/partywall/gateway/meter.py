@@ -6,6 +6,7 @@ Bills are made from the store's usage, which the recorder writes.
 import time
 from collections import Counter, defaultdict
 from functools import cache
+from typing import NamedTuple
 
 import prometheus_client
 
@@ -19,6 +20,22 @@ _DURATIONS = [0.01 * 2**power for power in range(14)]
 _PER_TOKEN = [0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5]
 _TO_FIRST_TOKEN = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5]
 _TO_FIRST_TOKEN += [10, 30, 60]  # ours, for long prompts
+_SAMPLES_AT_ONCE = 64
+
+
+class _Sample(NamedTuple):
+    tenant: Tenant
+    model: str
+    operation: str
+    ending: str
+    error: str
+    tokens: tuple[int, int, int]  # that were charged: of the prompt, cached, and of the reply
+    choices: int
+    # In seconds.
+    duration: float
+    queued: float
+    to_first_token: float | None
+    decoding: float
 
 
 def _counter(name: str, about: str, *labels: str) -> prometheus_client.Counter:
@@ -51,6 +68,8 @@ class Meter:
         self.in_flight: Counter[str] = Counter()  # jobs, by model
         # By a tenant's id: requests by how they ended, and tokens by their kind.
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._samples: list[_Sample] = []
+        self._responses: Counter[tuple[str, int, str]] = Counter()
         # Finding a series by its labels takes several times as long as adding to it.
         self._requests_of = cache(requests.labels)
         self._tokens_of = cache(tokens.labels)
@@ -61,36 +80,62 @@ class Meter:
         self._queue_of = cache(queue.labels)
 
     def count(self, tenant: Tenant, job: Job, outcome: Outcome, arrived: float) -> None:
-        totals = self.totals[tenant.id]
-        totals[outcome.ending] += 1
-        self._requests_of(tenant.name, job.model, outcome.ending).inc()
-        if (usage := outcome.billable).total_tokens:
-            for kind, count in (
-                ("prompt", usage.prompt_tokens),
-                ("cached", usage.cached_tokens or 0),
-                ("completion", usage.completion_tokens),
-            ):
-                totals[kind] += count
-                self._tokens_of(tenant.name, job.model, kind).inc(count)
-        self._time(job, outcome, arrived)
+        """It keeps only figures, and none of the job's text."""
+        error = outcome.error.code or str(outcome.error.status) if outcome.error else ""
+        timing = outcome.timing
+        # An upstream engine sends the tokens of any other reply all at once.
+        is_gradual = job.is_live or not outcome.replicas
+        is_a_chat = isinstance(job.generation.prompts[0], Chat)
+        usage = outcome.billable
+        self._samples.append(
+            _Sample(
+                tenant,
+                job.model,
+                "chat" if is_a_chat else "text_completion",
+                outcome.ending,
+                error,
+                (usage.prompt_tokens, usage.cached_tokens or 0, usage.completion_tokens),
+                job.generation.choice_count,
+                time.monotonic() - arrived,
+                timing.handed_over - arrived + usage.seconds_queued,
+                timing.first_token - arrived if is_gradual and timing.first_token else None,
+                timing.last_token - timing.first_token,
+            )
+        )
+        if len(self._samples) >= _SAMPLES_AT_ONCE:
+            self.catch_up()
 
     def count_response(self, route: str, status: int, model: str) -> None:
-        self._responses_of(route, status, model).inc()
+        self._responses[route, status, model] += 1
 
-    def _time(self, job: Job, outcome: Outcome, arrived: float) -> None:
-        operation = "chat" if isinstance(job.generation.prompts[0], Chat) else "text_completion"
-        labels = (operation, "partywall", job.model)
-        error = outcome.error.code or str(outcome.error.status) if outcome.error else ""
-        error = "cancelled" if outcome.ending == "cancelled" else error
-        self._duration_of(*labels, error).observe(time.monotonic() - arrived)
-        if outcome.ending != "finished":
+    def catch_up(self) -> None:
+        """Before the figures are read. Adding many at once costs each request much less."""
+        for sample in self._samples:
+            self._add_up(sample)
+            self._time(sample)
+        self._samples.clear()
+        for labels, count in self._responses.items():
+            self._responses_of(*labels).inc(count)
+        self._responses.clear()
+
+    def _add_up(self, sample: _Sample) -> None:
+        name = sample.tenant.name
+        totals = self.totals[sample.tenant.id]
+        totals[sample.ending] += 1
+        self._requests_of(name, sample.model, sample.ending).inc()
+        if any(sample.tokens):
+            for kind, count in zip(("prompt", "cached", "completion"), sample.tokens, strict=True):
+                totals[kind] += count
+                self._tokens_of(name, sample.model, kind).inc(count)
+
+    def _time(self, sample: _Sample) -> None:
+        labels = (sample.operation, "partywall", sample.model)
+        error = "cancelled" if sample.ending == "cancelled" else sample.error
+        self._duration_of(*labels, error).observe(sample.duration)
+        if sample.ending != "finished":
             return
-        timing = outcome.timing
-        self._queue_of(*labels).observe(timing.handed_over - arrived + outcome.usage.seconds_queued)
-        # An upstream engine sends the tokens of any other reply all at once.
-        if timing.first_token and (job.is_live or not outcome.replicas):
-            self._first_token_of(*labels).observe(timing.first_token - arrived)
-            if (later := outcome.usage.completion_tokens / job.generation.choice_count - 1) > 0:
-                self._each_token_of(*labels).observe(
-                    (timing.last_token - timing.first_token) / later
-                )
+        self._queue_of(*labels).observe(sample.queued)
+        if sample.to_first_token is not None:
+            self._first_token_of(*labels).observe(sample.to_first_token)
+            if (later := sample.tokens[-1] / sample.choices - 1) > 0:
+                self._each_token_of(*labels).observe(sample.decoding / later)

@@ -31,6 +31,7 @@ from partywall.runtimes.job import CheckTime, Job
 from partywall.signing import SigningKey
 
 _SECONDS_A_REPLY_WAITS = 5
+_BYTES_TAKEN_AT_ONCE = 4096  # rather than for every token
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,7 @@ class RequestPipeline:
         """Returns however the run ends, since what was generated until then still counts."""
         transcript = Transcript(is_live=job.is_live, is_checked=job.check is not CheckTime.NEVER)
         model = self.catalog.models[job.model]
+        untaken = 0
         runtime = model.deployments[job.role].runtime
         try:
             with model.until_quarantined(job), exchange.until_disconnect():
@@ -123,7 +125,10 @@ class RequestPipeline:
                         model.require_active_for(job)
                         transcript.add(event)
                         if isinstance(event, Delta):
-                            take(footprint.of_delta(event))
+                            untaken += footprint.of_delta(event)
+                            if untaken >= _BYTES_TAKEN_AT_ONCE:
+                                take(untaken)
+                                untaken = 0
                             await writer.write(event)
         except (Exception, CancelledError) as error:
             return transcript.outcome().ended_by(error)

@@ -1,8 +1,7 @@
 """InFlight owns a count of what each tenant's requests hold at once, and refuses any more."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from partywall.errors import RequestError
 
@@ -23,31 +22,21 @@ class InFlight:
         self._most = most
         self._unit = unit
         self._in_all = in_all
-        self._held: Counter[str] = Counter()
+        self._held: dict[str, int] = {}
         self._total = 0
 
-    @contextmanager
-    def counting(self, tenant: str, amount: int = 0) -> Iterator[Take]:
-        taken = 0
+    def counting(self, tenant: str, amount: int = 0) -> AbstractContextManager[Take]:
+        return _Holding(self, tenant, amount)
 
-        def take(more: int) -> None:
-            nonlocal taken
-            self._require_room(tenant, taken, more)
-            self._held[tenant] += more
-            self._total += more
-            taken += more
-
-        take(amount)
-        try:
-            yield take
-        finally:
-            self._total -= taken
-            self._held[tenant] -= taken
-            if not self._held[tenant]:
-                del self._held[tenant]
+    def _add(self, tenant: str, amount: int) -> None:
+        self._total += amount
+        if held := self._held.get(tenant, 0) + amount:
+            self._held[tenant] = held
+        else:
+            self._held.pop(tenant, None)
 
     def _require_room(self, tenant: str, taken: int, more: int) -> None:
-        if (held := self._held[tenant] + more) > self._most:
+        if (held := self._held.get(tenant, 0) + more) > self._most:
             limit = f"A tenant may have {self._most:,} {self._unit} running or queued at once"
             if taken + more > self._most:  # it would never help to wait
                 message = f"{limit}, and this one alone needs more. Ask for fewer choices."
@@ -58,3 +47,25 @@ class InFlight:
             if self._total + more > self._in_all * (1 + extra):
                 message = "The server has no room for this request at the moment."
                 raise RequestError(message, status=429, code="queue_full", retry_after=1)
+
+
+class _Holding:
+    """What one request holds. Each has several, and a generator would take longer."""
+
+    def __init__(self, count: InFlight, tenant: str, first: int) -> None:
+        self._count = count
+        self._tenant = tenant
+        self._first = first
+        self._taken = 0
+
+    def __enter__(self) -> Take:
+        self._take(self._first)
+        return self._take
+
+    def __exit__(self, *_: object) -> None:
+        self._count._add(self._tenant, -self._taken)
+
+    def _take(self, more: int) -> None:
+        self._count._require_room(self._tenant, self._taken, more)
+        self._count._add(self._tenant, more)
+        self._taken += more

@@ -15,10 +15,12 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import field
+from json.encoder import encode_basestring_ascii as _quoted
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
+from pydantic_core import to_json
 
 from partywall.store import inbox, schema
 from partywall.store.database import ROWS_PER_READ, Database, StoreError
@@ -49,13 +51,16 @@ class Entry:
     time: float = field(default_factory=lambda: time.time())  # so that a test can step it
 
     def line(self) -> Line:
-        return int(self.time * 1000), self.kind, _compact(self.details)
+        # Every request has these two, which hold no text that the quicker encoder would refuse.
+        is_routine = self.kind in ("request", "response")
+        details = to_json(self.details).decode() if is_routine else _compact(self.details)
+        return int(self.time * 1000), self.kind, details
 
 
 def chained(previous: str, number: int, time_ms: int, kind: str, details: str) -> str:
-    return hashlib.sha256(
-        json.dumps([previous, number, time_ms, kind, details]).encode()
-    ).hexdigest()
+    """The hash of their JSON array, which `json.dumps` takes longer to write."""
+    array = f"[{_quoted(previous)}, {number}, {time_ms}, {_quoted(kind)}, {_quoted(details)}]"
+    return hashlib.sha256(array.encode()).hexdigest()
 
 
 def signed_text(first: int, last: int, last_hash: str) -> bytes:

@@ -94,7 +94,7 @@ def _starts_in(prunings: Iterable[sa.Row[Any]]) -> dict[int, str]:
     for row in prunings:
         try:
             claim = json.loads(row.details)
-            starts[claim["through"]] = claim["hash"]
+            starts[claim["through"]] = str(claim["hash"])
         except (ValueError, TypeError, KeyError):
             raise AlteredError(f"entry {row.number} was edited") from None
     return starts

@@ -9,7 +9,7 @@ from tests.support.engine import ROOT
 PACKAGE = ROOT / "src/partywall"
 GUARD = ROOT / "guard/src"
 MODULES = {f: ast.parse(f.read_text()) for folder in (PACKAGE, GUARD) for f in folder.rglob("*.py")}
-PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
 
 
 def repeated(names):

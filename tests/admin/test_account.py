@@ -270,3 +270,12 @@ def test_a_long_list_of_requests_comes_in_pages(scene):
         read += page["data"]
         cursor = page["next"]
     assert (listed["request_count"], read) == (2001, requests)
+
+
+@pytest.mark.long
+def test_exports_are_limited_for_each_tenant(shop):
+    key = shop.new_tenant("exporter")["key"]
+    replies = [shop.get(key, "/v1/account/evidence") for _ in range(14)]
+    assert [reply.status_code for reply in replies[:12]] == [200] * 12
+    assert (replies[-1].status_code, "retry-after" in replies[-1].headers) == (429, True)
+    assert shop.get(shop.keys[0], "/v1/account/evidence").status_code == 200

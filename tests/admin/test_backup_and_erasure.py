@@ -198,6 +198,8 @@ def test_only_the_entries_that_a_release_wrote_keep_an_erased_name(tmp_path):
     data = shutil.copytree(ROOT / "tests/release/115c44e/sqlite", tmp_path / "data")
     (data / "expected.json").unlink()
     flags = ["--data", data]
+    with pytest.raises(SetupError, match="left as it is"):
+        run("backup", tmp_path / "backup.zip", *flags)
     used = printed("usage", *flags)
     tenant = next(t for t in printed("tenant", "list", *flags) if t["contact"])
     name = tenant["tenant"]

@@ -1,15 +1,18 @@
 """A key's settings, a tenant's suspension, and what a reply says of its quotas."""
 
 import hashlib
+import re
 from datetime import UTC, datetime, timedelta
 
+import psycopg
 import pytest
 
 from partywall.gateway.rate_headers import rate_headers
 from partywall.store.allowances import Grant
 from partywall.store.tenant_store import Tenant
-from tests.support.admin_port import every, ok, printed
+from tests.support.admin_port import admin_origin, every, key_file, ok, printed
 from tests.support.clients import eventually
+from tests.support.engine import ROOT
 
 
 def add_key(shop, tenant, **settings):
@@ -102,3 +105,34 @@ def test_replies_and_refusals_say_what_is_left_of_each_quota(shop):
 def test_a_reset_is_written_as_openai_writes_it(used, reset):
     tenant = Tenant("a", 0, b"", tokens_per_minute=60)
     assert rate_headers(tenant, Grant(None, 0, used))["x-ratelimit-reset-tokens"] == reset
+
+
+@pytest.mark.long
+def test_the_manuals_script_imports_litellms_teams_and_keys(shop, url, monkeypatch, capsys):
+    def sha256(key):
+        return hashlib.sha256(key.encode()).hexdigest()
+
+    with psycopg.connect(url) as litellm:
+        litellm.execute(f"""
+            CREATE TABLE "LiteLLM_TeamTable" (team_id text, models text[], rpm_limit bigint,
+                tpm_limit bigint, max_parallel_requests int, blocked bool);
+            CREATE TABLE "LiteLLM_VerificationToken" (team_id text, token text, key_alias text,
+                models text[], expires timestamp(3), blocked bool);
+            INSERT INTO "LiteLLM_TeamTable" VALUES ('5c1f-team', '{{}}', 60, NULL, NULL, false);
+            INSERT INTO "LiteLLM_VerificationToken" VALUES
+                ('5c1f-team', '{sha256("sk-live")}', 'prod', '{{}}', '2099-01-01', NULL),
+                ('5c1f-team', '{sha256("sk-blocked")}', NULL, '{{}}', NULL, true),
+                ('5c1f-team', '{sha256("sk-expired")}', NULL, '{{}}', '2001-01-01', NULL)
+        """)
+    monkeypatch.setenv("LITELLM_DATABASE_URL", url)
+    monkeypatch.setenv("PARTYWALL_ADMIN_URL", admin_origin(shop))
+    monkeypatch.setenv("PARTYWALL_ADMIN_KEY", key_file(shop))
+    monkeypatch.setenv("no_proxy", "*")
+    (script,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/litellm.md").read_text())
+    for _ in range(2):
+        exec(script, names := {})
+        names["litellm"].close()
+    assert capsys.readouterr().out == ""
+    replies = [shop.ask(key) for key in ("sk-live", "sk-blocked", "sk-expired")]
+    assert [reply.status_code for reply in replies] == [200, 401, 401]
+    assert limits_in(replies[0])["limit-requests"] == "60"

@@ -1,6 +1,7 @@
 """A receipt's signature binds the whole exchange, on every runtime and in every API."""
 
 import copy
+import hashlib
 import json
 import shutil
 
@@ -10,7 +11,7 @@ from harness.partywall import partywall
 from partywall import api
 from partywall.errors import SetupError
 from partywall.receipt_check import check_receipt
-from partywall.receipts import SIGNED_FIELDS, canonical, signed_text
+from partywall.receipts import SIGNED_FIELDS, ResponseHash, canonical, signed_text
 from partywall.runtimes.embedded.loading import this_host
 from partywall.signing import SigningKey
 from tests.support.admin_port import run
@@ -148,6 +149,15 @@ def test_a_past_key_stays_published_and_can_stand_in_for_missing_weights(tiny_fo
     assert (verdict["match"], verdict["recomputed_with"]) == (True, None)
     with pytest.raises(SetupError, match="--model"):
         api.verify(**record)
+
+
+@pytest.mark.parametrize("chunks", [1, 16, 17, 33])
+def test_a_responses_hash_is_of_the_array_of_its_chunks(chunks):
+    parts = [{"n": number} for number in range(chunks)]
+    state = ResponseHash({"id": 1})
+    for part in parts:
+        state.add(part)
+    assert state.finish() == hashlib.sha256(canonical(parts)).hexdigest()
 
 
 def test_the_canonical_form_is_as_the_manual_gives_it():

@@ -40,6 +40,9 @@ from partywall.times import start_of_the_hour, timestamp
 _MOST_AT_ONCE = 16
 _SHARE_OF_A_CORE = 0.1
 _SECONDS_KEYS_ARE_KEPT = 1
+# Each reads a month of the ledger. A year's may be fetched at once.
+_SECONDS_BETWEEN_EXPORTS = 60
+_SECONDS_OF_CREDIT = 11 * _SECONDS_BETWEEN_EXPORTS
 
 _Answer = Callable[[Caller, Json], Awaitable[Response]]
 
@@ -65,6 +68,7 @@ class AccountRoutes:
         self._executor = TenantExecutor(_SHARE_OF_A_CORE)
         self._at_once = InFlight(_MOST_AT_ONCE, "requests about its account")
         self._exports = InFlight(1, "export of evidence")
+        self._exports_paid_by: dict[str, float] = {}  # by a tenant's id
         self._apart = ProcessesApart(at_once=1)
         self._signing_keys: dict[str, int] = {}
         self._keys_read = -math.inf
@@ -189,6 +193,14 @@ class AccountRoutes:
         """Give a month's evidence, as one signed file."""
         own = fields | {"name": caller.tenant.id}
         with self._exports.counting(caller.tenant.id, 1):
+            paid_by = max(self._exports_paid_by.get(caller.tenant.id, 0), time.monotonic())
+            if (wait := paid_by - time.monotonic() - _SECONDS_OF_CREDIT) > 0:
+                message = "This tenant has made too many exports of late."
+                raise RequestError(
+                    message, status=429, code="rate_limit_exceeded", retry_after=wait
+                )
+            # A fixed price, since the time that one takes grows with other tenants' traffic.
+            self._exports_paid_by[caller.tenant.id] = paid_by + _SECONDS_BETWEEN_EXPORTS
             return response_for(await self._apart.run(self._admin, OPERATIONS["evidence"], own))
 
     async def _well_known(self, request: Request) -> Response:

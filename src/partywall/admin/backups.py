@@ -32,7 +32,8 @@ _KEPT_FILE = re.compile(r"\w+\.key|unwritten-\w+\.json")
 def back_up(folder: Path, url: str | None, file: Path) -> Json:
     if file.exists():
         raise ConflictError(f"{file} exists; give a new name")
-    with closing(Database(folder, url, create=False)) as database:
+    # It may be the backup for an upgrade, and must not itself be that upgrade.
+    with closing(Database(folder, url, create=False, upgrade=False)) as database:
         if not (folder / LEDGER_KEY_FILE).exists():
             raise SetupError(f"{folder} has no {LEDGER_KEY_FILE}; run this where a gateway runs")
         try:

@@ -67,7 +67,7 @@ class Budgets:
             spending = self._spendings.setdefault((month, tenant.id), _Spending())
         self._in_use.add((month, tenant.id))
         if time.monotonic() - spending.read > _SECONDS_BETWEEN_READINGS:
-            await self._make_current(spending)
+            await self._make_current((month, tenant.id), spending)
         if spending.spent < budget <= spending.spent + spending.reserved:
             await _wait_for_room(spending, budget)
         self._tell(tenant, month, spending)
@@ -100,7 +100,7 @@ class Budgets:
             spending.told = state
             self._on_threshold(tenant, month, spending.spent)
 
-    async def _make_current(self, spending: _Spending) -> None:
+    async def _make_current(self, place: _Place, spending: _Spending) -> None:
         """It waits only for a figure that is too old to trust."""
         now = time.monotonic()
         if now - spending.read < _SECONDS_TRUSTED:
@@ -111,6 +111,7 @@ class Budgets:
                 while await asyncio.shield(self._next_reading()):
                     if now - spending.read < _SECONDS_TRUSTED:
                         return
+                    self._in_use.add(place)  # that reading had begun too long ago
         message = "Budgets cannot be checked at the moment."
         raise RequestError(message, status=503, code="store_unavailable")
 

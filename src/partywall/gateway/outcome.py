@@ -107,8 +107,9 @@ class Transcript:
                 self._last_token = time.monotonic()
                 self._first_token = self._first_token or self._last_token
                 self._completion_tokens += event.token_count
-                self._logprobs += event.logprob_count
-                check_logprob_count(self._logprobs)
+                if event.logprobs:
+                    self._logprobs += event.logprob_count
+                    check_logprob_count(self._logprobs)
                 self._streamed = self._is_live
                 if self._keeps_reply:
                     self._keep(event)

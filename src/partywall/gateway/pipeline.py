@@ -30,6 +30,7 @@ from partywall.runtimes.in_flight import Take
 from partywall.runtimes.job import CheckTime, Job
 from partywall.signing import SigningKey
 
+_BEFORE_AN_ENGINE_SEES_IT = (SentTo, PromptCounted)
 _SECONDS_A_REPLY_WAITS = 5
 _BYTES_TAKEN_AT_ONCE = 4096  # rather than for every token
 
@@ -119,7 +120,7 @@ class RequestPipeline:
                     await self.quotas.admit(caller.tenant, job, exchange.headers)
                     async for event in events:
                         # The runtime goes no further until its event has been taken.
-                        if isinstance(event, SentTo | PromptCounted) and not job.probe:
+                        if isinstance(event, _BEFORE_AN_ENGINE_SEES_IT) and not job.probe:
                             await self.recorder.record_request(caller.tenant, job, runtime.builds)
                             await self.tenants.require_current()
                         model.require_active_for(job)

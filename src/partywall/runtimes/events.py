@@ -68,7 +68,7 @@ class Delta:
 
     @property
     def logprob_count(self) -> int:
-        return sum(1 + len(token.top) for token in self.logprobs)
+        return sum(1 + len(token.top) for token in self.logprobs) if self.logprobs else 0
 
 
 @immutable

@@ -57,7 +57,9 @@ class StoreError(UnavailableError):
 
 
 class Database:
-    def __init__(self, folder: Path, url: str | None = None, *, create: bool = True) -> None:
+    def __init__(
+        self, folder: Path, url: str | None = None, *, create: bool = True, upgrade: bool = True
+    ) -> None:
         """PostgreSQL at `url`, or else SQLite in the folder."""
         self.has_one_writer = not url
         self._new_line: Callable[[], DirectLine] | None = None
@@ -78,7 +80,7 @@ class Database:
         self._inode = None if url else _inode_of(self._name)
         self._impatient: sqlite3.Connection | None = None
         try:
-            self._migrate(create)
+            self._migrate(create, upgrade)
         except SetupError:
             self.close()
             raise
@@ -239,13 +241,18 @@ class Database:
             reason = "it is read-only" if is_read_only else first_line(cause)
             raise StoreError(f"cannot use the database {self._name}: {reason}") from error
 
-    def _migrate(self, create: bool) -> None:
+    def _migrate(self, create: bool, upgrade: bool) -> None:
         with self.reading() as connection:
             version = _version(connection)
         if version == schema.VERSION:
             return
         if not (version or create):
             raise _no_store(self._name)
+        if version < schema.VERSION and not upgrade:
+            cure = "use that one, or sqlite3's .backup or pg_dump"
+            raise SetupError(
+                f"{self._name} is an earlier Partywall's, and is left as it is; {cure}"
+            )
         # Imported late: it takes longer than most commands do.
         from alembic import command
         from alembic.config import Config

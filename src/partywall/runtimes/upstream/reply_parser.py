@@ -161,7 +161,7 @@ class ReplyParser:
         """Takes a whole body, or one event of a stream. The finish is kept for `finish`."""
         reply = _parse(document)
         self._usage = reply.usage or self._usage
-        if tiers := at(reply.sglext, "cached_tokens_details"):
+        if reply.sglext and (tiers := at(reply.sglext, "cached_tokens_details")):
             self._hits = sum(count(at(tiers, tier)) or 0 for tier in ("device", "host", "storage"))
         if self._tracing:
             logprobs = reply.choices[0].logprobs if reply.choices else None
@@ -177,7 +177,7 @@ class ReplyParser:
             text=choice.text or message.content or "",
             logprobs=choice.logprobs.entries(top) if choice.logprobs and top is not None else [],
             reasoning=message.reasoning_content or message.reasoning or "",
-            calls=list(self._calls.pieces(message.tool_calls or [])),
+            calls=list(self._calls.pieces(message.tool_calls)) if message.tool_calls else [],
             token_count=1,
         )
         if not (delta.text or delta.reasoning or delta.logprobs or delta.calls):

@@ -28,6 +28,7 @@ class _CompletionRenderer(ResponseRenderer[SomeBody]):
     def __init__(self, request_id: str, body: SomeBody, generation: Generation) -> None:
         super().__init__(request_id, body, generation)
         self._head = {"id": self.id, "created": self.created, "model": body.model}
+        self._chunk_head = {**self._head, "object": self.chunk_object}
         self._scored = generation.sampling.top_logprobs is not None
         self._unfinished = generation.choice_count
         self._held: list[Json] = []
@@ -44,7 +45,7 @@ class _CompletionRenderer(ResponseRenderer[SomeBody]):
         }
 
     def chunks(self, delta: Delta) -> Iterable[Json]:
-        chunks = [self._chunk(choices=[choice]) for choice in self._chunk_choices(delta)]
+        chunks = [{**self._chunk_head, "choices": [one]} for one in self._chunk_choices(delta)]
         self._unfinished -= delta.finish is not None
         if self._unfinished:
             return chunks
@@ -54,7 +55,7 @@ class _CompletionRenderer(ResponseRenderer[SomeBody]):
     def last_chunks(self, usage: Usage) -> Iterable[Json]:
         chunks = list(self._held)
         if self.body.wants_usage_chunk:
-            chunks.append(self._chunk(choices=[], usage=usage_of(usage)))
+            chunks.append({**self._chunk_head, "choices": [], "usage": usage_of(usage)})
         chunks[-1] |= receipt_of(usage)
         return chunks
 
@@ -88,9 +89,6 @@ class _CompletionRenderer(ResponseRenderer[SomeBody]):
         claims.add("names differ", bool(first.said and second.said) and first.said != second.said)
         return claims
 
-    def _chunk(self, **fields: object) -> Json:
-        return {**self._head, "object": self.chunk_object, **fields}
-
     @abstractmethod
     def _whole_choice(self, delta: Delta) -> Json: ...
 
@@ -106,9 +104,12 @@ def _call(piece: ToolCall) -> Json:
 
 
 def _said(delta: Delta, calls: list[Json]) -> Json:
-    extras = {**dict.fromkeys(_REASONING, delta.reasoning), "tool_calls": calls}
-    content = None if calls and not delta.text else delta.text
-    return {"content": content} | {name: value for name, value in extras.items() if value}
+    said: Json = {"content": None if calls and not delta.text else delta.text}
+    if delta.reasoning:
+        said |= dict.fromkeys(_REASONING, delta.reasoning)
+    if calls:
+        said["tool_calls"] = calls
+    return said
 
 
 class ChatRenderer(_CompletionRenderer[ChatBody]):

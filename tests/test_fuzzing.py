@@ -24,7 +24,7 @@ from partywall.engine.detokenizer import Detokenizer
 from partywall.engine.sampling_params import SamplingParams
 from partywall.errors import RequestError, SetupError
 from partywall.gateway.apis.api_adapter import endpoint_for
-from partywall.gateway.apis.validation import decode_body
+from partywall.gateway.apis.validation import decode_json, parse_body
 from partywall.runtimes.chat.grammar import lark_for
 from partywall.runtimes.chat.prompts import PromptEncoder
 from partywall.runtimes.chat.reply_reader import ReplyReader, Thinking
@@ -112,7 +112,7 @@ def requests(data, encoder):
     text = json.dumps(mutated(data, request))
     kind = endpoint_for(request).body
     with suppress(RequestError):
-        for prompt in decode_body(text.encode(), kind).generation().prompts:
+        for prompt in parse_body(decode_json(text.encode()), kind).generation().prompts:
             assert all(type(token) is int for token in encoder.encode(prompt, 4096).tokens)
             if form := output_format_of(prompt):
                 assert "start:" in lark_for(form, TAGGED, Thinking.MAYBE)
@@ -180,7 +180,7 @@ def saved_responses(data, encoder):
     endpoint = endpoint_for(request)
     claims_in = endpoint.renderer.claims_in
     usage = Usage(1, 2, receipt={"digest": ""})
-    body = decode_body(json.dumps(request).encode(), endpoint.body)
+    body = parse_body(request, endpoint.body)
     texts = cut_anywhere(data, data.draw(TEXTS))
     deltas = [*(Delta(0, text, [], None) for text in texts), Delta(0, "", [], "stop")]
     one, other = (endpoint.renderer("", body, body.generation()) for _ in range(2))

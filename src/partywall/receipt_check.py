@@ -45,7 +45,8 @@ class ReceiptVerdict:
         result: Json = {"match": self.matches, "differences": self.differences}
         if self.replayed and self.replayed.added:
             result["not_compared"] = self.replayed.added
-        if self.signed and self.matches:
+        # Beside a replay, a signature by an unknown key adds nothing.
+        if self.signed and self.matches and (self.signed["key_is_trusted"] or not self.replayed):
             weights = self.replayed and self.replayed.weights
             result |= {"signed": self.signed, "recomputed_with": weights}
         return result

@@ -21,6 +21,7 @@ from tests.support.forms import ARGUMENTS, FLAT_TOOLS, TOOLS, TWO_CITIES
 from tests.support.inside import served_in_process
 from tests.support.scripted import GLM, QWEN3, saying, template_file
 from tests.support.tiny import TEMPLATE, write_tiny_model
+from tests.watch.test_verify import unsigned
 
 CHAT = "/v1/chat/completions"
 THOUGHT = "I need the time."
@@ -194,7 +195,7 @@ def test_a_developer_message_is_always_read(tmp_path, template, shown):
 
 
 def test_a_receipt_covers_reasoning_both_ways(glm):
-    record = exchange(glm, MID_LOOP)
+    record = unsigned(exchange(glm, MID_LOOP))
     assert record["response"]["receipt"]["format"] == 2
 
     def matches(change):
@@ -213,7 +214,7 @@ def test_a_receipt_covers_reasoning_both_ways(glm):
 
 
 def test_a_receipt_of_the_first_format_is_read_as_it_was_then(glm):
-    record = exchange(glm, [RULE, *TWO_CITIES[:4]])
+    record = unsigned(exchange(glm, [RULE, *TWO_CITIES[:4]]))
     assert record["response"]["receipt"]["format"] == 1
     record["request"]["messages"] = [RULE, *MID_LOOP]
     assert check_receipt(record, this_host()).matches

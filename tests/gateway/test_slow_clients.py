@@ -79,7 +79,8 @@ def test_a_body_that_never_ends(server, trickle):
 def test_a_head_that_is_too_large(server):
     with connect(server) as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nX: " + b"a" * 70_000)
-        assert b"larger than 64 KB" in until_closed(connection)
+        body = until_closed(connection).partition(b"\r\n\r\n")[2]
+    assert "larger than 64 KB" in json.loads(body)["error"]["message"]
 
 
 def test_a_head_is_not_kept_waiting_for_a_body(server):

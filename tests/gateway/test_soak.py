@@ -33,7 +33,7 @@ signal.signal(signal.SIGUSR1, count)
 KEEPS_EVERY_JOB = """
 from partywall.gateway.meter import Meter
 kept = []
-Meter.count = lambda self, tenant, job, outcome: kept.append(job)
+Meter.count = lambda self, tenant, job, *_: kept.append(job)
 """
 
 

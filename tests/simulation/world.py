@@ -59,7 +59,7 @@ def simulator(folder):
         database = stack.enter_context(closing(Database(folder)))
         links = [stack.enter_context(closing(FaultyDatabase(folder))) for _ in range(3)]
         listeners = [stack.enter_context(bind("127.0.0.1", 0)) for _ in links]
-        for name in ("ledger", "webhook", "admin", "viewer", "metrics"):
+        for name in ("ledger", "receipt", "webhook", "admin", "viewer", "metrics"):
             # Now, so that the first seed draws no more than others.
             secret_in(folder, f"{name}.key")
 

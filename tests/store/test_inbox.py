@@ -26,6 +26,11 @@ def store(url, tmp_path, monkeypatch):
     monkeypatch.setattr(ledger, "_SECONDS_BETWEEN_LOOKS", 0)
     with open_store(tmp_path, url) as opened:
         opened.url = url
+        # Tenants that have gone, so that the ledger starts empty.
+        sql(
+            opened,
+            "INSERT INTO identities (id, name) SELECT n, n FROM unnest('{a,b,c,d}'::text[]) n",
+        )
         yield opened
 
 

@@ -25,7 +25,7 @@ def test_a_sentinel_whose_probes_hang_raises_an_alert(monkeypatch):
         )
         tasks = Supervisor()
         watcher = sentinel.Sentinel(
-            models, SimpleNamespace(run_in_a_lane=hang), alerts, tasks, print
+            models, SimpleNamespace(run_in_a_lane=hang), alerts, tasks, print, {}
         )
         watcher.start(sentinel.lanes_within(1))
         kind = await asyncio.wait_for(kinds.get(), 30)

@@ -11,7 +11,9 @@ import pytest
 from harness.partywall import partywall
 from partywall.errors import SetupError
 from partywall.receipt_check import check_receipt
+from partywall.receipts import SIGNED_FIELDS, hash_of_request, signed_text
 from partywall.runtimes.embedded.loading import this_host
+from partywall.signing import SigningKey
 from tests.support.clients import call, command, refusal, run, sdk, user
 from tests.support.engine import ROOT
 from tests.support.forms import AS_PLACE, ONE_CALL, TOOLS, TWO_CITIES
@@ -38,9 +40,22 @@ def saved(record, folder):
     return file
 
 
+def unsigned(record):
+    """As the first release wrote it. Only computing it again can then find a change."""
+    record = copy.deepcopy(record)
+    for name in SIGNED_FIELDS:
+        del record["response"]["receipt"][name]
+    return record
+
+
 @pytest.fixture(scope="module")
-def record(tiny):
+def signed(tiny):
     return exchange(tiny, SAMPLED)
+
+
+@pytest.fixture(scope="module")
+def record(signed):
+    return unsigned(signed)
 
 
 def test_a_response_verifies_on_another_kernel_set(server, tmp_path):
@@ -132,9 +147,16 @@ def test_any_change_is_a_mismatch(record, path, change):
         ("request", None, "should be"),
     ],
 )
-def test_what_is_lacking_is_never_a_mismatch(record, path, value, words):
+def test_what_is_lacking_is_never_a_mismatch(record, signed, path, value, words):
     with pytest.raises(SetupError, match=words):
         check_receipt(altered(record, path, lambda _: value), this_host())
+    # Nor if its server wrote it so, and signed it.
+    changed = altered(signed, path, lambda _: value)
+    if receipt := changed["response"]["receipt"]:
+        receipt["request_sha256"] = hash_of_request(changed["request"])
+        receipt["signature"] = SigningKey(bytes(32)).sign(signed_text(receipt))
+    with pytest.raises(SetupError, match=words):
+        check_receipt(changed, this_host())
 
 
 def test_a_file_that_cannot_be_read(tmp_path):
@@ -147,7 +169,7 @@ def test_the_templates_date_is_the_receipts(tmp_path):
     folder = write_tiny_model(tmp_path / "model")
     (folder / "chat_template.jinja").write_text("{{ strftime_now('%d') }}{{ messages[0].content }}")
     with partywall(folder) as server:
-        record = exchange(server, SAMPLED)
+        record = unsigned(exchange(server, SAMPLED))
     moved = shutil.move(folder, tmp_path / "moved")
     assert check_receipt(record, this_host(), str(moved)).matches
     day = "2001-01-02" if record["response"]["receipt"]["date"].endswith("01") else "2001-01-01"
@@ -180,7 +202,7 @@ def test_every_api_verifies_until_a_word_is_changed(tiny, request_, stream):
 
 
 def test_a_mismatch_under_another_grammar_library_is_not_called_one(tiny):
-    record = exchange(tiny, {"messages": user("Hi"), "tools": TOOLS, "max_tokens": 3})
+    record = unsigned(exchange(tiny, {"messages": user("Hi"), "tools": TOOLS, "max_tokens": 3}))
     record["response"]["receipt"] |= {"grammar": "llguidance 0.1", "digest": "other"}
     with pytest.raises(SetupError, match="llguidance"):
         check_receipt(record, this_host())
@@ -188,7 +210,7 @@ def test_a_mismatch_under_another_grammar_library_is_not_called_one(tiny):
 
 def test_a_receipt_names_its_weights_mode(tiny_folder):
     with partywall(tiny_folder, "--weights", "q8") as server:
-        record = exchange(server, SAMPLED)
+        record = unsigned(exchange(server, SAMPLED))
     assert check_receipt(record, this_host()).matches
     record["response"]["receipt"]["weights"] = "bf16"
     assert not check_receipt(record, this_host()).matches
@@ -214,8 +236,8 @@ def test_a_streams_fields_are_compared_too(tiny):
     assert check_receipt(record, this_host()).differences == ["`choices[0].delta.role` differs"]
 
 
-def test_what_a_proxy_added_is_named_and_is_no_mismatch(record):
-    added = altered(record, "response", lambda response: response | {"provider": "acme"})
+def test_what_a_proxy_added_is_named_and_is_no_mismatch(signed):
+    added = altered(signed, "response", lambda response: response | {"provider": "acme"})
     verdict = check_receipt(added, this_host()).to_json()
     assert verdict == {"match": True, "differences": [], "not_compared": ["provider"]}
 
@@ -225,6 +247,7 @@ def test_a_reply_that_ended_at_the_servers_context_verifies(tiny_folder):
         record = exchange(server, {"messages": user("Hi"), "ignore_eos": True})
     assert record["response"]["usage"]["total_tokens"] == 48
     assert check_receipt(record, this_host()).matches
+    record = unsigned(record)
     record["response"]["receipt"].pop("context")  # as the first release wrote it
     assert check_receipt(record, this_host()).matches
 

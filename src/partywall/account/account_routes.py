@@ -24,6 +24,7 @@ from partywall.admin.over_http import query_of, response_for
 from partywall.admin.records import notice_record
 from partywall.admin.service import AdminService
 from partywall.errors import InvalidFieldError, NotFoundError, RequestError, SetupError
+from partywall.evidence_file import JSON_LINES
 from partywall.gateway.apis.api_adapter import bearer_token
 from partywall.gateway.openapi import OwnRoute
 from partywall.gateway.pipeline import RequestPipeline
@@ -43,6 +44,7 @@ _SECONDS_KEYS_ARE_KEPT = 1
 # Each reads a month of the ledger. A year's may be fetched at once.
 _SECONDS_BETWEEN_EXPORTS = 60
 _SECONDS_OF_CREDIT = 11 * _SECONDS_BETWEEN_EXPORTS
+_OTHER_TYPES = {"/statement": ["text/csv"], "/evidence": [JSON_LINES]}
 
 _Answer = Callable[[Caller, Json], Awaitable[Response]]
 
@@ -85,7 +87,13 @@ class AccountRoutes:
             ("/evidence", self._evidence, OwnEvidence),
         ]
         keyed = [
-            OwnRoute(f"/v1/account{path}", partial(self._own, one, takes), one.__doc__, takes)
+            OwnRoute(
+                f"/v1/account{path}",
+                partial(self._own, one, takes),
+                one.__doc__,
+                takes,
+                _OTHER_TYPES.get(path, ()),
+            )
             for path, one, takes in answers
         ]
         return [*keyed, OwnRoute("/.well-known/partywall.json", self._well_known)]

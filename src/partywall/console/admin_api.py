@@ -12,7 +12,7 @@ from starlette.routing import Route
 
 from partywall.admin.apart import ProcessesApart
 from partywall.admin.operations import OPERATIONS
-from partywall.admin.operations.operation import PREFIX, Operation, Pace
+from partywall.admin.operations.operation import PREFIX, Effort, Operation
 from partywall.admin.over_http import query_of, response_for, status_and_code_of
 from partywall.admin.service import Actor, AdminService, Attempt
 from partywall.console.credentials import Operator
@@ -33,7 +33,7 @@ class AdminApi:
         self._apart = apart
         self._obey = obey
         # Their own, so that neither a flood nor a long restore holds up the gateway's work.
-        self._threads = {Pace.QUICK: ThreadPoolExecutor(4), Pace.SLOW: ThreadPoolExecutor(32)}
+        self._threads = {Effort.QUICK: ThreadPoolExecutor(4), Effort.SLOW: ThreadPoolExecutor(32)}
 
     def routes(self) -> list[Route]:
         return [
@@ -45,7 +45,7 @@ class AdminApi:
         operator: Operator = request.user
         admin = self._admin.acting_as(Actor(operator.name))
         fields = await _fields_in(request, operation)
-        if operation.pace is Pace.HEAVY:  # these change nothing if they are repeated
+        if operation.effort is Effort.HEAVY:  # these change nothing if they are repeated
             return response_for(await self._apart.run(admin, operation, fields))
         attempt = None if operation.method == "GET" else _attempt_in(request, operation, fields)
 
@@ -53,10 +53,10 @@ class AdminApi:
             if attempt is None:
                 return response_for(operation.answer(admin, fields))
             run = partial(operation.run, fields=fields)
-            return response_for(admin.once(attempt, run, is_quick=operation.pace is Pace.QUICK))
+            return response_for(admin.once(attempt, run, is_quick=operation.effort is Effort.QUICK))
 
         loop = asyncio.get_running_loop()
-        response = await loop.run_in_executor(self._threads[operation.pace], work)
+        response = await loop.run_in_executor(self._threads[operation.effort], work)
         if operation.method != "GET":
             await self._obey()
         return response

@@ -5,6 +5,7 @@ first to go are those that have never shown a key.
 """
 
 import asyncio
+import json
 import resource
 from collections import OrderedDict
 from typing import Any, ClassVar, cast
@@ -17,6 +18,10 @@ from partywall.gateway.head_joiner import HeadJoiner
 MOST_HEAD_BYTES = 64 * 2**10
 MOST_KEYLESS = 2048
 _LOOKS_WITHIN_PATIENCE = 4
+_BAD_REQUEST = (
+    b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\n"
+    b"content-length: %d\r\nconnection: close\r\n\r\n%s"
+)
 
 
 def impatient_protocol(seconds: float) -> type[asyncio.Protocol]:
@@ -56,6 +61,13 @@ class _Watched(HttpToolsProtocol):
             self._head_bytes += len(data)
             if self._head_bytes > MOST_HEAD_BYTES and not self.transport.is_closing():
                 self.send_400_response(f"The headers are larger than {MOST_HEAD_BYTES >> 10} KB.")
+
+    def send_400_response(self, msg: str) -> None:
+        """In JSON, as every other error is."""
+        error = {"message": msg, "type": "invalid_request_error", "param": None, "code": None}
+        body = json.dumps({"error": error}).encode()
+        self.transport.write(_BAD_REQUEST % (len(body), body))
+        self.transport.close()
 
     def on_message_begin(self) -> None:
         super().on_message_begin()

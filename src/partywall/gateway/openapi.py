@@ -43,6 +43,7 @@ class OwnRoute:
     answer: Callable[[Request], Awaitable[Response]]
     summary: str | None = None  # None: the answer's docstring
     query: type[BaseModel] | None = None  # None: it needs no key either
+    other_types: Sequence[str] = ()  # than JSON
 
 
 def openapi_routes(apis: Sequence[ApiAdapter], own: Sequence[OwnRoute]) -> list[Route]:
@@ -77,7 +78,7 @@ def _describe(apis: Sequence[ApiAdapter], own: Sequence[OwnRoute]) -> Json:
     paths = {compile_path(one.path)[1]: _describe_endpoint(one) for one in endpoints}
     for route in own:
         summary = route.summary or route.answer.__doc__ or ""
-        operation = _operation(summary, _parameters(route.path, route.query))
+        operation = _operation(summary, _parameters(route.path, route.query), *route.other_types)
         paths[route.path] = {"get": operation if route.query else operation | {"security": []}}
     return {
         "openapi": "3.1.0",

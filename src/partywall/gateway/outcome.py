@@ -43,7 +43,7 @@ def for_caller(error: BaseException) -> RequestError:
     return RequestError("The server failed on this request.", status=503, code="internal_error")
 
 
-class Timing(NamedTuple):
+class TokenTimes(NamedTuple):
     """By the monotonic clock. 0: it did not come to that."""
 
     handed_over: float = 0  # to an engine
@@ -60,7 +60,7 @@ class Outcome:
     error: RequestError | None = None  # if it failed, what the caller is told
     streamed: bool = False  # whether some of the reply has gone out
     protection: Protection = "exact"  # the weakest of any engine that may have seen the prompt
-    timing: Timing = field(default_factory=Timing)
+    timing: TokenTimes = field(default_factory=TokenTimes)
 
     @property
     def billable(self) -> Usage:
@@ -136,7 +136,7 @@ class Transcript:
             reply=GeneratedReply(join_by_choice(self._deltas), self._usage, self._traced),
             streamed=self._streamed,
             protection=self._protection,
-            timing=Timing(self._handed_over, self._first_token, self._last_token),
+            timing=TokenTimes(self._handed_over, self._first_token, self._last_token),
         )
 
     def _keep(self, delta: Delta) -> None:

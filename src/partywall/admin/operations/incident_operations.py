@@ -8,7 +8,7 @@ from pydantic import Field
 
 from partywall.admin.incident_report import as_html, as_markdown
 from partywall.admin.operations.inputs import FilledLine, Input, Lines, Paging, Time
-from partywall.admin.operations.operation import JSON, Document, Listing, Operations, Pace
+from partywall.admin.operations.operation import JSON, Document, Effort, Listing, Operations
 from partywall.admin.records import NoticeRecord
 from partywall.admin.service import AdminService
 from partywall.evidence_file import JSON_LINES
@@ -81,7 +81,7 @@ def set_window(admin: AdminService, given: WindowToSet) -> Json:
     return admin.set_window(given.id, given.since, given.until, given.reason)
 
 
-@operations.at("GET /incidents/{id}/report", Pace.HEAVY)
+@operations.at("GET /incidents/{id}/report", Effort.HEAVY)
 def report_incident(admin: AdminService, given: ReportWanted) -> Document:
     """The timeline, who may have been exposed, and drafts. It names every tenant."""
     media_type, write = _FORMATS[given.format]
@@ -95,7 +95,7 @@ def report_incident(admin: AdminService, given: ReportWanted) -> Document:
     return Document(media_type, pieces(), notes=notes)
 
 
-@operations.at("POST /incidents/{id}/drafts", Pace.HEAVY)
+@operations.at("POST /incidents/{id}/drafts", Effort.HEAVY)
 def draft_notices(admin: AdminService, given: DraftsWanted) -> Document:
     """Each exposed tenant's notice, with its list of requests: one JSON object a line."""
 
@@ -108,7 +108,7 @@ def draft_notices(admin: AdminService, given: DraftsWanted) -> Document:
     return Document(JSON_LINES, lines())
 
 
-@operations.at("POST /incidents/{id}/publish", Pace.HEAVY)
+@operations.at("POST /incidents/{id}/publish", Effort.HEAVY)
 def publish_notices(admin: AdminService, given: Publication) -> Json:
     """Show each exposed tenant its notice. One that has not changed is not published again."""
     return admin.publish_notices(given.id, given.message, given.tenants)

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from partywall.admin.operations.inputs import Input, Paging, Whole
-from partywall.admin.operations.operation import Listing, Operations, Pace
+from partywall.admin.operations.operation import Effort, Listing, Operations
 from partywall.admin.restore import SECONDS_TO_RESTORE
 from partywall.admin.service import AdminService
 from partywall.json_values import Json
@@ -50,13 +50,13 @@ def quarantine_model(admin: AdminService, given: OfAModel) -> Json:
     return {"name": given.name, "role": admin.quarantine_model(given.name), "state": "quarantined"}
 
 
-@operations.at("POST /models/{name:path}/restore", Pace.SLOW)
+@operations.at("POST /models/{name:path}/restore", Effort.SLOW)
 def restore_model(admin: AdminService, given: ModelRestore) -> Json:
     """Probe a quarantined model, and serve it again if it passes. See `restored`."""
     return admin.restore_model(given.name, given.timeout)
 
 
-@operations.at("POST /reload", Pace.SLOW)
+@operations.at("POST /reload", Effort.SLOW)
 def reload(admin: AdminService, given: Input) -> Json:
     """Have this gateway read its config again."""
     return admin.reload()

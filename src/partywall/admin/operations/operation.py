@@ -20,7 +20,7 @@ PREFIX = "/admin/v1"
 JSON = "application/json"
 
 
-class Pace(Enum):
+class Effort(Enum):
     QUICK = auto()
     SLOW = auto()  # it waits for something, so it is no one transaction
     HEAVY = auto()  # it reads the whole ledger, so a gateway runs it in another process
@@ -79,7 +79,7 @@ class Operation:
     method: str
     path: str
     handler: Callable[[AdminService, Any], object]
-    pace: Pace
+    effort: Effort
 
     @property
     def name(self) -> str:
@@ -109,11 +109,11 @@ class Operation:
 
 
 class Operations(list[Operation]):
-    def at(self, route: str, pace: Pace = Pace.QUICK) -> Callable[[Handler], Handler]:
+    def at(self, route: str, effort: Effort = Effort.QUICK) -> Callable[[Handler], Handler]:
         method, path = route.split()
 
         def register(handler: Handler) -> Handler:
-            self.append(Operation(method, path, handler, pace))
+            self.append(Operation(method, path, handler, effort))
             return handler
 
         return register

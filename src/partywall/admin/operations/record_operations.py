@@ -10,9 +10,9 @@ from partywall.admin.billing import Grouping, place_of_usage, statement_columns
 from partywall.admin.operations.inputs import Day, Input, Paging, SomeMonth
 from partywall.admin.operations.operation import (
     Document,
+    Effort,
     Listing,
     Operations,
-    Pace,
     bad_cursor,
     place_in,
 )
@@ -88,7 +88,7 @@ def statement(admin: AdminService, given: StatementWanted) -> Json | Document:
     return Document("text/csv", lines, f"statement-{given.month}.csv")
 
 
-@operations.at("GET /tenants/{name}/evidence", Pace.HEAVY)
+@operations.at("GET /tenants/{name}/evidence", Effort.HEAVY)
 def evidence(admin: AdminService, given: EvidenceWanted) -> Document:
     """A tenant's month as one signed file, which `partywall evidence verify` checks."""
     lines = admin.evidence(given.name, given.month)
@@ -113,7 +113,7 @@ def ledger_head(admin: AdminService, given: Input) -> Json:
     return admin.ledger_head()
 
 
-@operations.at("GET /ledger/verify", Pace.HEAVY)
+@operations.at("GET /ledger/verify", Effort.HEAVY)
 def verify_ledger(admin: AdminService, given: LedgerCheck) -> Json:
     """Check every hash and signature. See `intact`."""
     head = re.search(r"(\d{1,18}):([0-9a-f]{64})", given.head or "")

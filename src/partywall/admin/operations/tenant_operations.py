@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from partywall.admin.operations.inputs import Input, Line, ModelNames, Paging, Quota, Time, Whole
-from partywall.admin.operations.operation import Listing, Operations, Pace
+from partywall.admin.operations.operation import Effort, Listing, Operations
 from partywall.admin.records import (
     CredentialRecord,
     KeyRecord,
@@ -133,7 +133,7 @@ def purge_tenant(admin: AdminService, given: OfATenant) -> Json:
     return {"tenant": given.name, "purged": True}
 
 
-@operations.at("POST /tenants/{name}/erase", Pace.SLOW)
+@operations.at("POST /tenants/{name}/erase", Effort.SLOW)
 def erase_tenant(admin: AdminService, given: OfATenant) -> Json:
     """Remove a tenant, and erase its name, contact, labels and notices for good."""
     ids, entries = admin.erase_tenant(given.name)

@@ -18,7 +18,7 @@ def open_shop(tiny_folder):
 
     @contextmanager
     def start(**settings):
-        model = {"source": tiny_folder, "context": 512, "cache_mb": 8, "replay": 0}
+        model = {"source": tiny_folder, "cache_mb": 32, "replay": 0}
         models = {"@acme/tiny": model | {"price": PRICE}, "=free": model}
         with ExitStack() as stack:
             nobody = SimpleNamespace(model="", keys=[])

@@ -248,7 +248,8 @@ def test_an_incident_is_taken_to_its_end(scene, read, tmp_path, long):
     actions = [one["action"] for one in every(shop.admin, "/ledger/changes")]
     assert (actions.count("notice publish"), actions.count("incident window")) == (3, 1)
     if long:
-        assert ok(shop.admin.post(f"/models/{shop.model}/restore"))["restored"]
+        restore = ok(shop.admin.post(f"/models/{shop.model}/restore"))
+        assert restore["restored"], restore
         assert ok(shop.admin.get(path))["state"] == "closed"
         eventually(lambda: alerts_of(shop, "model.restored", model=shop.model))
 

@@ -57,7 +57,7 @@ def test_a_request_is_timed_and_counted_by_its_status(shop):
     before = counts()
     ok(shop.ask(shop.keys[0], model="=free", max_tokens=5))
     ok(shop.ask(shop.keys[0], model="=free", max_tokens=1))
-    shop.ask(shop.keys[0], "a" * 600, model="=free")
+    shop.ask(shop.keys[0], "a" * 9000, model="=free")
     shop.ask("pw_0")
     assert [now - then for now, then in zip(counts(), before, strict=True)] == [
         2,

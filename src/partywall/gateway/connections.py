@@ -64,7 +64,12 @@ class _Watched(HttpToolsProtocol):
 
     def send_400_response(self, msg: str) -> None:
         """In JSON, as every other error is."""
-        error = {"message": msg, "type": "invalid_request_error", "param": None, "code": None}
+        error = {
+            "message": msg,
+            "type": "invalid_request_error",
+            "param": None,
+            "code": "invalid_http",
+        }
         body = json.dumps({"error": error}).encode()
         self.transport.write(_BAD_REQUEST % (len(body), body))
         self.transport.close()

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import random
 import statistics
 import sys
 import tempfile
@@ -141,6 +142,7 @@ def main():
     with ExitStack() as stack:
         engine = stack.enter_context(instant_engine())
         ours = our_rows(stack, engine, "Partywall", COMMAND)
+        pairs = [(row,) for row in ours]
         if args.baseline:
             earlier = our_rows(stack, engine, args.baseline, partywall_at(args.baseline))
             pairs = list(zip(ours, earlier, strict=True))
@@ -148,9 +150,11 @@ def main():
         peers = [] if args.no_litellm else [Row(LITELLM, stack.enter_context(litellm(engine)))]
         rows = [Row(ALONE, engine), *peers, *ours]
         rounds = {row.name: [] for row in rows}
-        for _ in range(args.rounds):
-            rows.reverse()  # so that drift favours nobody
-            for row in rows:
+        turns = [(row,) for row in rows if row not in ours] + pairs
+        for number in range(args.rounds):
+            # A server may still be busy after its turn, so no row always follows the same one.
+            random.shuffle(turns)
+            for row in (row for turn in turns for row in turn[:: (-1) ** number]):
                 rounds[row.name].append(measure(row, engine))
     medians = {name: np.median(runs, axis=0) for name, runs in rounds.items()}
     print("| | Milliseconds added | Requests a second | Ratio to LiteLLM |\n|---|---|---|---|")

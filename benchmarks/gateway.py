@@ -157,10 +157,11 @@ def main():
             for row in (row for turn in turns for row in turn[:: (-1) ** number]):
                 rounds[row.name].append(measure(row, engine))
     medians = {name: np.median(runs, axis=0) for name, runs in rounds.items()}
+    streamed = {row.name for row in rows if row.body.get("stream")}  # the peer's load is not
     print("| | Milliseconds added | Requests a second | Ratio to LiteLLM |\n|---|---|---|---|")
     for name, (median, rate) in medians.items():
         added = median - medians[ALONE][0]
-        ratio = f"{rate / medians[LITELLM][1]:.1f}" if peers else ""
+        ratio = f"{rate / medians[LITELLM][1]:.1f}" if peers and name not in streamed else ""
         print(f"| {name} | {added:.2f} | {rate:,.0f} | {ratio} |")
     if args.baseline:
         print_changes(pairs, rounds, medians[ALONE][0])

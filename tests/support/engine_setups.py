@@ -39,6 +39,12 @@ def expand(values, ends, total, replace_from=0, replace_to=0):
     return values.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)))
 rejection_sampler.expand_batch_to_tokens = expand
 """
+# In a step with no drafts, its CPU sampler takes the largest of no `top_k`s, and the engine dies.
+TAKES_NO_DRAFTS = """
+from vllm.v1.sample import rejection_sampler
+limit = rejection_sampler.apply_top_k_top_p
+rejection_sampler.apply_top_k_top_p = lambda rows, *by: limit(rows, *by) if len(rows) else rows
+"""
 # A later stage's input buffers are made in a warm-up, which vLLM skips on a CPU unless it compiles.
 BUFFERS_BETWEEN_STAGES = """
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
@@ -126,7 +132,7 @@ def absorbed(folder):
 
 def with_drafts(engine, folder):
     if engine == "vllm":
-        add_to_the_plugin(folder, EXPANDS_IN_PLACE)
+        add_to_the_plugin(folder, EXPANDS_IN_PLACE + TAKES_NO_DRAFTS)
         return {}
     source = Path(harness.__file__).with_name("sglang_drafts_on_cpu.py")
     (folder / "partywall_lab" / source.name).symlink_to(source)

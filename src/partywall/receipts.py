@@ -21,12 +21,12 @@ _AS_THEY_ARE = {str, int, bool}
 _encode = json.JSONEncoder(separators=(",", ":"), sort_keys=True, check_circular=False).encode
 
 
-def canonical(value: Any, receipt: Json | None = None) -> bytes:
-    """Given the receipt, it is for a response: that counts as empty, and nulls as absent."""
-    return _encode(_plain(value, receipt)).encode()
+def canonical(value: Any) -> bytes:
+    return _encode(_plain(value, None)).encode()
 
 
 def _plain(value: Any, receipt: Json | None) -> Any:
+    """Given the receipt, it is for a response: that counts as empty, and nulls as absent."""
     if isinstance(value, dict):
         plain = {}
         for name, one in value.items():

@@ -11,8 +11,8 @@ import pytest
 
 from partywall.admin.service import Attempt
 from partywall.errors import SetupError
-from tests.support.admin_port import admin_origin, client, every, key_file, ok, printed, run
-from tests.support.clients import eventually
+from tests.support.admin_port import client, every, ok, printed, run
+from tests.support.clients import admin_origin, eventually, key_file
 from tests.support.reloading import service_of
 
 ROLES = ("metrics", "viewer", "admin")

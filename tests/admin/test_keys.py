@@ -10,8 +10,8 @@ import pytest
 from partywall.gateway.rate_headers import rate_headers
 from partywall.store.allowances import Grant
 from partywall.store.tenant_store import Tenant
-from tests.support.admin_port import admin_origin, every, key_file, ok, printed
-from tests.support.clients import eventually
+from tests.support.admin_port import every, ok, printed
+from tests.support.clients import admin_origin, eventually, key_file
 from tests.support.engine import ROOT
 
 

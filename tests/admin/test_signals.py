@@ -10,8 +10,8 @@ from aiohttp import web
 from standardwebhooks import Webhook
 
 from harness.peers import installed
-from tests.support.admin_port import alerts_of, key_file, ok, with_clients
-from tests.support.clients import admin, eventually, metric
+from tests.support.admin_port import alerts_of, ok, with_clients
+from tests.support.clients import admin, eventually, key_file, metric
 from tests.support.engine import ROOT
 from tests.support.proxy import proxy
 from tests.support.stand_in import behind_a_gateway

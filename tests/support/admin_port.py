@@ -1,25 +1,16 @@
 """An operator's and a customer's programs, which have only HTTP; and commands in this process."""
 
 import json
-import re
 from contextlib import contextmanager
 
 import httpx2
 from typer.testing import CliRunner
 
 from partywall.cli.main import app
-from tests.support.clients import PLAIN_HTTP
+from tests.support.clients import PLAIN_HTTP, admin_origin, key_file
 
 PRICE = {"input": "1.40", "cached_input": "0.26", "output": "4.40"}
 TEXT = "/v1/completions"
-
-
-def admin_origin(server):
-    return re.search(r"Console at ([^;]+)", server.output())[1]
-
-
-def key_file(server, role="admin"):
-    return (server.data / f"{role}.key").read_text().strip()
 
 
 def client(base_url, key):

@@ -41,11 +41,18 @@ def call(server, path, body=None, key=0, method=None, **options):
     return httpx2.request(method, url, headers=headers, **PLAIN_HTTP | options)
 
 
+def admin_origin(server):
+    return re.search(r"Console at ([^;]+)", server.output())[1]
+
+
+def key_file(server, role="admin"):
+    return (server.data / f"{role}.key").read_text().strip()
+
+
 def admin(server, path, **options):
     """Calls the admin port, with its key."""
-    origin = re.search(r"Console at ([^;]+)", server.output())[1]
-    key = (server.data / "admin.key").read_text().strip()
-    return call(SimpleNamespace(origin=origin), path, **{"key": key, **options})
+    port = SimpleNamespace(origin=admin_origin(server))
+    return call(port, path, **{"key": key_file(server), **options})
 
 
 def user(text):

@@ -165,7 +165,6 @@ def test_the_canonical_form_is_as_the_manual_gives_it():
     assert canonical(value) == (
         b'{"a":{"t":true,"\\u00e9\\ud83d\\ude00":null},"b":[1,0,0.5,1e-07,1e+300,null]}'
     )
-    assert (
-        canonical({"a": value["a"], "receipt": {"id": 1}}, {"id": 1})
-        == b'{"a":{"t":true},"receipt":{}}'
-    )
+    response = ResponseHash({"id": 1})
+    response.add({"a": value["a"], "receipt": {"id": 1}})
+    assert response.finish() == hashlib.sha256(b'[{"a":{"t":true},"receipt":{}}]').hexdigest()

@@ -98,7 +98,7 @@ async def _body_of(request: Request) -> Json:
         body = json.loads(data, parse_float=str) if data.strip() else {}
     except TimeoutError:
         raise RequestError("the body came too slowly", status=408, code="request_timeout") from None
-    except (ValueError, ArithmeticError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         reason = error if isinstance(error, json.JSONDecodeError) else "it cannot be read"
         raise RequestError(f"the body is not valid JSON: {reason}", code="invalid_json") from None
     if not isinstance(body, dict):

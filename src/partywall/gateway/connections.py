@@ -12,6 +12,8 @@ from typing import Any, ClassVar, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from partywall.errors import RequestError
+from partywall.gateway.apis.openai.shapes import error_body
 from partywall.gateway.exchange import ARRIVED, AUTHENTICATED
 from partywall.gateway.head_joiner import HeadJoiner
 
@@ -64,13 +66,7 @@ class _Watched(HttpToolsProtocol):
 
     def send_400_response(self, msg: str) -> None:
         """In JSON, as every other error is."""
-        error = {
-            "message": msg,
-            "type": "invalid_request_error",
-            "param": None,
-            "code": "invalid_http",
-        }
-        body = json.dumps({"error": error}).encode()
+        body = json.dumps(error_body(RequestError(msg, code="invalid_http"))).encode()
         self.transport.write(_BAD_REQUEST % (len(body), body))
         self.transport.close()
 

@@ -110,7 +110,7 @@ def requests(data, encoder):
     """A body is refused by name, or else it can be encoded and its grammar written."""
     request = data.draw(st.sampled_from(REQUESTS))
     text = json.dumps(mutated(data, request))
-    kind = endpoint_for(request).body
+    kind = endpoint_for(request, {}).body
     with suppress(RequestError):
         for prompt in parse_body(decode_json(text.encode()), kind).generation().prompts:
             assert all(type(token) is int for token in encoder.encode(prompt, 4096).tokens)
@@ -177,7 +177,7 @@ def engines_replies(data, encoder):
 def saved_responses(data, encoder):
     """A stream claims what its whole response does, and no damage to either is a crash."""
     request = data.draw(st.sampled_from(REQUESTS[::2] + REQUESTS[3:]))
-    endpoint = endpoint_for(request)
+    endpoint = endpoint_for(request, {})
     claims_in = endpoint.renderer.claims_in
     usage = Usage(1, 2, receipt={"digest": ""})
     body = parse_body(request, endpoint.body)

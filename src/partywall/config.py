@@ -94,6 +94,16 @@ def _web_url(text: str) -> str:
     return text
 
 
+def _origin(text: str) -> str:
+    """As a browser writes it."""
+    if text == "*":
+        return text
+    url = URL(text.strip())
+    if not (url.scheme and url.host) or "*" in text or url.path_qs.strip("/") or url.user:
+        raise ValueError('it should be like "https://app.example.com", or "*" for any')
+    return str(url.origin())
+
+
 def _share_or_hold(value: Any) -> Any:
     if value != "hold" and not (type(value) in (int, float) and 0 <= value <= 1):
         raise ValueError('it should be a share from 0 to 1, such as 0.05, or "hold"')
@@ -123,6 +133,7 @@ class _RuntimeTable(_Table):
     price: PriceTable | None = None
     context: int | None = Field(default=None, ge=2)
     replay: Annotated[ReplaySetting, PlainValidator(_share_or_hold)] = 0.05
+    run_shape: Literal["text", "chat"] | None = None  # on Workers AI's ai/run. None: by its name
     fallback: "ModelConfig | None" = None
 
     @model_validator(mode="after")
@@ -131,6 +142,8 @@ class _RuntimeTable(_Table):
             raise ValueError("a fallback cannot have a fallback")
         if self.fallback and self.fallback.price:
             raise ValueError("a fallback is charged at its model's price; set price only there")
+        if self.fallback and self.fallback.run_shape:
+            raise ValueError("a fallback answers in its model's shape; set run_shape only there")
         return self
 
 
@@ -221,6 +234,7 @@ class Config(_Table):
     retention_days: float | None = Field(default=None, gt=0)
     budget_alert: float = Field(default=0.8, gt=0, le=1)
     access_log: bool = False
+    cors_origins: list[Annotated[Text, AfterValidator(_origin)]] = ["*"]
     known_bad: list[KnownBad] = []
     models: dict[Text, ModelConfig] = {}
 

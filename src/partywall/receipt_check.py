@@ -121,7 +121,7 @@ def _differences_from_the_signed(saved: _SavedRecord, added: Collection[str] = (
         if at(saved.parts[0], "id") not in (None, receipt.get("id")):
             yield _RESPONSE_DIFFERS
         return
-    renderer = endpoint_for(saved.request).renderer
+    renderer = endpoint_for(saved.request, receipt).renderer
     forms = [saved.parts, [as_before_an_sdk(part, added) for part in saved.parts]]
     if not saved.is_in_chunks:
         forms.append([renderer.as_sent(saved.parts[0])])

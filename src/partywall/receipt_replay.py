@@ -13,8 +13,8 @@ from partywall.engine.structured_output import GrammarError, grammar_version
 from partywall.errors import RequestError, SetupError
 from partywall.gateway.apis.api_adapter import endpoint_for
 from partywall.gateway.apis.claims import ResponseClaims
-from partywall.gateway.apis.fields import Body
 from partywall.gateway.apis.renderer import ResponseRenderer
+from partywall.gateway.apis.request_body import RequestBody
 from partywall.gateway.apis.validation import parse_body
 from partywall.isolation.domain import passing_domain
 from partywall.json_values import Json
@@ -64,7 +64,7 @@ class Replayed:
 
 @dataclass(frozen=True)
 class _SavedExchange:
-    body: Body
+    body: RequestBody
     renderer: type[ResponseRenderer[Any]]
     receipt: _Receipt
     stated: ResponseClaims
@@ -75,7 +75,7 @@ def replay_receipt(
     request: Json, parts: list[Any], is_in_chunks: bool, host: Host, source: str | None
 ) -> Replayed:
     """`parts` has a stream's chunks, or just the whole response. Raises SetupError."""
-    endpoint = endpoint_for(request)
+    endpoint = endpoint_for(request, parts[-1]["receipt"])
     receipt = _receipt_in(parts[-1]["receipt"])
     body = _body_of(request, endpoint.body)
     claims = endpoint.renderer.claims_in(parts)
@@ -198,7 +198,7 @@ def _require_version(name: str, stated: object, ours: int) -> None:
         raise SetupError(f"the receipt's {name} is not version {ours}; use a Partywall that has it")
 
 
-def _body_of(request: Json, kind: type[Body]) -> Body:
+def _body_of(request: Json, kind: type[RequestBody]) -> RequestBody:
     try:
         return parse_body(request, kind)
     except RequestError as error:

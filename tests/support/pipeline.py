@@ -13,7 +13,7 @@ from pathlib import Path
 from starlette.requests import ClientDisconnect, Request
 
 from partywall.gateway.apis.api_adapter import CompletionEndpoint
-from partywall.gateway.apis.fields import Body
+from partywall.gateway.apis.completion_body import Body
 from partywall.gateway.apis.renderer import ResponseRenderer, new_id
 from partywall.gateway.body_reader import BodyReader
 from partywall.gateway.budgets import Budgets

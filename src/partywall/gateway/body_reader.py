@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from partywall.errors import RequestError
 from partywall.gateway import footprint
 from partywall.gateway.apis.api_adapter import CompletionEndpoint
-from partywall.gateway.apis.fields import Body
+from partywall.gateway.apis.request_body import RequestBody
 from partywall.gateway.apis.validation import decode_json, parse_body
 from partywall.gateway.exchange import ARRIVED, Exchange
 from partywall.gateway.tenant_cache import Caller
@@ -33,7 +33,7 @@ _SHARE_OF_A_CORE = 0.1
 
 
 class ParsedRequest(NamedTuple):
-    body: Body
+    body: RequestBody
     generation: Generation
     sha256: str  # for its receipt
 
@@ -101,7 +101,7 @@ def _refuse_if_too_large(size: int) -> None:
         raise RequestError(message, status=413, code="body_too_large")
 
 
-def _parse(data: bytes, kind: type[Body]) -> ParsedRequest:
+def _parse(data: bytes, kind: type[RequestBody]) -> ParsedRequest:
     value = decode_json(data)
     sha256 = hash_of_request(value)
     body = parse_body(value, kind)

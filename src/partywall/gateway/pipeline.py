@@ -55,6 +55,7 @@ class RequestPipeline:
         with self.bodies.counting(caller) as take_memory:
             try:
                 # 2. Parse, in the API's own terms.
+                endpoint = self._as_its_model_has_it(endpoint, exchange, caller)
                 body, generation, sha256 = await self.bodies.parse(
                     endpoint, exchange, caller, take_memory
                 )
@@ -68,9 +69,8 @@ class RequestPipeline:
                     )
                 raise
             renderer = endpoint.renderer(job.id, body, generation)
-            writer = ResponseWriter(
-                renderer, exchange, self._signer(job, sha256), is_live=job.is_live
-            )
+            signer = self._signer(endpoint, job, sha256)
+            writer = ResponseWriter(renderer, exchange, signer, is_live=job.is_live)
             outcome = NOT_STARTED
             self.meter.in_flight[job.model] += not job.probe
             try:
@@ -90,9 +90,18 @@ class RequestPipeline:
                 if not job.probe:  # it is only for display, so the reply goes first
                     self._show(caller, job, outcome, exchange)
 
-    def _signer(self, job: Job, request_sha256: str) -> ReceiptSigner:
-        who = {"id": job.id, "tenant": job.tenant, "key_id": job.key_id, "model": job.model}
-        return ReceiptSigner(self.receipt_key, who | {"request_sha256": request_sha256})
+    def _as_its_model_has_it(
+        self, endpoint: CompletionEndpoint, exchange: Exchange, caller: Caller
+    ) -> CompletionEndpoint:
+        if not endpoint.variants:
+            return endpoint
+        (card,) = self.catalog.cards(caller, exchange.request.path_params["model"])
+        return next((variant for has_it, variant in endpoint.variants if has_it(card)), endpoint)
+
+    def _signer(self, endpoint: CompletionEndpoint, job: Job, sha256: str) -> ReceiptSigner:
+        facts = {"id": job.id, "tenant": job.tenant, "key_id": job.key_id, "model": job.model}
+        facts |= {"api": endpoint.name} if endpoint.name else {}
+        return ReceiptSigner(self.receipt_key, facts | {"request_sha256": sha256})
 
     def _show(self, caller: Caller, job: Job, outcome: Outcome, exchange: Exchange) -> None:
         self.meter.in_flight[job.model] -= 1

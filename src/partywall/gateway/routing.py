@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from partywall.errors import RequestError
 from partywall.gateway.apis.api_adapter import ModelCard
-from partywall.gateway.apis.fields import Body
+from partywall.gateway.apis.request_body import RequestBody
 from partywall.gateway.exchange import Exchange
 from partywall.gateway.tenant_cache import Caller
 from partywall.isolation.domain import Domain, derive_domain, era_of, passing_domain
@@ -28,7 +28,9 @@ class Catalog:
     def served(self) -> list[ServedModel]:
         return [model for model in self.models.values() if model.deployments]
 
-    def route(self, exchange: Exchange, caller: Caller, body: Body, generation: Generation) -> Job:
+    def route(
+        self, exchange: Exchange, caller: Caller, body: RequestBody, generation: Generation
+    ) -> Job:
         """Raises RequestError unless the caller may use the model, and it is serving."""
         request = exchange.request
         model = self._find(caller, body.model_name(request.path_params))
@@ -61,7 +63,9 @@ class Catalog:
 
     def _card(self, model: ServedModel) -> ModelCard:
         context = model.deployments[model.role].runtime.status().context
-        return ModelCard(model.name, context, model.created)
+        config = model.deployments["primary"].config
+        run_shape = config.run_shape if config else None
+        return ModelCard(model.name, context, model.created, run_shape=run_shape)
 
     def _find(self, caller: Caller, name: str) -> ServedModel:
         # Another tenant's model is not even known to exist.
@@ -76,7 +80,7 @@ def _no_such_model(name: str) -> RequestError:
     return RequestError(message, status=404, param="model", code="model_not_found")
 
 
-def _domain_for(tenant: Tenant, model: ServedModel, body: Body) -> Domain:
+def _domain_for(tenant: Tenant, model: ServedModel, body: RequestBody) -> Domain:
     if tenant.cache == "off" or (tenant.cache == "user" and not body.end_user):
         return passing_domain(tenant.name)
     user = body.end_user if tenant.cache == "user" else None

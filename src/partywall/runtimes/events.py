@@ -62,6 +62,8 @@ class Delta:
     reasoning: str = field(default="", repr=False)
     calls: list[ToolCall] = field(default_factory=list, repr=False)
     token_count: int = 0  # upstream, each piece of a stream is taken for one token
+    stop: str = field(default="", repr=False)  # the stop string that ended it, if that is known
+    pooled: bytes = field(default=b"", repr=False)  # an encoder's vector or score, in binary32
     # Only from the embedded engine. The digest is of all the choice's logits so far.
     tokens: list[int] = field(default_factory=list, repr=False)
     digest: bytes = field(default=b"", repr=False)
@@ -79,6 +81,7 @@ class Usage:
     completion_tokens: int = 0
     cached_tokens: int | None = 0  # None: the engine does not say
     reasoning_tokens: int = 0
+    counted_tokens: int = 0  # of a prompt that was only counted
     receipt: Json | None = field(default=None, repr=False)
     seconds_queued: float = field(default=0, compare=False)  # in the embedded engine
 
@@ -136,6 +139,8 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
         reasoning="".join(delta.reasoning for delta in deltas),
         calls=_join_calls(call for delta in deltas for call in delta.calls),
         token_count=sum(delta.token_count for delta in deltas),
+        stop=deltas[-1].stop,
+        pooled=deltas[-1].pooled,
         tokens=[token for delta in deltas for token in delta.tokens],
         digest=deltas[-1].digest,
     )

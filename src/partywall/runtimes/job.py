@@ -17,6 +17,7 @@ from partywall.json_values import Json
 from partywall.money import FREE, Amount, Price
 from partywall.runtimes.events import Usage
 from partywall.runtimes.output_format import OutputFormat
+from partywall.runtimes.pooling_params import PoolingParams
 from partywall.values import immutable
 
 TemplateOptions = Mapping[str, bool | str]
@@ -70,6 +71,8 @@ class Generation:
     n: int  # choices for each prompt
     sampling: SamplingParams
     stream: bool = False
+    pooling: PoolingParams | None = None  # for an encoder, which samples nothing
+    only_counts: bool = False  # its prompt's tokens. That costs nothing
     # For a caller who gave none. It is short enough for JavaScript to keep.
     drawn_seed: int = field(default_factory=lambda: secrets.randbits(53), compare=False, repr=False)
     # A chat template may print it.

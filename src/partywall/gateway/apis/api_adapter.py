@@ -7,11 +7,13 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
-from partywall.errors import RequestError
-from partywall.gateway.apis.fields import Body, Fields
+from partywall.errors import RequestError, SetupError
+from partywall.gateway.apis.fields import Fields
 from partywall.gateway.apis.renderer import ResponseRenderer
+from partywall.gateway.apis.request_body import RequestBody
 from partywall.json_values import Json
 from partywall.registry import APIS
+from partywall.runtimes.pooling_params import Task
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,12 @@ class CompletionEndpoint:
 
     path: str
     summary: str
-    body: type[Body]
+    body: type[RequestBody]
     renderer: type[ResponseRenderer[Any]]
+    # Its receipts give this as `api`. With none, `verify` knows its requests by their fields.
+    name: str = ""
+    # For a path that names its model: other forms, each with a test of whether a model has it.
+    variants: Sequence[tuple[Callable[["ModelCard"], bool], "CompletionEndpoint"]] = ()
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class ModelCard:
     name: str
     context: int  # 0: not known yet
     created: int
+    task: Task = "generate"
+    run_shape: str | None = None  # as in partywall.toml
 
 
 @dataclass(frozen=True)
@@ -74,14 +82,18 @@ def api_at(path: str) -> ApiAdapter:
 
 def completion_endpoints() -> list[CompletionEndpoint]:
     endpoints = (endpoint for api in registered_apis() for endpoint in api.endpoints)
-    return [endpoint for endpoint in endpoints if isinstance(endpoint, CompletionEndpoint)]
+    posts = [endpoint for endpoint in endpoints if isinstance(endpoint, CompletionEndpoint)]
+    return [*posts, *(variant for one in posts for _, variant in one.variants)]
 
 
-def endpoint_for(request: Json) -> CompletionEndpoint:
-    """A saved request names no route. It is taken for the one whose required fields it best has."""
+def endpoint_for(request: Json, receipt: Json) -> CompletionEndpoint:
+    """Of a saved exchange: the one that its receipt names, or whose required fields it best has."""
+    named = [one for one in completion_endpoints() if one.name == receipt.get("api", "")]
+    if not named:
+        raise SetupError("the receipt is from an API that this Partywall lacks; use a later one")
 
     def fit(endpoint: CompletionEndpoint) -> int:
         required = {name for name, one in endpoint.body.model_fields.items() if one.is_required()}
         return len(required) if required <= request.keys() else -1
 
-    return max(completion_endpoints(), key=fit)
+    return max(named, key=fit)

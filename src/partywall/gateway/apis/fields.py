@@ -1,7 +1,6 @@
 """What the request bodies of every API have in common. A field that is not named is refused."""
 
 import re
-from collections.abc import Mapping
 from itertools import islice
 from typing import Annotated, Any
 
@@ -15,10 +14,7 @@ from pydantic import (
 )
 from pydantic_core import to_json
 
-from partywall.engine.sampling_params import SamplingParams
-from partywall.errors import RequestError
 from partywall.json_values import Json
-from partywall.runtimes.job import Generation, Prompt, output_format_of
 
 MOST_CHOICES = 128
 MOST_MESSAGES = 10_000
@@ -124,69 +120,3 @@ Stops = Annotated[
     Field(max_length=16, fail_fast=True),
     BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
 ]
-
-
-class Body(Fields):
-    """The base of every request for a completion."""
-
-    stream: bool = False
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=-1)  # vLLM's clients send -1 for "all"
-    min_p: float = Field(0.0, ge=0, le=1)
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
-    repetition_penalty: float = Field(1.0, ge=0.01, le=2)
-    logit_bias: Bias = Field(default_factory=dict, max_length=1024, fail_fast=True)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Stops = Field(default_factory=list)
-    ignore_eos: bool = False
-    cache_salt: Label | None = Field(None, min_length=1)
-    safety_identifier: Label = ""
-    user: Label = ""
-    prompt_cache_key: Label = ""
-
-    @property
-    def end_user(self) -> str:
-        return self.safety_identifier or self.user
-
-    def model_name(self, path_params: Mapping[str, str]) -> str:
-        return path_params["model"]
-
-    def generation(self) -> Generation:
-        """Raises RequestError if the fields do not go together."""
-        raise NotImplementedError
-
-    def make_generation(
-        self,
-        prompts: list[Prompt],
-        max_tokens: int | None,
-        top_logprobs: int | None = None,
-        *,
-        n: int = 1,
-        echo: bool = False,
-    ) -> Generation:
-        """With the sampling fields that every API has."""
-        if len(prompts) * n > MOST_CHOICES:
-            message = f"A request may have {MOST_CHOICES} choices, counting `n` for each prompt."
-            raise RequestError(message, param="prompt")
-        if self.ignore_eos and any(map(output_format_of, prompts)):
-            message = "`ignore_eos` cannot go with tools or a schema, whose replies must end."
-            raise RequestError(message, param="ignore_eos")
-        sampling = SamplingParams(
-            max_tokens=max_tokens,
-            temperature=self.temperature,
-            top_k=max(0, self.top_k),
-            top_p=self.top_p,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-            seed=self.seed,
-            stop=tuple(self.stop),
-            ignore_eos=self.ignore_eos,
-            top_logprobs=top_logprobs,
-            echo=echo,
-        )
-        return Generation(prompts, n, sampling, self.stream)

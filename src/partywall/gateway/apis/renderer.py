@@ -13,12 +13,12 @@ from pydantic_core import to_json
 
 from partywall.errors import RequestError
 from partywall.gateway.apis.claims import ResponseClaims
-from partywall.gateway.apis.fields import Body
+from partywall.gateway.apis.request_body import RequestBody
 from partywall.json_values import Json
 from partywall.runtimes.events import Delta, Usage
 from partywall.runtimes.job import Generation
 
-SomeBody = TypeVar("SomeBody", bound=Body)
+SomeBody = TypeVar("SomeBody", bound=RequestBody)
 
 
 def new_id(prefix: str) -> str:

@@ -44,12 +44,9 @@ class RequestPlanner:
         _check_ids(sampling.logit_bias, engine, "logit_bias")
         requests: list[ChoiceRequest] = []
         for prompt in generation.prompts:
-            described = None
-            if isinstance(prompt, Chat) and engine.findings.takes_developer:
-                prompt = replace(prompt, keeps_developer=True)
-            if isinstance(prompt, Chat) and not engine.findings.takes_tools:
-                described = prompt.output_format if prompt.output_format.tools else None
-                prompt = without_tools(prompt)
+            wanted = output_format_of(prompt)
+            described = wanted if wanted.tools and not engine.findings.takes_tools else None
+            prompt = _as_it_takes(engine, prompt)
             estimate = self._counter.estimate(prompt, engine.findings.template_tokens, room)
             # A prefill worker's count is checked at once, against ours.
             estimate = None if engine.instance.prefill else estimate
@@ -80,6 +77,13 @@ class RequestPlanner:
                 )
                 requests.append(request)
         return requests
+
+    async def count_only(self, job: Job, engine: AdmittedEngine) -> int:
+        """It need not fit, though megabytes are refused."""
+        (prompt,) = job.generation.prompts
+        longest = engine.findings.context
+        prompt = _as_it_takes(engine, prompt)
+        return await self._counter.count(engine.instance, prompt, longest, job.tenant, job.domain)
 
     async def _count(self, job: Job, engine: AdmittedEngine, context: int, prompt: Prompt) -> int:
         if isinstance(prompt, list):
@@ -114,6 +118,14 @@ class RequestPlanner:
         # A chat is its request's only prompt.
         if wanted := output_format_of(job.generation.prompts[0]):
             await self._executor.run(job.tenant, partial(_refuse_what_may_kill_an_engine, wanted))
+
+
+def _as_it_takes(engine: AdmittedEngine, prompt: Prompt) -> Prompt:
+    if isinstance(prompt, Chat) and engine.findings.takes_developer:
+        prompt = replace(prompt, keeps_developer=True)
+    if isinstance(prompt, Chat) and not engine.findings.takes_tools:
+        prompt = without_tools(prompt)
+    return prompt
 
 
 def _is_streamed(job: Job, engine: AdmittedEngine, *, traced: bool) -> bool:

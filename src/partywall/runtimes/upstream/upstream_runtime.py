@@ -134,6 +134,12 @@ class UpstreamRuntime:
         """Ends with no usage if nothing was sent, because an engine may have restarted."""
         engine = placement.engine
         context = self._context()
+        if job.generation.only_counts:
+            for replica in () if self._counter.is_local else placement.replicas:
+                yield SentTo(replica.url, replica.protection)
+            yield PromptCounted(0)
+            yield Usage(counted_tokens=await self._planner.count_only(job, engine))
+            return
         # What the gateway can refuse by itself, no engine sees.
         if self._counter.is_local:
             requests = await self._planner.requests_for(job, engine, context)

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, WithJsonSchema
 
 from partywall.errors import RequestError
-from partywall.gateway.apis.fields import MOST_CHOICES, Body, Fields, TokenCount, TopLogprobs, only
+from partywall.gateway.apis.completion_body import Body
+from partywall.gateway.apis.fields import MOST_CHOICES, Fields, TokenCount, TopLogprobs, only
 from partywall.gateway.apis.messages import Messages
 from partywall.gateway.apis.thinking import Effort, ThinkingFields
 from partywall.gateway.apis.tools import AnyToolChoice, ReplyFormat, Tools, make_output_format

@@ -8,7 +8,8 @@ from pydantic_core import from_json
 
 from partywall.errors import RequestError
 from partywall.gateway.apis.claims import ResponseClaims
-from partywall.gateway.apis.fields import Body, TokenCount
+from partywall.gateway.apis.completion_body import Body
+from partywall.gateway.apis.fields import TokenCount
 from partywall.gateway.apis.messages import Messages, plain_message
 from partywall.gateway.apis.openai.shapes import error_body, usage_of
 from partywall.gateway.apis.renderer import ResponseRenderer, receipt_of

@@ -24,6 +24,9 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 
 add_library(arithmetic STATIC
+  ${NATIVE}/encoder/encoder.cpp
+  ${NATIVE}/encoder/encoder_block.cpp
+  ${NATIVE}/encoder/pooling.cpp
   ${NATIVE}/kernels/choose.cpp
   ${NATIVE}/kernels/portable.cpp
   ${NATIVE}/layers/gated_mlp.cpp

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from partywall.engine.pooling.encoder_layers import EncoderNetwork
 from partywall.engine.spec import ModelSpec
 
 PAGE_TOKENS: int
@@ -70,3 +71,26 @@ class Model:
         logits: NDArray[np.float32],
     ) -> None:
         """Releases the GIL."""
+
+class Encoder:
+    """An EncoderNetwork, with its packed weights."""
+
+    def __init__(self, spec: EncoderNetwork, kernels: Kernels, byte_weights: bool, /) -> None: ...
+    def load(self, tensor: str, first_row: int, values: NDArray[np.float32], /) -> None: ...
+    def scratch_size(self, rows: int, threads: int, /) -> int: ...
+    def run(
+        self,
+        threads: ThreadPool,
+        lengths: list[int],
+        tokens: list[int],
+        types: list[int],
+        pooling: str,
+        scratch: NDArray[np.float32],
+        out: NDArray[np.float32],
+    ) -> None:
+        """Inputs lie end to end. Releases the GIL. Raises ValueError if one is out of bounds."""
+
+def normalize(vector: NDArray[np.float32]) -> None:
+    """In place."""
+
+def relevance(logit: float, /) -> float: ...

@@ -5,13 +5,27 @@ orphans no receipt. What is released must keep its bits: put a better one beside
 name and a number higher than any here. docs/arithmetic.md defines each.
 """
 
+from collections.abc import Iterable
 from typing import Literal
 
 from partywall.engine.spec import ModelSpec
 
 WeightsMode = Literal["bf16", "q8"]
 
-OPERATION_VERSIONS = {"rms_norm": 1, "rope": 1, "attention": 1, "silu_and_mul": 1, "sampling": 1}
+OPERATION_VERSIONS = {
+    "rms_norm": 1,
+    "rope": 1,
+    "attention": 1,
+    "silu_and_mul": 1,
+    "sampling": 1,
+    "layer_norm": 2,
+    "gelu": 2,
+    "bidirectional_attention": 2,
+    "pooling": 2,
+    "normalize": 2,
+    "tanh": 2,
+    "sigmoid": 2,
+}
 # Of the embedding and every product with weights.
 WEIGHTS_MODE_VERSIONS = {"bf16": 1, "q8": 1}
 
@@ -19,4 +33,8 @@ WEIGHTS_MODE_VERSIONS = {"bf16": 1, "q8": 1}
 def arithmetic_version(spec: ModelSpec, weights: WeightsMode) -> int:
     """The newest among those that shape this model's replies."""
     operations = {"rms_norm", "sampling"}.union(*(layer.operations for layer in spec.layers))
+    return newest_version(operations, weights)
+
+
+def newest_version(operations: Iterable[str], weights: WeightsMode) -> int:
     return max(WEIGHTS_MODE_VERSIONS[weights], *(OPERATION_VERSIONS[name] for name in operations))

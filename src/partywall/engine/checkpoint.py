@@ -8,10 +8,14 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from partywall.errors import SetupError, first_line
 from partywall.files import typed_path
+
+Settings = TypeVar("Settings", bound=BaseModel)
 
 _ALWAYS_NEEDED = "tokenizer.json"
 _DESCRIPTION_FILES = [
@@ -21,6 +25,11 @@ _DESCRIPTION_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    # Of sentence-transformers.
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_*_config.json",
+    "*Pooling/config.json",
 ]
 _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
 
@@ -89,14 +98,29 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    value = read_json_value(path, optional=optional)
+    if not isinstance(value, dict):
+        raise SetupError(f"cannot read {path}: it is not a JSON object")
+    return value
+
+
+def read_json_value(path: Path, *, optional: bool = False) -> Any:
     try:
-        value = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except FileNotFoundError:
         if optional:
             return {}
         raise SetupError(f"{path.parent} has no {path.name}") from None
     except (OSError, ValueError) as error:
         raise SetupError(f"cannot read {path}: {first_line(error)}") from error
-    if not isinstance(value, dict):
-        raise SetupError(f"cannot read {path}: it is not a JSON object")
-    return value
+
+
+def validated(kind: type[Settings], contents: Any, path: Path) -> Settings:
+    """The contents of one of a checkpoint's files, or an error that names the key at fault."""
+    try:
+        return kind.model_validate(contents)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = problem["loc"][-1] if problem["loc"] else "setting"
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise SetupError(f"{path}: unsupported {key}: {reason}") from error

@@ -6,7 +6,7 @@ residual stream, computes, and adds its result back. native/spec.hpp mirrors the
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 from partywall.isolation.memory import PAGE_TOKENS
 
@@ -89,6 +89,8 @@ Layer = Attention | GatedMlp
 class ModelSpec:
     """All that a back end needs to know of a model, beside its weights."""
 
+    layer_prefix: ClassVar = "model.layers."
+
     embedding: Linear  # a token's vector is one of its rows
     layers: tuple[Layer, ...]
     norm: RmsNorm
@@ -108,3 +110,17 @@ class ModelSpec:
         parts += [part for layer in self.layers for part in vars(layer).values()]
         weighted = (part for part in parts if isinstance(part, Linear | RmsNorm))
         return list(dict.fromkeys(tensor for part in weighted for tensor in part.tensors()))
+
+    def declared_name(self, stored: str) -> str:
+        return stored
+
+
+class WeightedSpec(Protocol):
+    """What loading needs of a declaration, whether a decoder's or an encoder's."""
+
+    layer_prefix: ClassVar[str]  # of every layer's tensors
+
+    def tensors(self) -> list[TensorSpec]: ...
+
+    def declared_name(self, stored: str) -> str:
+        """The name by which `tensors` would know one of the checkpoint's."""

@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from partywall.engine import _native
 from partywall.engine.arithmetic import WeightsMode
 from partywall.engine.checkpoint import read_json
-from partywall.engine.spec import ModelSpec, TensorSpec
+from partywall.engine.spec import TensorSpec, WeightedSpec
 from partywall.errors import SetupError, first_line
 
 _NUMBER_FORMATS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
@@ -26,7 +26,7 @@ _VALUES_PER_READ = 2**18
 _MOST_READERS = 8
 
 
-def weight_bytes(spec: ModelSpec, weights: WeightsMode) -> int:
+def weight_bytes(spec: WeightedSpec, weights: WeightsMode) -> int:
     count = sum(math.prod(tensor.shape) for tensor in spec.tensors())
     return count * (1 if weights == "q8" else 2)
 
@@ -53,7 +53,9 @@ class TensorSlice:
         return values.astype(np.float32, copy=False).reshape(self.count, width)
 
 
-def load_weights(folder: Path, spec: ModelSpec, model: _native.Model, threads: int) -> None:
+def load_weights(
+    folder: Path, spec: WeightedSpec, model: _native.Model | _native.Encoder, threads: int
+) -> None:
     def load(rows: TensorSlice) -> None:
         try:
             model.load(rows.tensor.name, rows.first, rows.read())
@@ -65,17 +67,18 @@ def load_weights(folder: Path, spec: ModelSpec, model: _native.Model, threads: i
         list(readers.map(load, find_slices(folder, spec)))
 
 
-def find_slices(folder: Path, spec: ModelSpec) -> list[TensorSlice]:
+def find_slices(folder: Path, spec: WeightedSpec) -> list[TensorSlice]:
     """Checks every tensor's header, so that a fault in the last shard shows before any loading."""
     wanted = {tensor.name: tensor for tensor in spec.tensors()}
     found: dict[str, list[TensorSlice]] = {}
     for path in weight_files(folder):
-        for name, header in _headers_in(path).items():
+        for stored, header in _headers_in(path).items():
+            name = spec.declared_name(stored)
             if name in wanted:
                 _check_header(path, wanted[name], header)
                 found[name] = list(_in_slices(wanted[name], path, header))
-            elif name.startswith("model.layers.") and not name.endswith(".inv_freq"):
-                raise SetupError(f"{path} has a tensor {name}, which config.json does not use")
+            elif name.startswith(spec.layer_prefix) and not name.endswith(".inv_freq"):
+                raise SetupError(f"{path} has a tensor {stored}, which config.json does not use")
     for name in wanted:
         if name not in found:
             raise SetupError(f"the weights in {folder} lack the tensor {name}")

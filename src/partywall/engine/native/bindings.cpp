@@ -1,12 +1,14 @@
 // The Python face of the arithmetic. _native.pyi documents it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <cmath>
 
+#include "encoder/encoder.hpp"
 #include "kernels/choose.hpp"
 #include "model.hpp"
 #include "sampling.hpp"
@@ -29,7 +31,7 @@ std::span<const float> finite(const Logits& logits) {
   return row;
 }
 
-// From the dataclasses of engine/spec.py, whose fields have the same names.
+// From the dataclasses of spec.py and encoder_layers.py, whose fields have the same names.
 
 template <class Value>
 Value field(nb::handle spec, const char* name) {
@@ -73,6 +75,44 @@ ModelSpec model_from(nb::handle spec) {
   for (const nb::handle layer : spec.attr("layers")) layers.push_back(layer_from(layer));
   return {linear_from(spec.attr("embedding")), std::move(layers), norm_from(spec.attr("norm")),
           linear_from(spec.attr("lm_head"))};
+}
+
+EncoderSpec encoder_from(nb::handle spec) {
+  std::vector<EncoderBlockSpec> blocks;
+  for (const nb::handle block : spec.attr("blocks")) {
+    blocks.push_back({linear_from(block.attr("q_proj")), linear_from(block.attr("k_proj")),
+                      linear_from(block.attr("v_proj")), linear_from(block.attr("o_proj")),
+                      norm_from(block.attr("attention_norm")), linear_from(block.attr("up_proj")),
+                      linear_from(block.attr("down_proj")), norm_from(block.attr("mlp_norm")),
+                      field<int>(block, "head_size")});
+  }
+  std::optional<ClassifierSpec> classifier;
+  if (const nb::object head = spec.attr("classifier"); !head.is_none()) {
+    classifier = {linear_from(head.attr("dense")), linear_from(head.attr("out_proj"))};
+  }
+  return {linear_from(spec.attr("words")),
+          linear_from(spec.attr("positions")),
+          linear_from(spec.attr("types")),
+          norm_from(spec.attr("norm")),
+          std::move(blocks),
+          std::move(classifier),
+          field<std::optional<int>>(spec, "padding_token")};
+}
+
+template <class Network>
+void load(Network& network, const std::string& tensor, int first_row,
+          Array<const float, 2> values) {
+  const nb::gil_scoped_release released;
+  network.weights().load(tensor, first_row, values.data(), int(values.shape(0)),
+                         int(values.shape(1)));
+}
+
+void encode(const Encoder& encoder, ThreadPool& threads, std::vector<int32_t> lengths,
+            std::vector<int32_t> tokens, std::vector<int32_t> types, const std::string& pooling,
+            Array<float, 1> scratch, Array<float, 2> out) {
+  const nb::gil_scoped_release released;
+  encoder.run(threads, {std::move(lengths), std::move(tokens), std::move(types)},
+              pooling_named(pooling), {scratch.data(), scratch.size()}, {out.data(), out.size()});
 }
 
 void step(const Model& model, ThreadPool& threads, Array<uint16_t, 2> data,
@@ -128,16 +168,24 @@ NB_MODULE(_native, m) {
            [](Model* model, nb::handle spec, const Kernels& kernels, bool byte_weights) {
              new (model) Model(model_from(spec), kernels, byte_weights);
            })
-      .def(
-          "load",
-          [](Model& model, const std::string& tensor, int first_row, Array<const float, 2> values) {
-            const nb::gil_scoped_release released;
-            model.weights().load(tensor, first_row, values.data(), int(values.shape(0)),
-                                 int(values.shape(1)));
-          })
+      .def("load", load<Model>)
       .def("scratch_size", &Model::scratch_size)
       // Without noconvert, a wrongly typed array would be copied, and the writes to it lost.
       .def("step", step, "threads"_a, "data"_a.noconvert(), "owners"_a.noconvert(),
            "incarnations"_a.noconvert(), "written"_a.noconvert(), "segments"_a,
            "scratch"_a.noconvert(), "logits"_a.noconvert());
+
+  nb::class_<Encoder>(m, "Encoder")
+      .def("__init__",
+           [](Encoder* encoder, nb::handle spec, const Kernels& kernels, bool byte_weights) {
+             new (encoder) Encoder(encoder_from(spec), kernels, byte_weights);
+           })
+      .def("load", load<Encoder>)
+      .def("scratch_size", &Encoder::scratch_size)
+      .def("run", encode, "threads"_a, "lengths"_a, "tokens"_a, "types"_a, "pooling"_a,
+           "scratch"_a.noconvert(), "out"_a.noconvert());
+  m.def(
+      "normalize", [](Array<float, 1> vector) { normalize({vector.data(), vector.size()}); },
+      "vector"_a.noconvert());
+  m.def("relevance", relevance);
 }

@@ -32,6 +32,23 @@ inline double logarithm(double x) {
   return 2 * ratio * series + (exponent - 1) * 0x1.62e42fefa39efp-1;
 }
 
+// exp(x) for x <= 0, as 2^n * exp(r) with |r| <= ln(2) / 2. Zero below -700.
+inline double decay(double x) {
+  if (!(x >= -700)) return x < 0 ? 0 : x;
+  const double n = std::floor(x * 0x1.71547652b82fep0 + 0.5);
+  const double r = x - n * 0x1.62e42fefa39efp-1;
+  double series = 1;
+  for (int k = 12; k > 0; k--) series = 1 + series * (r / k);
+  return std::ldexp(series, int(n));
+}
+
+inline double sigmoid(double x) {
+  const double small = decay(-std::abs(x));
+  return (x < 0 ? small : 1) / (1 + small);
+}
+
+inline double hyperbolic_tangent(double x) { return 2 * sigmoid(2 * x) - 1; }
+
 // Another library in the process may have changed the rounding mode or turned denormals off.
 class DefaultFloatMode {
  public:

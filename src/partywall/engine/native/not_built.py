@@ -9,5 +9,9 @@ class Model:
     """Only annotations name it."""
 
 
+class Encoder:
+    """Only annotations name it."""
+
+
 def supported_kernels() -> list[Kernels]:
     return []

@@ -34,6 +34,23 @@ void Step::rms_norm(const Norm& norm) {
   });
 }
 
+void Step::layer_norm(const Norm& norm) {
+  for_each_row([&](int row, int) {
+    float* residual = row_of(buffers_.residual, row);
+    kernels.layer_norm(residual, norm.norm_weight, norm.bias, norm.size, norm.epsilon);
+    kernels.to_fixed_point(residual, norm.size, Operand::activation,
+                           row_of(buffers_.operands, row));
+  });
+}
+
+void Step::take_input(Rows in, int columns) {
+  for_each_row([&](int row, int) {
+    float* values = row_of(in, row);
+    std::fill(values + columns, values + padded(columns), 0.0f);
+    kernels.to_fixed_point(values, columns, Operand::activation, row_of(buffers_.operands, row));
+  });
+}
+
 void Step::linear_into(const Matrix& matrix, Rows out) {
   linear(matrix, [&](Strip strip) {
     std::copy_n(strip.values, strip.columns, row_of(out, strip.row) + strip.column);
@@ -41,12 +58,7 @@ void Step::linear_into(const Matrix& matrix, Rows out) {
 }
 
 void Step::add_to_residual(Rows in, const Matrix& matrix) {
-  for_each_row([&](int row, int) {
-    float* values = row_of(in, row);
-    std::fill(values + matrix.inputs, values + padded(matrix.inputs), 0.0f);
-    kernels.to_fixed_point(values, matrix.inputs, Operand::activation,
-                           row_of(buffers_.operands, row));
-  });
+  take_input(in, matrix.inputs);
   linear(matrix, [&](Strip strip) {
     float* residual = row_of(buffers_.residual, strip.row) + strip.column;
     for (int i = 0; i < strip.columns; i++) residual[i] += strip.values[i];

@@ -55,6 +55,12 @@ struct BatchRow {
   bool wants_logits;
 };
 
+// Consecutive rows of one sequence.
+struct RowRange {
+  int first;
+  int count;
+};
+
 // Some finished columns of one row of a product.
 struct Strip {
   const float* values;
@@ -71,14 +77,34 @@ class Step {
 
   int rows() const { return int(tokens_.size()); }
   const BatchRow& token(int row) const { return tokens_[row]; }
+  Rows residual_from(int row) const {
+    return {row_of(buffers_.residual, row), buffers_.residual.stride};
+  }
   const float* cosines(int row) const { return row_of(buffers_.rope_table, row); }
   const float* sines(int row) const { return cosines(row) + rope_pairs_; }
 
   // Starts the residual stream, and fills the RoPE table.
   void embed(const Matrix& embedding, std::span<const double> rope_frequencies);
 
+  // Adds row index_of(row) of a table to each row of the residual stream.
+  template <class Index>
+  void add_embedding(const Matrix& table, const Index& index_of) {
+    for_each_row([&](int row, int thread) {
+      float* added = row_of(buffers_.per_thread, thread);
+      table.get_row(index_of(row), added);
+      float* residual = row_of(buffers_.residual, row);
+      for (int i = 0; i < table.inputs; i++) residual[i] += added[i];
+    });
+  }
+
   // Makes the normalised residual stream the input of the next product.
   void rms_norm(const Norm& norm);
+
+  // Normalises the residual stream in place, and makes it the input of the next product.
+  void layer_norm(const Norm& norm);
+
+  // Makes `in`, [row][columns], the input of the next product.
+  void take_input(Rows in, int columns);
 
   // Multiplies that input by a matrix, and calls finish(Strip) on each part of the result while
   // it is still in the nearest cache.

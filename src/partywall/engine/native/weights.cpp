@@ -34,6 +34,14 @@ Norm Weights::add_norm(const NormSpec& spec) {
   return {norm_weight, spec.size, spec.epsilon};
 }
 
+Norm Weights::add_layer_norm(const NormSpec& spec) {
+  Norm norm = add_norm(spec);
+  float* bias = add_vector(spec.size);
+  place(spec.name + ".bias", {nullptr, bias, spec.size, 0, false});
+  norm.bias = bias;
+  return norm;
+}
+
 const Matrix& Weights::add_stacked(std::initializer_list<LinearSpec> parts) {
   int outputs = 0;
   for (const LinearSpec& part : parts) outputs += part.outputs;

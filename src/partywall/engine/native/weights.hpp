@@ -19,6 +19,7 @@ struct Norm {
   const float* norm_weight;  // [padded size]
   int size;
   float epsilon;
+  const float* bias = nullptr;  // [padded size], which only a LayerNorm has
 };
 
 // First everything is declared, then allocated, then loaded.
@@ -27,6 +28,7 @@ class Weights {
   Weights(const Kernels& kernels, bool byte_weights);
 
   Norm add_norm(const NormSpec& spec);
+  Norm add_layer_norm(const NormSpec& spec);
   // One matrix for projections of the same input, whose outputs follow one another.
   const Matrix& add_stacked(std::initializer_list<LinearSpec> parts);
   // One matrix for two projections, whose outputs alternate in panels of kLanes.

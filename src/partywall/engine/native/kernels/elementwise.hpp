@@ -126,5 +126,34 @@ void silu_and_mul(const float* in, int count, float* out) {
   }
 }
 
+void layer_norm(float* values, const float* norm_weight, const float* bias, int count,
+                float epsilon) {
+  const float mean = sum_of(count, [&](int i) { return load(values + i); }) / float(count);
+  // So that the padding adds nothing to the variance.
+  for (int i = count; i % kLanes != 0; i++) values[i] = mean;
+  const auto centred = [&](int i) { return load(values + i) - mean; };
+  const float squares = sum_of(count, [&](int i) { return centred(i) * centred(i); });
+  const float scale = 1.0f / __builtin_sqrtf(squares / float(count) + epsilon);
+  for (int i = 0; i < panels_for(count) * kLanes; i += kWidth) {
+    store(values + i, centred(i) * scale * load(norm_weight + i) + load(bias + i));
+  }
+}
+
+// x * Phi(x), as max(x, 0) - |x| * Phi(-|x|). The polynomial is a minimax fit to ln(2 * Phi(-a))
+// for a up to 6, beyond which the second term is lost in rounding.
+void gelu(const float* in, int count, float* out) {
+  for (int i = 0; i < panels_for(count) * kLanes; i += kWidth) {
+    const Floats x = load(in + i);
+    const Floats magnitude = Floats(Words(x) & ~kSignBit);
+    const Floats a = select(magnitude < 6.0f, magnitude, splat(6.0f));
+    Floats fit = a * 1.84199762e-05f - 0.000492840889f;
+    fit = fit * a + 0.00546594523f;
+    fit = fit * a - 0.0368097425f;
+    fit = fit * a - 0.318155825f;
+    fit = fit * a - 0.797900915f;
+    store(out + i, select(x < 0.0f, Floats{}, x) - a * 0.5f * exponential(fit * a));
+  }
+}
+
 }  // namespace
 }  // namespace partywall

@@ -67,6 +67,10 @@ struct Kernels {
   void (*rms_norm)(const float* in, const float* norm_weight, int count, float epsilon, float* out);
   // `in` alternates kLanes gates with kLanes values; `out` gets `count` of silu(gate) * value.
   void (*silu_and_mul)(const float* in, int count, float* out);
+  // In place. The padding must be zero, and stays so.
+  void (*layer_norm)(float* values, const float* norm_weight, const float* bias, int count,
+                     float epsilon);
+  void (*gelu)(const float* in, int count, float* out);
   // Replaces x by exp((x - max) * scale), stores the max and returns the sum.
   float (*exponentiate)(float* values, int count, float scale, float* max);
 };

@@ -10,8 +10,8 @@ namespace partywall {
 namespace {
 
 constexpr Kernels kernel_set(const char* name) {
-  return {name,    matmul,   attend,       to_fixed_point, to_f16,
-          shorten, rms_norm, silu_and_mul, exponentiate};
+  return {name,     matmul,       attend,     to_fixed_point, to_f16,      shorten,
+          rms_norm, silu_and_mul, layer_norm, gelu,           exponentiate};
 }
 
 }  // namespace

@@ -7,12 +7,6 @@
 namespace partywall {
 namespace {
 
-// Consecutive rows of one sequence, which one task attends for.
-struct RowRange {
-  int first;
-  int count;
-};
-
 std::optional<Norm> add_optional(const std::optional<NormSpec>& spec, Weights& weights) {
   return spec ? std::optional(weights.add_norm(*spec)) : std::nullopt;
 }

@@ -1,5 +1,3 @@
-import shutil
-
 import hypothesis
 import pytest
 
@@ -7,7 +5,7 @@ from harness.models import SMALL, folder_of
 from harness.partywall import partywall
 from harness.peers import LLAMACPP_FLAGS, llamacpp
 from tests.support.engine import load
-from tests.support.tiny import spell_only_whole_characters, write_tiny_model
+from tests.support.tiny import write_tiny_model, write_tiny_model_for_engines
 
 
 def pytest_addoption(parser):
@@ -70,11 +68,7 @@ def tiny(tiny_folder):
 @pytest.fixture(scope="session")
 def tiny_llamacpp(tmp_path_factory):
     """Starts the real engine, set up for Partywall, on weights so small that it is quick."""
-    folder = write_tiny_model(tmp_path_factory.mktemp("gguf"), vocab_size=49152, hidden_size=128)
-    # Its converter takes only tokenizers that it knows.
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(folder_of() / name, folder)
-    spell_only_whole_characters(folder)
+    folder = write_tiny_model_for_engines(tmp_path_factory.mktemp("gguf"))
 
     def start(*flags, **options):
         return llamacpp(*LLAMACPP_FLAGS, "--threads", 1, *flags, model=folder, **options)

@@ -112,7 +112,7 @@ def requests(data, encoder):
     text = json.dumps(mutated(data, request))
     kind = endpoint_for(request, {}).body
     with suppress(RequestError):
-        for prompt in parse_body(decode_json(text.encode()), kind).generation().prompts:
+        for prompt in parse_body(decode_json(text.encode()).usable, kind).generation().prompts:
             assert all(type(token) is int for token in encoder.encode(prompt, 4096).tokens)
             if form := output_format_of(prompt):
                 assert "start:" in lark_for(form, TAGGED, Thinking.MAYBE)

@@ -1,6 +1,7 @@
 """Computes an embedded model's response again from its receipt, and compares the two."""
 
 import datetime
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -9,15 +10,17 @@ from pydantic import BaseModel, Field, ValidationError
 
 from partywall.config import EmbeddedConfig
 from partywall.engine.arithmetic import WeightsMode
+from partywall.engine.sampling_params import SamplingDefaults
 from partywall.engine.structured_output import GrammarError, grammar_version
 from partywall.errors import RequestError, SetupError
 from partywall.gateway.apis.api_adapter import endpoint_for
 from partywall.gateway.apis.claims import ResponseClaims
 from partywall.gateway.apis.renderer import ResponseRenderer
 from partywall.gateway.apis.request_body import RequestBody
-from partywall.gateway.apis.validation import parse_body
+from partywall.gateway.apis.validation import decode_json, parse_body
 from partywall.isolation.domain import passing_domain
 from partywall.json_values import Json
+from partywall.runtimes.chat.loosening import LOOSEST
 from partywall.runtimes.embedded.choice import make_choices
 from partywall.runtimes.embedded.loading import Host, LoadedModel, load_model
 from partywall.runtimes.embedded.provenance import (
@@ -43,6 +46,8 @@ class _Receipt(BaseModel):
     hashes: dict[str, str]
     grammar: str | None = None
     context: Annotated[int, Field(ge=2)] | None = None
+    defaults: SamplingDefaults = SamplingDefaults()
+    looseness: Annotated[int, Field(ge=0, le=LOOSEST)] = 0
     seed: int
     date: datetime.date
     output_token_ids: list[list[int]]
@@ -80,9 +85,11 @@ def replay_receipt(
     body = _body_of(request, endpoint.body)
     claims = endpoint.renderer.claims_in(parts)
     saved = _SavedExchange(body, endpoint.renderer, receipt, claims, is_in_chunks)
-    loaded = _load(receipt, host, source)
+    loaded = replace(_load(receipt, host, source), receipt_format=receipt.format)
     try:
         generation = replace(body.generation(), drawn_seed=receipt.seed, today=receipt.date)
+        # The model's generation_config.json may have changed since, and early servers ignored it.
+        generation = replace(generation, sampling=generation.sampling.filled_from(receipt.defaults))
         if receipt.format == FIRST_FORMAT:
             generation = as_first_format_read(generation)
         for context in _possible_contexts(loaded, receipt, generation):
@@ -121,7 +128,7 @@ def _with_context(loaded: LoadedModel, context: int) -> LoadedModel:
 
 def _compare(loaded: LoadedModel, generation: Generation, saved: _SavedExchange) -> Replayed:
     receipt = saved.receipt
-    reply = _recompute(loaded, generation, receipt.output_token_ids)
+    reply = _recompute(loaded, generation, receipt)
     choices = list(reply.choices.values())
     outputs = [choice.tokens for choice in choices]
     digest = make_receipt({}, generation, outputs, [choice.digest for choice in choices])["digest"]
@@ -162,11 +169,10 @@ def _claims_of(
     return renderer.claims_in([*chunks, *renderer.last_chunks(usage)])
 
 
-def _recompute(
-    loaded: LoadedModel, generation: Generation, outputs: list[list[int]]
-) -> GeneratedReply:
+def _recompute(loaded: LoadedModel, generation: Generation, receipt: _Receipt) -> GeneratedReply:
+    outputs = receipt.output_token_ids
     claimed = {i: Delta(i, finish="stop", tokens=tokens) for i, tokens in enumerate(outputs)}
-    choices = make_choices(loaded, passing_domain(""), generation)
+    choices = make_choices(loaded, passing_domain(""), generation, looseness=receipt.looseness)
     again = Recomputation(loaded, generation, choices, claimed)
     for _ in again.steps():
         pass
@@ -182,7 +188,7 @@ def _describe_weights(loaded: LoadedModel) -> Json:
 
 
 def _receipt_in(stated: Json) -> _Receipt:
-    if stated.get("format") != FIRST_FORMAT:
+    if stated.get("format") not in range(FIRST_FORMAT, RECEIPT_FORMAT):
         _require_version("format", stated.get("format", RECEIPT_FORMAT), RECEIPT_FORMAT)
     try:
         return _Receipt.model_validate(stated)
@@ -200,7 +206,7 @@ def _require_version(name: str, stated: object, ours: int) -> None:
 
 def _body_of(request: Json, kind: type[RequestBody]) -> RequestBody:
     try:
-        return parse_body(request, kind)
+        return parse_body(decode_json(json.dumps(request).encode()).usable, kind)
     except RequestError as error:
         raise SetupError(f"the request is not as it was sent: {error}") from error
 

@@ -7,6 +7,7 @@ on nothing. docs/architecture.md has an example of each kind.
 # In the order in which their routes are matched.
 APIS = [
     "partywall.gateway.apis.openai:API",
+    "partywall.gateway.apis.anthropic:API",
     "partywall.gateway.apis.workers_ai:API",
 ]
 

@@ -9,6 +9,7 @@ from functools import partial
 
 import uvicorn
 import uvloop
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from partywall.account.account_routes import AccountRoutes
@@ -103,6 +104,13 @@ class Server:
         last_pass: dict[tuple[str, str], float] = {}
         account = AccountRoutes(store, self.admin, self.pipeline, last_pass)
         self._gate = Gate(middleware(GatewayApp(self.pipeline, account.routes())))
+        self._api_app = CORSMiddleware(
+            self._gate,
+            allow_origins=config.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["*"],  # this holds only because there are no cookies
+        )
         url = f"{url_of(listener)}/v1"
         prober = Prober(self.pipeline.tenants, self.pipeline.checks, url, self._gate.pass_headers)
         self._suspicions = Suspicions(recorder, alerts, self._tasks, self._report)
@@ -289,7 +297,7 @@ class Server:
         elif self._gate.is_a_probe(scope):
             await self._gate(scope, receive, send)
         else:
-            await self._access_log.around(self._gate, "api", scope, receive, send)
+            await self._access_log.around(self._api_app, "api", scope, receive, send)
 
     def _http_config(self) -> uvicorn.Config:
         return uvicorn.Config(

@@ -62,7 +62,7 @@ def test_text(server, fields, param, words, stream):
         ({"messages": ["hello"]}, "messages[0]"),
         ({"messages": user("a" * 64)}, "messages"),
         ({"messages": user(None)}, "messages[0].content"),
-        ({"messages": user([IMAGE])}, "messages[0].content"),
+        ({"messages": user([IMAGE])}, "messages[0].content[0]"),
         ({"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
@@ -71,13 +71,27 @@ def test_text(server, fields, param, words, stream):
         ({"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens"),
         ({"n": 0}, "n"),
         ({"seed": 2**64}, "seed"),
-        ({"stop": ""}, "stop[0]"),
+        ({"stop": [1]}, "stop[0]"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
-        ({"stream_options": {"include_usage": True}}, "stream_options"),
         ({"cache_salt": ""}, "cache_salt"),
-        ({"store": True}, "store"),
         ({"temprature": 1}, "temprature"),
+        ({"maxTokens": 1}, "maxTokens"),
+        ({"cache_slat": "a"}, "cache_slat"),
+        ({"max_tokens": 1.5}, "max_tokens"),
+        ({"max_tokens": 2, "max_new_tokens": 3}, "max_new_tokens"),
+        ({"max_tokens": 2, "min_tokens": 3}, "min_tokens"),
+        ({"min_tokens": 64}, "messages"),
+        ({"stop_token_ids": [259]}, "stop_token_ids"),
+        ({"allowed_token_ids": [-1]}, "allowed_token_ids"),
+        ({"continue_final_message": True}, "continue_final_message"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs"),
+        ({"structured_outputs": {"regex": "(?=a"}}, "structured_outputs"),
+        ({"structured_outputs": {"grammar": "root ::= missing"}}, "structured_outputs"),
+        ({"structured_outputs": {"grammar": "start: <[5]> ("}}, "structured_outputs"),
+        ({"structured_outputs": {"json": "{"}}, "structured_outputs.json"),
+        ({f"field_{number}": 1 for number in range(300)}, None),
     ],
 )
 def test_chat(server, fields, param):
@@ -91,7 +105,7 @@ def test_a_prompt_that_just_fits(server):
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b"{", b"[]", b"\xff\xfe", b'{"top_p": NaN}', b'{"prompt": "\\ud800"}', b"[" * 100_000],
+    [b"", b"{", b"[]", b"\xff\xfe", b'{"top_p": NaN}', b'{"\\ud800": NaN}', b"[" * 100_000],
     ids=lambda content: str(content[:20]),
 )
 def test_malformed_json(server, content):

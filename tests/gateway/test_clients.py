@@ -91,7 +91,7 @@ def test_responses_with_a_schema_and_with_a_tool(server):
 
 
 @pytest.mark.parametrize(
-    "field", [{"store": True}, {"previous_response_id": "resp_1"}, {"background": True}]
+    "field", [{"conversation": "conv_1"}, {"previous_response_id": "resp_1"}, {"background": True}]
 )
 def test_responses_are_stateless(tiny, field):
     reply = call(tiny, "/v1/responses", {"input": "Hi", **field})
@@ -159,10 +159,9 @@ def test_workers_ai_with_plain_slashes_tools_and_a_schema(platform):
     assert (reply["success"], reply["errors"], reply["messages"]) == (True, [], [])
     assert reply["result"]["tool_calls"][0]["arguments"]["city"] in ("Oslo", "Lima")
     wanted = {"type": "json_schema", "json_schema": PLACE}
-    assert (
-        run(platform, {"prompt": "Hi", "response_format": wanted}).json()["result"]["response"]
-        in ARGUMENTS
-    )
+    assert run(platform, {"prompt": "Hi", "response_format": wanted}).json()["result"][
+        "response"
+    ] in map(json.loads, ARGUMENTS)
 
 
 def test_model_search_ends(platform):

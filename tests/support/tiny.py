@@ -1,12 +1,14 @@
 """A Llama checkpoint with random weights and one token for each byte."""
 
 import json
+import shutil
 
 import ml_dtypes
 import numpy as np
 import tokenizers
 from safetensors.numpy import load_file, save_file
 
+from harness.models import folder_of
 from partywall.engine.families import read_model_spec
 
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -65,7 +67,16 @@ def write_tiny_model(folder, dtype=ml_dtypes.bfloat16, shards=1, template=TEMPLA
     return folder
 
 
-def spell_only_whole_characters(folder):
+def write_tiny_model_for_engines(folder):
+    """With a real tokenizer, since llama.cpp's converter takes only those that it knows."""
+    write_tiny_model(folder, vocab_size=49152, hidden_size=128)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(folder_of() / name, folder)
+    _spell_only_whole_characters(folder)
+    return folder
+
+
+def _spell_only_whole_characters(folder):
     """Some builds of llama.cpp fail a reply that is not UTF-8, and random weights spell anything.
 
     The first feature of every position becomes a constant, which counts against such tokens.

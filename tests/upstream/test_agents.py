@@ -234,14 +234,12 @@ def test_llamacpp_reads_the_role_developer_for_a_template_that_does_not(under):
 
 def test_its_own_refusals_are_explained(under):
     odd = {"type": "object", "properties": {"a": {"type": "colour"}}}
-    cut = {"id": "1", "function": {"name": "f", "arguments": "{"}}
     said = {"role": "assistant", "content": "a"}
     refusals = [
         ({"messages": user("a " * 3000)}, "messages", "context length is 2048"),
         ({"messages": [*user("a"), RULE, *user("b")]}, "messages", "only the first"),
         ({"messages": [RULE]}, "messages", "the user's"),
         ({"messages": [*user("a"), said, said]}, "messages", "cannot go on"),
-        ({"messages": [*user("a"), said | {"tool_calls": [cut]}, *user("b")]}, "messages", "JSON"),
         ({"tools": [{"name": "f", "parameters": odd}]}, "tools", "could not compile"),
         ({"response_format": {"type": "json_schema", "schema": odd}}, "response_format", "compile"),
         ({"tools": TOOLS, "logprobs": True}, "logprobs", "in a stream"),

@@ -76,7 +76,6 @@ REFUSALS = {
         ("Tool 0 function has invalid 'parameters' schema: ", *BAD_SCHEMA),
         ("Unsupported reasoning_effort 'max' for Qwen4;", *BAD_EFFORT),
         ("Harmony does not support reasoning effort none", *BAD_EFFORT),
-        ("Assistant tool call function.arguments must be valid JSON.", *BAD_MESSAGES, "object"),
     ],
     "vLLM renderers/params.py": [
         ("This model's maximum context length is 2048 tokens. However, ", *TOO_LONG, "is 2048"),

@@ -40,7 +40,7 @@ MARK = "tenant-chose-this"
 FIELDS = """extra_key rid session_params session_id bootstrap_host bootstrap_port bootstrap_room
 routed_dp_rank data_parallel_rank disagg_prefill_dp_rank priority lora_path custom_logit_processor
 custom_params mm_hashes input_ids input_embeds chat_template chat_template_kwargs
-return_hidden_states return_logprob custom_labels watermark mm_processor_kwargs regex ebnf grammar
+return_hidden_states return_logprob custom_labels watermark mm_processor_kwargs
 kv_transfer_params ec_transfer_params vllm_xargs prompt_embeds media_io_kwargs request_id
 use_beam_search prompt_logprobs structured_outputs id_slot cache_prompt n_cache_reuse n_cmpl lora
 n_predict verbose response_fields return_progress"""
@@ -77,11 +77,13 @@ def chat(server, **fields):
 def test_no_dangerous_field_reaches_it(server, engine):
     replies = [chat(server, **{field: MARK}) for field in FIELDS.split()]
     replies += [call(server, TEXT, {"prompt": "a", field: MARK}) for field in FIELDS.split()]
-    replies += [chat(server, messages=user([part])) for part in MEDIA]
     replies += [chat(server, messages=[{"role": "user", "content": "a", "uuid": MARK}])]
-    assert {reply.status_code for reply in replies} == {400}
+    served = [reply for reply in replies if reply.status_code != 400]
+    assert all(reply.headers["partywall-ignored"] for reply in served)
+    assert {chat(server, messages=user([part])).status_code for part in MEDIA} == {400}
     assert chat(server, model=f"{server.model}:{MARK}").status_code == 404
-    assert completions_in(engine) == []
+    assert len(completions_in(engine)) == len(served)
+    assert MARK not in str([(sent.body, sent.headers) for sent in engine.seen])
 
 
 def test_nothing_else_of_the_tenants_reaches_it(server, engine, tiny):

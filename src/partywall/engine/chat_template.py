@@ -34,7 +34,7 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def variables_for(effort: str | None, options: Mapping[str, bool | str]) -> dict[str, bool | str]:
+def variables_for(effort: str | None, options: Mapping[str, int | str]) -> dict[str, int | str]:
     """What a template is told about thinking. As in SGLang and vLLM, the options win."""
     if effort is None:
         return dict(options)
@@ -66,7 +66,7 @@ class ChatTemplate:
         today: date | None = None,
         tools: Sequence[Mapping[str, Any]] = (),
         effort: str | None = None,
-        options: Mapping[str, bool | str] | None = None,
+        options: Mapping[str, int | str] | None = None,
     ) -> str:
         """The conversation as the model reads it; with `reply`, up to where its answer starts."""
         today = today or datetime.now(UTC).date()

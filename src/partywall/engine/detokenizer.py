@@ -7,23 +7,26 @@ from collections.abc import Collection, Sequence
 class Detokenizer:
     """Decodes a reply as it grows. How it is cut into tokens never changes the text."""
 
-    def __init__(self, stops: Sequence[str], *, drop_first_space: bool = False) -> None:
-        self.stopped = False
+    def __init__(
+        self, stops: Sequence[str], *, drop_first_space: bool = False, keeps_stop: bool = False
+    ) -> None:
+        self.stopped = ""  # by this stop string
+        self.keeps_stop = keeps_stop
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self._drop_space = drop_first_space
 
-    def push(self, piece: bytes, *, last: bool = False) -> str:
+    def push(self, piece: bytes, *, last: bool = False, may_stop: bool = True) -> str:
         """The text that `piece` settles. What may yet become a stop string is held back."""
         if piece and self._drop_space:
             piece = piece.removeprefix(b" ")
             self._drop_space = False
         text = self._held + self._decoder.decode(piece, last)
-        settled, stop, rest = split_at(text, self._stops)
-        self.stopped = bool(stop)
+        settled, stop, rest = split_at(text, self._stops if may_stop else ())
+        self.stopped = stop
         self._held = rest
-        return text if last and not stop else settled
+        return text if last and not stop else settled + stop * self.keeps_stop
 
 
 def split_at(text: str, markers: Collection[str]) -> tuple[str, str, str]:

@@ -3,6 +3,7 @@
 import hashlib
 import struct
 from collections import Counter
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from partywall.engine import _native
 from partywall.engine.sampling_params import SamplingParams
-from partywall.engine.structured_output import GrammarMatcher
+from partywall.engine.structured_output import FORBIDDEN, GrammarMatcher
 
 
 class TokenScore(NamedTuple):
@@ -19,6 +20,13 @@ class TokenScore(NamedTuple):
     token: int
     logprob: float
     top: list[tuple[int, float]]
+
+
+class TokenBans(NamedTuple):
+    """The tokens that a request forbids, for a while or after certain others."""
+
+    early: Collection[int] = ()  # until the reply has `min_tokens`
+    words: Sequence[list[int]] = ()  # each one's last token may not follow its others
 
 
 def draw(seed: int, choice: int, position: int) -> int:
@@ -37,7 +45,10 @@ class Sampler:
         seed: int,
         choice: int,
         grammar: GrammarMatcher | None = None,
+        bans: TokenBans | None = None,
     ) -> None:
+        self._bans = bans
+        self._reply: list[int] = []
         self.grammar = grammar
         self._kernels = kernels
         self._sampling = sampling
@@ -49,6 +60,8 @@ class Sampler:
         """May raise GrammarError."""
         sampling = self._sampling
         logits = self._adjusted(logits)
+        if self._bans is not None:
+            logits = logits + self._forbidden(self._bans, len(logits))
         token = self._kernels.pick_token(
             self.grammar.applied_to(logits) if self.grammar else logits,
             sampling.temperature,
@@ -58,6 +71,7 @@ class Sampler:
             draw(self._seed, self._choice, position),
         )
         self._picked[token] += 1
+        self._reply.append(token)
         if self.grammar:
             self.grammar.take(token)
         return token
@@ -67,6 +81,16 @@ class Sampler:
         best = _native.best_tokens(logits, self._sampling.top_logprobs or 0)
         top = [(other, float(logits[other]) - partition) for other in best]
         return TokenScore(token, float(logits[token]) - partition, top)
+
+    def _forbidden(self, bans: TokenBans, size: int) -> NDArray[np.float32]:
+        allowed = list(self._sampling.allowed_token_ids)
+        mask = np.full(size, FORBIDDEN if allowed else 0, np.float32)
+        mask[allowed] = 0
+        reply = self._reply
+        banned = [last for *start, last in bans.words if not start or reply[-len(start) :] == start]
+        banned += bans.early if len(reply) < self._sampling.min_tokens else []
+        mask[[token for token in banned if token < size]] = FORBIDDEN
+        return mask
 
     def _adjusted(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
         sampling = self._sampling

@@ -23,8 +23,9 @@ _LIMITS = {
 _this_thread = threading.local()
 
 
-def is_safe_to_compile(lark: str) -> bool:
-    if len(lark) <= _LARGEST_UNTRIED and "patternProperties" not in lark:
+def is_safe_to_compile(lark: str, *, is_doubtful: bool = False) -> bool:
+    """A grammar that a caller wrote is doubtful, however small."""
+    if not (is_doubtful or len(lark) > _LARGEST_UNTRIED or "patternProperties" in lark):
         return True
     command = [sys.executable, "-P", __file__]
     quiet = subprocess.DEVNULL

@@ -41,6 +41,7 @@ class SequenceOutput:
     digest: bytes = field(default=b"", repr=False)  # of all its logits so far
     finish: FinishReason | None = None
     failure: Failure | None = None
+    stop: str = field(default="", repr=False)  # the stop string that ended it
 
     @property
     def is_last(self) -> bool:
@@ -52,7 +53,7 @@ class Vocabulary:
     """The little that a sequence needs of the tokenizer."""
 
     bytes_of: Callable[[int], bytes]
-    end_tokens: frozenset[int]
+    end_tokens: frozenset[int]  # for this request
 
 
 class Sequence:
@@ -82,7 +83,8 @@ class Sequence:
         # The first position whose logits it has yet to see. The cache may supply only earlier ones.
         self.wanted_from = 0 if sampling.echo and self._scored else len(prompt) - 1
         self._end = len(prompt) + max_tokens
-        self._end_tokens = frozenset() if sampling.ignore_eos else vocabulary.end_tokens
+        self._end_tokens = vocabulary.end_tokens
+        self._first_to_stop = len(prompt) + sampling.min_tokens + 1
         self._bytes_of = vocabulary.bytes_of
         self._sampler = sampler
         self._detokenizer = detokenizer
@@ -124,14 +126,18 @@ class Sequence:
         text, finish = self._spell(tokens) if self.wanted_from >= self.prompt_length else ("", None)
         self.finished = finish is not None
         digest = self._logits_hash.update(rows.data.cast("B")).digest()
-        return SequenceOutput(self, text, scores, tokens, digest, finish)
+        return SequenceOutput(
+            self, text, scores, tokens, digest, finish, stop=self._detokenizer.stopped
+        )
 
     def _spell(self, tokens: list[int]) -> tuple[str, FinishReason | None]:
         """The text that the new tokens settle, and whether the reply ends with them."""
         spoken = [token for token in tokens if token not in self._end_tokens]
         ended = len(spoken) < len(tokens)
         full = len(self.tokens) == self._end
-        text = self._detokenizer.push(b"".join(map(self._bytes_of, spoken)), last=ended or full)
+        piece = b"".join(map(self._bytes_of, tokens if self._detokenizer.keeps_stop else spoken))
+        may_stop = len(self.tokens) >= self._first_to_stop
+        text = self._detokenizer.push(piece, last=ended or full, may_stop=may_stop)
         if ended or self._detokenizer.stopped:
             return text, "stop"
         return text, "length" if full else None

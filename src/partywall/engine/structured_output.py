@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 # Finite, so that a logit that is not finite still shows.
-_FORBIDDEN = np.float32(-1e30)
+FORBIDDEN = np.float32(-1e30)
 _NEVER_TEXT = b"\xff"
 
 
@@ -63,7 +63,7 @@ class GrammarMatcher:
         mask = np.frombuffer(self._mask, np.uint8)
         allowed = np.unpackbits(mask, count=len(logits), bitorder="little")
         allowed[self._end_tokens] = self._matcher.is_accepting()
-        result: NDArray[np.float32] = logits + (1 - allowed) * _FORBIDDEN
+        result: NDArray[np.float32] = logits + (1 - allowed) * FORBIDDEN
         return result
 
 
@@ -77,13 +77,13 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._trie: LLTokenizer | None = None
 
-    def compile(self, lark: str) -> GrammarMatcher:
+    def compile(self, lark: str, *, is_doubtful: bool = False) -> GrammarMatcher:
         # Imported late, as the trie is built late: many servers never meet a grammar.
         from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
         if not self._end_tokens:
             raise GrammarError("this model has no token that ends a reply")
-        if not is_safe_to_compile(lark):
+        if not is_safe_to_compile(lark, is_doubtful=is_doubtful):
             raise GrammarError(TOO_HEAVY)
         with self._lock:
             self._trie = self._trie or LLTokenizer(self._describe_tokens())

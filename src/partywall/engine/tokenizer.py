@@ -46,6 +46,7 @@ class Tokenizer:
         self._ordinary_added_ids = {
             text: token for text, token in self._added_ids.items() if not self._added[token].special
         }
+        self._special = re.compile(any_of(self.special_texts))
         names = self._tokenizer.get_vocab()
         self.size = max(names.values(), default=-1) + 1
         self.longest_token = max(map(len, names), default=1)
@@ -63,6 +64,13 @@ class Tokenizer:
     @property
     def special_texts(self) -> list[str]:
         return [str(added.content) for added in self._added.values() if added.special]
+
+    def special_tokens_in(self, texts: Iterable[str]) -> dict[int, str]:
+        """Each with a text that spells it out."""
+        found = (
+            (self._added_ids[name], text) for text in texts for name in self._special.findall(text)
+        )
+        return dict(found)
 
     def encode_marked(self, text: str, restore: Callable[[str], str]) -> list[int]:
         """Added tokens count only where they stand in `text`, before the rest is restored."""

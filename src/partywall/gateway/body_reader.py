@@ -15,7 +15,7 @@ from partywall.errors import RequestError
 from partywall.gateway import footprint
 from partywall.gateway.apis.api_adapter import CompletionEndpoint
 from partywall.gateway.apis.request_body import RequestBody
-from partywall.gateway.apis.validation import decode_json, parse_body
+from partywall.gateway.apis.validation import decode_json, ignored_in, parse_body
 from partywall.gateway.exchange import ARRIVED, Exchange
 from partywall.gateway.tenant_cache import Caller
 from partywall.receipts import hash_of_request
@@ -36,6 +36,7 @@ class ParsedRequest(NamedTuple):
     body: RequestBody
     generation: Generation
     sha256: str  # for its receipt
+    ignored: str
 
 
 class BodyReader:
@@ -103,6 +104,6 @@ def _refuse_if_too_large(size: int) -> None:
 
 def _parse(data: bytes, kind: type[RequestBody]) -> ParsedRequest:
     value = decode_json(data)
-    sha256 = hash_of_request(value)
-    body = parse_body(value, kind)
-    return ParsedRequest(body, body.generation(), sha256)
+    sha256 = hash_of_request(value.sent)
+    body = parse_body(value.usable, kind)
+    return ParsedRequest(body, body.generation(), sha256, ignored_in(body))

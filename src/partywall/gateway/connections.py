@@ -10,12 +10,11 @@ import resource
 from collections import OrderedDict
 from typing import Any, ClassVar, cast
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
 from partywall.errors import RequestError
 from partywall.gateway.apis.openai.shapes import error_body
 from partywall.gateway.exchange import ARRIVED, AUTHENTICATED
 from partywall.gateway.head_joiner import HeadJoiner
+from partywall.gateway.upgrades import WithoutUpgrades
 
 MOST_HEAD_BYTES = 64 * 2**10
 MOST_KEYLESS = 2048
@@ -31,7 +30,7 @@ def impatient_protocol(seconds: float) -> type[asyncio.Protocol]:
     return type("Impatient", (_Watched,), shared)
 
 
-class _Watched(HttpToolsProtocol):
+class _Watched(WithoutUpgrades):
     """uvicorn itself times only the silence after a reply. BodyReader times a body."""
 
     patience: ClassVar[float]

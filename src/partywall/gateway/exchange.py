@@ -15,6 +15,7 @@ from partywall.values import immutable
 AUTHENTICATED = "partywall.authenticated"
 FACTS = "partywall.facts"
 ARRIVED = "partywall.arrived"
+IGNORED_HEADER = "partywall-ignored"
 
 # By then the job has been sent on, and setting up a watch delays nothing.
 _SECONDS_UNTIL_WATCHED = 0.001
@@ -32,6 +33,11 @@ class Exchange:
     def note(self, **facts: object) -> None:
         """For the access log. They must hold nothing that the caller wrote."""
         self.request.scope.get(FACTS, {}).update(facts)
+
+    def pass_over(self, names: str) -> None:
+        """Tells the caller of fields that had no effect."""
+        earlier = self.headers.get(IGNORED_HEADER, "")
+        self.headers[IGNORED_HEADER] = f"{earlier}, {names}" if earlier else names
 
     def until_disconnect(self) -> AbstractContextManager[None]:
         """If the caller leaves, cancels what is inside and raises ClientDisconnect.

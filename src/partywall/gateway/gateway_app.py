@@ -52,7 +52,7 @@ class GatewayApp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self  # without one, the router words its own 404s
         try:
-            if scope["method"] == "POST" and (route := self._posts.get(scope["path"])):
+            if scope["method"] == "POST" and (route := self._post_at(scope["path"])):
                 scope["route"] = route
                 scope["path_params"] = {}
                 await route.app(scope, receive, send)
@@ -64,6 +64,10 @@ class GatewayApp:
             await error_response(no_route, scope, error.headers or {})(scope, receive, send)
         except Exception as error:
             await error_response(for_caller(error), scope, {})(scope, receive, send)
+
+    def _post_at(self, path: str) -> Route | None:
+        """A base URL that ends in a slash often leaves one too many."""
+        return self._posts.get(path) or self._posts.get(path.replace("//", "/").removesuffix("/"))
 
     def _route(self, api: ApiAdapter, endpoint: CompletionEndpoint | CatalogEndpoint) -> Route:
         if isinstance(endpoint, CompletionEndpoint):
@@ -109,7 +113,7 @@ class _CompletionHandler:
         request = Request(scope, receive)
         request_id = new_id(self.endpoint.renderer.id_prefix)
         exchange = Exchange(request, send, request_id, self.api.read_key(request.headers))
-        exchange.headers["x-request-id"] = request_id
+        exchange.headers.update({"x-request-id": request_id, self.api.id_header: request_id})
         exchange.note(id=request_id)
         try:
             await self.pipeline.handle(self.endpoint, exchange)

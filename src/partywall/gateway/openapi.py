@@ -25,7 +25,10 @@ _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
     "img-src data:; connect-src 'self'; frame-ancestors 'none'"
 )
-_DESCRIPTION = "A field that is not listed is refused, and `null` means the default."
+_DESCRIPTION = (
+    "`null` means the default. A field that is not listed is refused if it would change the reply. "
+    "Otherwise it is passed over, and named in the header Partywall-Ignored."
+)
 # By path: the package that has the file, its folder there, and its name.
 _FILES = {
     "/docs": ("partywall.gateway", "static", "docs.html"),

@@ -56,9 +56,11 @@ class RequestPipeline:
             try:
                 # 2. Parse, in the API's own terms.
                 endpoint = self._as_its_model_has_it(endpoint, exchange, caller)
-                body, generation, sha256 = await self.bodies.parse(
+                body, generation, sha256, ignored = await self.bodies.parse(
                     endpoint, exchange, caller, take_memory
                 )
+                if ignored:
+                    exchange.pass_over(ignored)
                 # 3. Route: choose the deployment, the domain and the check. The job is now fixed.
                 job = self.catalog.route(exchange, caller, body, generation)
                 job = self.checks.with_its_check(job)
@@ -82,11 +84,12 @@ class RequestPipeline:
             except (Exception, CancelledError) as error:
                 outcome = outcome.ended_by(error)
             # 6. Settle. Every job gets here, exactly once.
-            outcome = await self._settle(caller, job, self._unless_quarantined(job, outcome))
             try:
+                outcome = await self._settle(caller, job, self._unless_quarantined(job, outcome))
                 # 7. Render and sign the rest of the reply, or render its error.
                 await writer.finish(outcome)
             finally:
+                writer.close()
                 if not job.probe:  # it is only for display, so the reply goes first
                     self._show(caller, job, outcome, exchange)
 

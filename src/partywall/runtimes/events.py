@@ -63,6 +63,7 @@ class Delta:
     calls: list[ToolCall] = field(default_factory=list, repr=False)
     token_count: int = 0  # upstream, each piece of a stream is taken for one token
     stop: str = field(default="", repr=False)  # the stop string that ended it, if that is known
+    looseness: int = 0  # how far its schemas had to be loosened
     pooled: bytes = field(default=b"", repr=False)  # an encoder's vector or score, in binary32
     # Only from the embedded engine. The digest is of all the choice's logits so far.
     tokens: list[int] = field(default_factory=list, repr=False)
@@ -140,6 +141,7 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
         calls=_join_calls(call for delta in deltas for call in delta.calls),
         token_count=sum(delta.token_count for delta in deltas),
         stop=deltas[-1].stop,
+        looseness=deltas[-1].looseness,
         pooled=deltas[-1].pooled,
         tokens=[token for delta in deltas for token in delta.tokens],
         digest=deltas[-1].digest,

@@ -7,20 +7,21 @@ can choose a tenant or a domain.
 import enum
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
 
 from partywall.engine.sampling_params import SamplingParams
+from partywall.errors import RequestError
 from partywall.isolation.domain import Domain
 from partywall.json_values import Json
 from partywall.money import FREE, Amount, Price
 from partywall.runtimes.events import Usage
-from partywall.runtimes.output_format import OutputFormat
+from partywall.runtimes.output_format import FREE_TEXT, OutputFormat
 from partywall.runtimes.pooling_params import PoolingParams
 from partywall.values import immutable
 
-TemplateOptions = Mapping[str, bool | str]
+TemplateOptions = Mapping[str, int | str]
 
 
 @immutable
@@ -31,11 +32,26 @@ class Chat:
     """
 
     messages: Sequence[Mapping[str, Any]] = field(repr=False)
-    output_format: OutputFormat = field(default_factory=OutputFormat)
+    output_format: OutputFormat = FREE_TEXT
     effort: str | None = None  # of reasoning
     template_options: TemplateOptions = field(default_factory=dict)
     # Set by a runtime that knows the template to read that role. Many drop it without a word.
     keeps_developer: bool = False
+    is_continued: bool = False  # the reply goes on from the last message, which is the assistant's
+
+    def continued(self, param: str) -> "Chat":
+        """Raises RequestError, naming the field that asked for it."""
+        *earlier, last = self.messages
+        wanted = self.output_format
+        if last["role"] != "assistant" or "tool_calls" in last or not earlier:
+            message = f"`{param}` needs messages that end with the assistant's text, after others."
+            raise RequestError(message, param=param)
+        if not last["content"]:
+            return replace(self, messages=earlier)
+        if wanted.schema or wanted.pattern or wanted.must_call:
+            message = "A reply that has been begun cannot be held to a schema, or made to call."
+            raise RequestError(message, param=param)
+        return replace(self, is_continued=True)
 
     @property
     def has_developer(self) -> bool:
@@ -60,7 +76,7 @@ def param_of(prompt: Prompt) -> str:
 
 
 def output_format_of(prompt: Prompt) -> OutputFormat:
-    return prompt.output_format if isinstance(prompt, Chat) else OutputFormat()
+    return prompt.output_format if isinstance(prompt, Chat) else FREE_TEXT
 
 
 @immutable
@@ -71,6 +87,7 @@ class Generation:
     n: int  # choices for each prompt
     sampling: SamplingParams
     stream: bool = False
+    text_format: OutputFormat = FREE_TEXT  # for prompts that are not chats
     pooling: PoolingParams | None = None  # for an encoder, which samples nothing
     only_counts: bool = False  # its prompt's tokens. That costs nothing
     # For a caller who gave none. It is short enough for JavaScript to keep.
@@ -81,6 +98,11 @@ class Generation:
     @property
     def seed(self) -> int:
         return self.drawn_seed if self.sampling.seed is None else self.sampling.seed
+
+    @property
+    def output_format(self) -> OutputFormat:
+        """A chat is its request's only prompt."""
+        return output_format_of(self.prompts[0]) or self.text_format
 
     @property
     def choice_count(self) -> int:

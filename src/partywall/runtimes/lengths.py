@@ -1,7 +1,8 @@
 """The refusals that every runtime makes before a request costs it anything."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
+from partywall.engine.sampling_params import SamplingParams
 from partywall.errors import RequestError
 
 # Each is kept and rendered as objects of some 700 bytes.
@@ -22,13 +23,19 @@ def too_long(context: int, count: str, param: str) -> RequestError:
     )
 
 
-def completion_budget(prompt_tokens: int, max_tokens: int | None, context: int, param: str) -> int:
+def completion_budget(
+    prompt_tokens: int, sampling: SamplingParams, context: int, param: str
+) -> int:
     """How many tokens may be generated. Nothing is ever cut to fit."""
+    max_tokens = sampling.max_tokens
     if not prompt_tokens:
         raise RequestError("The prompt is empty.", param=param)
-    if max_tokens is None:
+    if max_tokens is None or (sampling.ends_at_context and prompt_tokens + max_tokens > context):
         if prompt_tokens >= context:
             count = f"the prompt has {prompt_tokens}, which leaves none for a reply"
+            raise too_long(context, count, param)
+        if prompt_tokens + sampling.min_tokens > context:
+            count = f"the prompt has {prompt_tokens} and `min_tokens` is {sampling.min_tokens}"
             raise too_long(context, count, param)
         return context - prompt_tokens
     if prompt_tokens + max_tokens > context:
@@ -45,6 +52,15 @@ def check_logprob_count(count: int) -> None:
             param="logprobs",
             code="too_many_logprobs",
         )
+
+
+def token_ids_in(sampling: SamplingParams) -> dict[str, Collection[int]]:
+    """By the field that has them."""
+    return {
+        "logit_bias": sampling.logit_bias,
+        "stop_token_ids": sampling.stop_token_ids,
+        "allowed_token_ids": sampling.allowed_token_ids,
+    }
 
 
 def check_token_ids(tokens: Iterable[int], vocabulary: int, param: str) -> None:

@@ -1,9 +1,11 @@
-"""The format that a chat's reply must have: free text, JSON, or calls of tools."""
+"""The format that a reply must have: free text, JSON, a pattern, or calls of tools."""
 
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from partywall.json_values import Json
-from partywall.values import immutable
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +15,18 @@ class Schema:
 
 
 ANY_OBJECT = Schema({"type": "object"})
+
+
+@dataclass(frozen=True, slots=True)
+class Pattern:
+    kind: Literal["regex", "grammar"]  # a grammar is in GBNF, or in Lark
+    source: str = field(repr=False)
+
+    @staticmethod
+    def one_of(options: Iterable[str]) -> "Pattern":
+        """As a grammar, which every engine takes."""
+        quoted = (json.dumps(option, ensure_ascii=False) for option in options)
+        return Pattern("grammar", f"root ::= {' | '.join(quoted)}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,13 +42,22 @@ class Tool:
         return {"type": "function", "function": function}
 
 
-@immutable
+@dataclass(frozen=True, slots=True)
 class OutputFormat:
     tools: tuple[Tool, ...] = ()
     must_call: bool = False
     parallel: bool = True
     schema: Schema | None = None
-    param: str = "response_format"  # what the caller named the schema
+    pattern: Pattern | None = None  # never beside tools or a schema
+    param: str = "response_format"  # what the caller named the schema or the pattern
 
     def __bool__(self) -> bool:
-        return bool(self.tools or self.schema)
+        return bool(self.tools or self.schema or self.pattern)
+
+    def loose_params(self) -> list[str]:
+        """The fields whose schemas may be loosened."""
+        params = ["tools[].parameters"] * any(not one.parameters.strict for one in self.tools)
+        return params + [self.param] * bool(self.schema and not self.schema.strict)
+
+
+FREE_TEXT = OutputFormat()

@@ -43,7 +43,9 @@ class ExactReplay:
         # One at a time for a tenant, so that only one of its grammars waits in memory.
         async with self._tenant_locks[job.tenant, urgent]:
             try:
-                choices = await self._runtime.make_choices(job)
+                # A compiler's limits may not fall in the same place twice, so this is not redone.
+                looseness = max((one.looseness for one in reply.choices.values()), default=None)
+                choices = await self._runtime.make_choices(job, looseness)
             except RequestError as error:  # it was answered, and should have been refused
                 at_a_limit = error.code == INVALID_SCHEMA or error.status >= 500
                 return CheckResult.UNCHECKED if at_a_limit else CheckResult.MISMATCH

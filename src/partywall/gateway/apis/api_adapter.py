@@ -56,6 +56,11 @@ def bearer_token(headers: Mapping[str, str]) -> str | None:
     return key.strip() if scheme.lower() == "bearer" else None
 
 
+def api_key(headers: Mapping[str, str]) -> str | None:
+    """Anthropic's clients and Azure's have headers of their own, and call routes of other APIs."""
+    return bearer_token(headers) or headers.get("x-api-key") or headers.get("api-key")
+
+
 @dataclass(frozen=True)
 class ApiAdapter:
     """In a path, {account} must be the caller's tenant, and {model} names the model."""
@@ -64,7 +69,8 @@ class ApiAdapter:
     # Matches the start of the paths whose errors it words, known routes or not. The longest wins.
     paths: str
     render_error: Callable[[RequestError], tuple[int, Json]]  # with the HTTP status
-    read_key: Callable[[Mapping[str, str]], str | None] = bearer_token
+    read_key: Callable[[Mapping[str, str]], str | None] = api_key
+    id_header: str = "x-request-id"  # where its SDK looks
 
 
 @cache

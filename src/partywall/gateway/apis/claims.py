@@ -10,7 +10,7 @@ from typing import Any
 _ADDED_BY_THE_SDK = {"parsed", "parsed_arguments"}
 # No replay could say what these were.
 _NOT_CLAIMS = {"id", "item_id", "call_id", "created", "created_at", "cached_tokens", "receipt"}
-_NOT_CLAIMS |= _ADDED_BY_THE_SDK
+_NOT_CLAIMS |= {"obfuscation", "p", *_ADDED_BY_THE_SDK}
 
 
 @dataclass

@@ -1,8 +1,13 @@
-"""What the request bodies of every API have in common. A field that is not named is refused."""
+"""Fields is the base of every part of a request. It refuses only what would change the meaning.
+
+A field is served, passed over, or refused with the way out. One that nobody has declared is passed
+over too, unless it looks like a misspelling. Whatever is passed over is named in a response header.
+"""
 
 import re
-from itertools import islice
-from typing import Annotated, Any
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
     AfterValidator,
@@ -10,86 +15,171 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetJsonSchemaHandler,
     model_validator,
 )
-from pydantic_core import to_json
+from pydantic_core import CoreSchema, PydanticCustomError, to_json
 
+from partywall.errors import RequestError
 from partywall.json_values import Json
+from partywall.runtimes.output_format import Schema
 
-MOST_CHOICES = 128
 MOST_MESSAGES = 10_000
 MOST_TOOLS = 512
 MOST_SCHEMA_BYTES = 2**20
 DEEPEST_SCHEMA = 64
-_MORE_THAN_ANY_MODEL_HAS = 128  # fields
+MOST_FIELDS = 256  # in one object
+REFUSED = "refused"  # the type of an error whose message is the way out
+
+_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_SHORTEST_MISSPELT = 5
+_LONGEST_MISSPELT = 40
+
+
+def refusal(way_out: str, field: str = "") -> PydanticCustomError:
+    """For a validator to raise, about its own value or a field of that."""
+    return PydanticCustomError(REFUSED, "{way_out}", {"way_out": way_out, "field": field})
 
 
 class Fields(BaseModel):
+    """A subclass adds to each of the three tables."""
+
     model_config = ConfigDict(
-        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True
+        extra="allow", strict=True, frozen=True, allow_inf_nan=False, defer_build=True
     )
+
+    # Known to change nothing here: hints, and clients' own bookkeeping.
+    harmless: ClassVar[frozenset[str]] = frozenset()
+    # With the way out. An empty or false value asks for nothing, and is passed over.
+    refused: ClassVar[Mapping[str, str]] = {}
+    # Other servers' names for our fields.
+    synonyms: ClassVar[Mapping[str, str]] = {}
+    # Whether to look for misspellings. Not in a history, which may hold any server's fields.
+    checks_spelling: ClassVar[bool] = True
+    served: ClassVar[frozenset[str]] = frozenset()
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        cls.served = frozenset(one.alias or name for name, one in cls.model_fields.items())
+        bases = [base for base in reversed(cls.__mro__) if issubclass(base, Fields)]
+        cls.harmless = frozenset().union(*(base.harmless for base in bases)) - cls.served
+        synonyms = (pair for base in bases for pair in base.synonyms.items())
+        cls.synonyms = {name: ours for name, ours in synonyms if name not in cls.served}
+        taken = cls.served | cls.harmless | cls.synonyms.keys()
+        cls.refused = {k: v for base in bases for k, v in base.refused.items() if k not in taken}
+
+    @classmethod
+    def __get_pydantic_json_schema__(
+        cls, core_schema: CoreSchema, handler: GetJsonSchemaHandler, /
+    ) -> Json:
+        described = handler(core_schema)
+        notes = dict.fromkeys(sorted(cls.harmless), "Passed over.")
+        notes |= {name: f"Another name for `{ours}`." for name, ours in cls.synonyms.items()}
+        notes |= {name: f"Refused unless empty: {way}." for name, way in cls.refused.items()}
+        properties = handler.resolve_ref_schema(described)["properties"]
+        properties |= {name: {"description": note} for name, note in notes.items()}
+        return described
 
     @model_validator(mode="before")
     @classmethod
-    def _null_means_default(cls, value: Any) -> Any:
+    def _sorted_out(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        given = ((name, item) for name, item in value.items() if item is not None)
-        if len(value) <= _MORE_THAN_ANY_MODEL_HAS:
-            return dict(given)
-        # Each unknown field would be an error of its own, and only the first is told.
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        fields = dict(islice(given, _MORE_THAN_ANY_MODEL_HAS))
-        return fields | {name: value[name] for name in known if value.get(name) is not None}
+        if len(value) > MOST_FIELDS:
+            raise ValueError(f"an object may have {MOST_FIELDS} fields")
+        given = {name: item for name, item in value.items() if item is not None}
+        for name in [name for name in given if name not in cls.served]:
+            if ours := cls.synonyms.get(name):
+                item = given.pop(name)
+                if given.setdefault(ours, item) != item:
+                    raise refusal(f"it differs from `{ours}`; give only one", name)
+            elif name in cls.refused:
+                if given[name]:
+                    raise refusal(cls.refused[name], name)
+            elif cls.checks_spelling and name not in cls.harmless:
+                for meant in filter(None, map(_near_misses(cls.served).get, _slips_of(name))):
+                    if meant not in given:
+                        raise refusal(f"did you mean `{meant}`?", name)
+        return given
+
+    def passed_over(self) -> Iterator[str]:
+        """As in `messages[].refusal`. A subclass adds the values that it passes over."""
+        yield from self.__pydantic_extra__ or ()
+        for name, value in self.__dict__.items():
+            kind = type(value)
+            if kind is list:
+                if value and isinstance(value[0], Fields):
+                    yield from (f"{name}[].{inner}" for one in value for inner in one.passed_over())
+            elif kind is WithoutOutsideReferences:
+                yield f"{type(self).model_fields[name].alias or name}.$ref"
+            elif kind not in _SCALARS and isinstance(value, Fields):
+                yield from (f"{name}.{inner}" for inner in value.passed_over())
 
 
-def only(*allowed: object) -> AfterValidator:
+_SCALARS = {str, int, float, bool, dict, type(None)}  # `isinstance` is slow for a pydantic model
+
+
+def _slips_of(name: str) -> list[str]:
+    """Two names have one in common if they differ only in case, in punctuation, or by a letter."""
+    letters = name[:_LONGEST_MISSPELT].lower().replace("_", "").replace("-", "")
+    places = range(len(letters)) if len(letters) >= _SHORTEST_MISSPELT else ()
+    return [letters, *(letters[:place] + letters[place + 1 :] for place in places)]
+
+
+@cache
+def _near_misses(names: frozenset[str]) -> dict[str, str]:
+    return {slip: name for name in sorted(names) for slip in _slips_of(name)}
+
+
+def only(allowed: object, way_out: str) -> AfterValidator:
     """For a field that clients send with a value that asks for nothing."""
 
     def check(value: Any) -> Any:
-        if value not in allowed:
-            raise ValueError("this value is not supported")
+        if value != allowed:
+            raise refusal(way_out)
         return value
 
     return AfterValidator(check)
 
 
-def text_in(*kinds: str) -> BeforeValidator:
-    """For content that is a string, or a list of parts of these types."""
-
-    def joined(content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        for part in content:
-            match part:
-                case {"type": str(kind)} if kind not in kinds:
-                    wanted = " or ".join(map(repr, kinds))
-                    raise ValueError(
-                        f"only parts of type {wanted} are supported, not {kind[:40]!r}"
-                    )
-                case {"type": str(), "text": str()}:
-                    pass
-                case _:
-                    raise ValueError(f'each part should be {{"type": "{kinds[0]}", "text": "..."}}')
-        return "\n".join(part["text"] for part in content)
-
-    return BeforeValidator(joined, json_schema_input_type=str | list[dict[str, Any]])
+class WithoutOutsideReferences(dict[str, Any]):
+    """A schema that had references to other documents, which an engine might have fetched."""
 
 
 def _checked_schema(schema: Json) -> Json:
     if len(to_json(schema)) > MOST_SCHEMA_BYTES:
         raise ValueError(f"a schema may have {MOST_SCHEMA_BYTES >> 20} MB")
+    refers_outside = False
     level: list[Any] = [schema]
     for _ in range(DEEPEST_SCHEMA):
-        # An engine might fetch any other.
-        for part in level:
-            for name in ("$ref", "$dynamicRef", "$recursiveRef") if isinstance(part, dict) else ():
-                if isinstance(part.get(name), str) and not part[name].startswith("#"):
-                    raise ValueError(f"a {name} must start with #, and so stay within its schema")
+        references = (
+            part.get(name) for part in level if type(part) is dict for name in _REFERENCES
+        )
+        refers_outside = refers_outside or any(map(_is_outside, references))
         inner = (one for part in level for one in (part.values() if type(part) is dict else part))
         if not (level := [part for part in inner if isinstance(part, dict | list)]):
-            return schema
+            return WithoutOutsideReferences(_within_itself(schema)) if refers_outside else schema
     raise ValueError(f"a schema may be nested {DEEPEST_SCHEMA} deep")
+
+
+def _is_outside(target: object) -> bool:
+    return isinstance(target, str) and not target.startswith("#")
+
+
+def _within_itself(part: Any) -> Any:
+    if isinstance(part, dict):
+        kept = (
+            pair for pair in part.items() if not (pair[0] in _REFERENCES and _is_outside(pair[1]))
+        )
+        return {name: _within_itself(value) for name, value in kept}
+    return list(map(_within_itself, part)) if isinstance(part, list) else part
+
+
+def schema_of(document: Json, strict: bool, param: str) -> Schema:
+    if strict and isinstance(document, WithoutOutsideReferences):
+        message = f"In `{param}`, a strict schema's $ref must start with #, and so stay within it."
+        raise RequestError(message, param=param, code="invalid_value")
+    return Schema(document, strict)
 
 
 def _checked_name(name: str) -> str:
@@ -98,25 +188,13 @@ def _checked_name(name: str) -> str:
     return name
 
 
-def _token_id(key: str) -> str:
-    if not (key.isascii() and key.isdigit() and len(key) <= 10):
-        raise ValueError("each key should be a token id")
-    return key
+def _whole(value: Any) -> Any:
+    return int(value) if type(value) is float and value.is_integer() else value
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
+# JSON has one kind of number, and some languages write 100 as 100.0. It follows any bounds.
+WHOLE = BeforeValidator(_whole)
 JsonSchema = Annotated[Json, AfterValidator(_checked_schema)]
 ToolName = Annotated[str, AfterValidator(_checked_name)]
 Label = Annotated[str, Field(max_length=1024)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-TokenCount = Annotated[int, Field(ge=1)]
-TopLogprobs = Annotated[int, Field(ge=0, le=20)]
-Bias = dict[Annotated[str, AfterValidator(_token_id)], Annotated[float, Field(ge=-100, le=100)]]
-Stops = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=1024)]],
-    Field(max_length=16, fail_fast=True),
-    BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
-]
+TokenCount = Annotated[int, Field(ge=1), WHOLE]

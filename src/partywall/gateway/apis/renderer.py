@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar, Generic, TypeVar
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from partywall.errors import RequestError
 from partywall.gateway.apis.claims import ResponseClaims
@@ -19,6 +19,10 @@ from partywall.runtimes.events import Delta, Usage
 from partywall.runtimes.job import Generation
 
 SomeBody = TypeVar("SomeBody", bound=RequestBody)
+
+# Bytes. The JSON around a token takes up to 75, and all but the rarest tokens fit in the rest.
+_SHORTEST_PADDED = 128
+_PADDING_STEP = 1024
 
 
 def new_id(prefix: str) -> str:
@@ -30,9 +34,29 @@ def receipt_of(usage: Usage) -> Json:
     return {"receipt": usage.receipt} if usage.receipt else {}
 
 
+def padding_for(*pieces: object) -> str:
+    """Goes in a chunk beside the pieces, so that its size on the wire does not show theirs.
+
+    It is random, so that compression does not take it out again.
+    """
+    size = len(to_json(pieces))
+    step = min(max(_SHORTEST_PADDED, 1 << (size - 1).bit_length()), _PADDING_STEP)
+    missing = -size % step
+    return secrets.token_urlsafe(missing)[:missing]
+
+
+def arguments_of(text: str) -> object:
+    """A call's, parsed. They stay text if they were cut short."""
+    try:
+        return from_json(text, allow_inf_nan=False, cache_strings=False)
+    except ValueError:
+        return text
+
+
 class ResponseRenderer(ABC, Generic[SomeBody]):
     id_prefix: ClassVar[str]
     end_of_stream: ClassVar[bytes] = b"data: [DONE]\n\n"
+    names_events: ClassVar[bool] = False  # by each chunk's `type`
 
     def __init__(self, request_id: str, body: SomeBody, generation: Generation) -> None:
         self.id = request_id
@@ -66,4 +90,5 @@ class ResponseRenderer(ABC, Generic[SomeBody]):
         return saved
 
     def framed(self, chunk: Json) -> bytes:
-        return b"data: " + to_json(chunk) + b"\n\n"
+        name = f"event: {chunk['type']}\n".encode() if self.names_events else b""
+        return name + b"data: " + to_json(chunk) + b"\n\n"

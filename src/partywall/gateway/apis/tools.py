@@ -1,27 +1,48 @@
-"""Tools, the choice among them, and the format of a reply.
+"""Tools, and the choice among them.
 
-Each API nests these a little differently, and each way is taken on every route.
+Each API nests these a little differently, and each way is taken on every route. A tool that runs on
+its provider's servers cannot work here, and is passed over.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from partywall.errors import RequestError
-from partywall.gateway.apis.fields import MOST_TOOLS, Fields, JsonSchema, ToolName
-from partywall.runtimes.output_format import ANY_OBJECT, OutputFormat, Schema, Tool
+from partywall.gateway.apis.fields import (
+    MOST_TOOLS,
+    Fields,
+    JsonSchema,
+    ToolName,
+    refusal,
+    schema_of,
+)
+from partywall.gateway.apis.typed import Typed
+from partywall.json_values import Json, at
+from partywall.runtimes.output_format import OutputFormat, Schema, Tool
+
+HOSTED_TOOLS = frozenset(
+    {
+        *("web_search", "web_search_2025_08_26"),
+        *("web_search_preview", "web_search_preview_2025_03_11"),
+        *("computer", "computer_use", "computer_use_preview", "file_search", "code_interpreter"),
+        *("image_generation", "mcp", "clock", "programmatic_tool_calling", "tool_search"),
+        *("shell", "local_shell", "apply_patch", "video_read"),
+    }
+)
 
 
-def _unwrapped(value: Any, key: str) -> Any:
+def unwrapped(value: Any, key: str) -> Any:
     """From {"type": key, key: {...}} to one flat object."""
     if isinstance(value, dict) and isinstance(inner := value.get(key), dict):
         return {name: item for name, item in value.items() if name != key} | inner
     return value
 
 
-def _or_nested_under(key: str) -> ConfigDict:
-    """Tells OpenAPI's readers what `_unwrapped` allows."""
+def or_nested_under(key: str) -> ConfigDict:
+    """Tells OpenAPI's readers what `unwrapped` allows."""
 
     def add(schema: dict[str, Any]) -> None:
         required = schema.pop("required", [])
@@ -31,28 +52,56 @@ def _or_nested_under(key: str) -> ConfigDict:
     return ConfigDict(json_schema_extra=add)
 
 
-class NamedTool(Fields):
-    model_config = _or_nested_under("function")
+def parameters_of(document: Json, strict: bool) -> Schema:
+    schema = schema_of(document, strict, "tools")
+    return schema if document else Schema({"type": "object", "properties": {}}, strict)
 
-    type: Literal["function"] = "function"
-    name: ToolName
 
-    @model_validator(mode="before")
+def name_within(namespace: str, name: str) -> str:
+    """As the model is shown it."""
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+class NamedTool(Typed):
+    """Its fields may also be nested under `function`."""
+
+    model_config = or_nested_under("function")
+
+    type: str = "function"
+    name: ToolName = ""
+    namespace: str = ""
+
+    served_types = {"function": ["name"], "custom": ["name"]}
+    harmless_types = HOSTED_TOOLS
+    refuses_other_types = False
+
     @classmethod
-    def _flattened(cls, value: Any) -> Any:
-        return _unwrapped(value, "function")
+    def in_usual_form(cls, value: Any) -> Any:
+        return unwrapped(unwrapped(value, "function"), "custom")
+
+
+def _empty_list_as_object(value: Any) -> Any:
+    return {} if value == [] else value  # as PHP writes one
 
 
 class FunctionTool(NamedTool):
     """Its fields may also be nested under `function`."""
 
     description: str | None = None
-    parameters: JsonSchema = Field(default_factory=dict)
+    parameters: Annotated[JsonSchema, BeforeValidator(_empty_list_as_object)] = {}
     strict: bool = False
 
-    def tool(self) -> Tool:
-        parameters = self.parameters or {"type": "object", "properties": {}}
-        return Tool(self.name, self.description, Schema(parameters, self.strict))
+    served_types = {"function": ["name"]}
+    harmless_types = HOSTED_TOOLS | {"custom", "namespace"}
+    synonyms = {"input_schema": "parameters"}
+    harmless = frozenset({"async", "allowed_callers", "defer_loading", "output_schema"})
+    harmless |= {"cache_control"}
+
+    def shown(self) -> Iterator[Tool]:
+        """What the model is shown of it."""
+        if self.is_served:
+            parameters = parameters_of(self.parameters, self.strict)
+            yield Tool(name_within(self.namespace, self.name), self.description, parameters)
 
 
 class ToolChoice(Fields):
@@ -60,48 +109,23 @@ class ToolChoice(Fields):
     mode: Literal["none", "auto", "required"] = "auto"
     tools: Annotated[list[NamedTool], Field(max_length=MOST_TOOLS, fail_fast=True)] | None = None
 
+    def names(self) -> list[str] | None:
+        if self.tools is None:
+            return None
+        return [name_within(one.namespace, one.name) for one in self.tools if one.is_served]
+
 
 def _as_allowed_tools(value: Any) -> Any:
     match value:
-        case "none" | "auto" | "required":
-            return {"type": "allowed_tools", "mode": value}
+        case "none" | "auto" | "required" | "any":  # the last is Mistral's word
+            return {"type": "allowed_tools", "mode": "required" if value == "any" else value}
         case str():
             raise ValueError("it should be none, auto, required, or an object")
-        case {"type": "function"}:
+        case {"type": "function" | "custom"}:
             return {"type": "function", "mode": "required", "tools": [value]}
-    return _unwrapped(value, "allowed_tools")
-
-
-class ReplyFormat(Fields):
-    """Its fields may also be nested under `json_schema`."""
-
-    model_config = _or_nested_under("json_schema")
-
-    type: Literal["text", "json_object", "json_schema"]
-    name: str = ""
-    description: str = ""
-    document: JsonSchema | None = Field(None, alias="schema")
-    strict: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _flattened(cls, value: Any) -> Any:
-        match value:
-            # Workers AI puts the schema itself there.
-            case {"json_schema": dict(inner), **rest} if not inner.keys() & {"name", "schema"}:
-                return rest | {"schema": inner}
-        return _unwrapped(value, "json_schema")
-
-    def wanted(self) -> Schema | None:
-        if self.document is not None:
-            return Schema(self.document, self.strict)
-        return None if self.type == "text" else ANY_OBJECT
-
-    @model_validator(mode="after")
-    def _has_what_its_type_needs(self) -> "ReplyFormat":
-        if (self.type == "json_schema") != (self.document is not None):
-            raise ValueError("a `schema` goes with the type json_schema, and only with that")
-        return self
+    if isinstance(kind := at(value, "type"), str) and kind in HOSTED_TOOLS:
+        raise refusal(f"{kind} cannot run here; offer a function that does the same")
+    return unwrapped(value, "allowed_tools")
 
 
 Tools = Annotated[list[FunctionTool], Field(max_length=MOST_TOOLS, fail_fast=True)]
@@ -110,32 +134,41 @@ AnyToolChoice = Annotated[
 ]
 
 
-def make_output_format(
-    tools: Sequence[FunctionTool],
-    choice: ToolChoice | None,
-    parallel: bool,
-    reply_format: ReplyFormat | None,
-    param: str = "response_format",
+def with_tools(
+    wanted: OutputFormat, tools: Sequence[FunctionTool], choice: ToolChoice | None, parallel: bool
 ) -> OutputFormat:
-    """The model is shown only the tools that it may call."""
-    schema = reply_format.wanted() if reply_format else None
     if not (tools or choice):
-        return OutputFormat(parallel=parallel, schema=schema, param=param)
-    by_name = {tool.name: tool.tool() for tool in tools}
+        return wanted
+    choice = choice or ToolChoice(type="allowed_tools")
+    offered = [one for tool in tools for one in tool.shown()]
+    parallel = parallel and choice.type != "function"
+    return offering(wanted, offered, choice.mode, choice.names(), parallel)
+
+
+def offering(
+    wanted: OutputFormat,
+    tools: Sequence[Tool],
+    mode: str,
+    names: Iterable[str] | None,
+    parallel: bool,
+) -> OutputFormat:
+    """The model is shown only the tools that it may call: those named, or else all."""
+    by_name = {tool.name: tool for tool in tools}
     if len(by_name) < len(tools):
         raise RequestError("Two of the `tools` have the same name.", param="tools")
-    choice = choice or ToolChoice(type="allowed_tools")
-    names = list(by_name) if choice.tools is None else [tool.name for tool in choice.tools]
+    if len(tools) > MOST_TOOLS:
+        raise RequestError(f"A request may have {MOST_TOOLS} `tools` in all.", param="tools")
+    names = list(by_name if names is None else dict.fromkeys(names))
     for name in names:
         if name not in by_name:
-            message = f"`tool_choice` names {name!r}, which is not among the `tools`."
+            message = (
+                f"`tool_choice` names {name!r}, which is not among the `tools` that work here."
+            )
             raise RequestError(message, param="tool_choice")
-    if choice.mode == "required" and not names:
+    if mode == "required" and not names:
         raise RequestError("`tool_choice` requires a call, but of no tool.", param="tool_choice")
-    return OutputFormat(
-        () if choice.mode == "none" else tuple(by_name[name] for name in dict.fromkeys(names)),
-        must_call=choice.mode == "required",
-        parallel=parallel and choice.type != "function",
-        schema=schema,
-        param=param,
-    )
+    allowed = () if mode == "none" else tuple(by_name[name] for name in names)
+    if allowed and wanted.pattern:
+        message = f"A regex, a choice or a grammar in `{wanted.param}` cannot go with `tools`."
+        raise RequestError(message, param=wanted.param)
+    return replace(wanted, tools=allowed, must_call=mode == "required", parallel=parallel)

@@ -7,17 +7,25 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
+from functools import partial
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from partywall.engine.chat_template import read_template
+from partywall.engine.checkpoint import read_json
+from partywall.engine.sampling_params import SamplingDefaults
 from partywall.engine.special_tokens import SpecialTokenEscaper
 from partywall.engine.structured_output import GrammarCompiler
 from partywall.engine.tokenizer import Tokenizer
-from partywall.errors import RequestError
+from partywall.errors import RequestError, SetupError
 from partywall.runtimes.chat import tool_calls
 from partywall.runtimes.chat.reply_reader import THOUGHT_ENDS, THOUGHT_OPENS, Thinking
 from partywall.runtimes.job import Chat, Prompt, param_of
 from partywall.runtimes.lengths import check_token_ids, too_long
+
+# Marks where a message that is to be continued ends. It is a noncharacter.
+_CUT = "\ufdd1"
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +44,7 @@ class PromptEncoder:
         self._native_style = tool_calls.native_style(self._source)
         self.call_style = self._native_style or tool_calls.TAGGED
         self.knows_developer = self._reads_developer_messages()
+        self.defaults = _defaults_in(folder)
         self._escaper = SpecialTokenEscaper(self.tokenizer.special_texts)
 
     def encode(self, prompt: Prompt, context: int, today: date | None = None) -> EncodedPrompt:
@@ -95,9 +104,13 @@ class PromptEncoder:
             tokens = self.tokenizer.encode_marked(text, self._escaper.restore)
         else:  # a template writes its own special tokens
             tokens = self.tokenizer.encode(text, add_special_tokens=False)
-        return EncodedPrompt(tokens, self._thinking_after(text.rstrip()))
+        return EncodedPrompt(tokens, self._thinking_after(text.rstrip(), chat))
 
-    def _thinking_after(self, text: str) -> Thinking:
+    def _thinking_after(self, text: str, chat: Chat) -> Thinking:
+        if chat.is_continued and THOUGHT_OPENS in self._source:
+            begun = chat.messages[-1]["content"]
+            is_open = begun.rfind(THOUGHT_OPENS) > begun.rfind(THOUGHT_ENDS)
+            return Thinking.BEGUN if is_open else Thinking.NEVER
         if THOUGHT_OPENS not in self._source or text.endswith(THOUGHT_ENDS):
             return Thinking.NEVER
         return Thinking.BEGUN if text.endswith(THOUGHT_OPENS) else Thinking.MAYBE
@@ -118,6 +131,32 @@ class PromptEncoder:
             raise RequestError(
                 "This model has no chat template; use /v1/completions.", param="messages"
             )
-        return self.template.render(
-            messages, today=today, tools=tools, effort=chat.effort, options=chat.template_options
+        render = partial(
+            self.template.render,
+            reply=not chat.is_continued,
+            today=today,
+            tools=tools,
+            effort=chat.effort,
+            options=chat.template_options,
         )
+        if chat.is_continued:
+            messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT}]
+        try:
+            text = render(messages)
+        except RequestError:
+            if (apart := tool_calls.one_call_at_a_time(messages)) == messages:
+                raise
+            text = render(apart)
+        if chat.is_continued and _CUT not in text:
+            message = "This model's chat template leaves out the message that is to be continued."
+            raise RequestError(message, param="messages")
+        return text.rpartition(_CUT)[0] if chat.is_continued else text
+
+
+def _defaults_in(folder: Path) -> SamplingDefaults:
+    path = folder / "generation_config.json"
+    try:
+        return SamplingDefaults.model_validate(read_json(path, optional=True))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SetupError(f"{path}: {problem['loc'][0]} is unusable: {problem['msg']}") from error

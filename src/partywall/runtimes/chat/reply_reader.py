@@ -5,6 +5,7 @@ well formed, so fixed markers are enough to find its ends.
 """
 
 import enum
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -14,6 +15,8 @@ from partywall.runtimes.events import ToolCall
 
 THOUGHT_OPENS = "<think>"
 THOUGHT_ENDS = "</think>"
+
+_PUNCTUATION = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
 class Thinking(enum.Enum):
@@ -38,6 +41,8 @@ class ReplyReader:
         self._names = {style.head(name): name for name in tools}
         self._unread = ""
         self._last = False
+        self._depth = 0  # of braces, in a bare call's arguments
+        self._is_in_a_string = False
         self._skips_newlines = thinking is Thinking.BEGUN
         self._answer = self._before_a_bare_call if style.is_bare else self._in_text
         self._state: Callable[[ReplyParts], bool] = {
@@ -101,7 +106,7 @@ class ReplyReader:
 
     def _in_text(self, result: ReplyParts) -> bool:
         text, head = self._take_until(self._names)
-        if not self.calls:  # between calls there are only newlines
+        if not self.calls:  # between calls there are only separators
             result.text += text
         if head:
             self._begin_call(head, result)
@@ -122,9 +127,22 @@ class ReplyReader:
         return bool(ending)
 
     def _in_a_bare_call(self, result: ReplyParts) -> bool:
-        arguments = self._unread.removesuffix(self._style.ending)
-        self._unread = self._unread[len(arguments) :]
-        if arguments:
-            result.calls.append(ToolCall(0, "", arguments))
-        self.calls = int(self._last and bool(self._unread))
-        return False
+        """With no tag to end it, it ends at the brace that has no partner in its arguments."""
+        end = len(self._unread)
+        for found in _PUNCTUATION.finditer(self._unread):
+            if found[0] == '"':
+                self._is_in_a_string = not self._is_in_a_string
+            elif found[0] in "{}" and not self._is_in_a_string:
+                self._depth += 1 if found[0] == "{" else -1
+            if self._depth < 0 or (found[0] == "\\" and not self._last):  # half of an escape waits
+                end = found.start()
+                break
+        if end:
+            result.calls.append(ToolCall(self.calls, "", self._unread[:end]))
+        self._unread = self._unread[end:]
+        if self._depth >= 0:
+            return False
+        self._depth = 0
+        self.calls = self.calls + 1
+        self._state = self._in_text
+        return True

@@ -30,7 +30,7 @@ class CallStyle:
 
     @property
     def is_bare(self) -> bool:
-        """With no tags, a call is the whole of the reply."""
+        """With no tags, calls are the whole of the reply."""
         return not self.opening
 
     def head(self, name: str) -> str:
@@ -86,6 +86,21 @@ def as_plain_chat(messages: Messages, tools: Sequence[Json]) -> list[Json]:
         else:
             plain.insert(0, {"role": "system", "content": instructions})
     return plain
+
+
+def one_call_at_a_time(messages: Messages) -> list[Json]:
+    """For a template that refuses two calls in a message. Each is followed by a result."""
+    apart: list[Json] = []
+    waiting: list[Json] = []
+    for message in messages:
+        if message["role"] != "tool":
+            first, *others = message.get("tool_calls") or [None]
+            apart += [*waiting, {**message, "tool_calls": [first]} if others else {**message}]
+            waiting = [{"role": "assistant", "content": "", "tool_calls": [one]} for one in others]
+        else:
+            apart += [{**message}, *waiting[:1]]
+            waiting = waiting[1:]
+    return apart + waiting
 
 
 def _json(value: object) -> str:

@@ -3,24 +3,26 @@
 Serving and replay both start from `make_choices`, so they cannot read a request differently.
 """
 
-import re
 from dataclasses import dataclass, field
 
 from partywall.engine.detokenizer import Detokenizer
-from partywall.engine.sampler import Sampler
+from partywall.engine.sampler import Sampler, TokenBans
 from partywall.engine.sampling_params import SamplingParams
 from partywall.engine.sequence import Sequence, SequenceOutput, Vocabulary
-from partywall.engine.structured_output import GrammarError, GrammarMatcher
-from partywall.errors import RequestError, first_line
 from partywall.isolation.domain import Domain
-from partywall.runtimes.chat.grammar import lark_for, unenforceable
 from partywall.runtimes.chat.prompts import PromptEncoder
 from partywall.runtimes.chat.reply_reader import ReplyReader, Thinking
+from partywall.runtimes.embedded.compiling import compile_grammar
 from partywall.runtimes.embedded.loading import LoadedModel
+from partywall.runtimes.embedded.provenance import SECOND_FORMAT
 from partywall.runtimes.events import Candidate, Delta, TokenLogprobs
 from partywall.runtimes.job import Chat, Generation, Prompt, output_format_of, param_of
-from partywall.runtimes.lengths import check_logprob_count, check_token_ids, completion_budget
-from partywall.runtimes.output_format import OutputFormat
+from partywall.runtimes.lengths import (
+    check_logprob_count,
+    check_token_ids,
+    completion_budget,
+    token_ids_in,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,16 @@ class _CheckedPrompt:
     tokens: list[int] = field(repr=False)
     max_tokens: int
     thinking: Thinking
+    looseness: int
+
+
+@dataclass(frozen=True, slots=True)
+class _TokenRules:
+    """What a request's words come to in tokens."""
+
+    vocabulary: Vocabulary
+    stops: dict[int, str] = field(repr=False)  # special tokens, whose text no reply shows
+    bans: TokenBans | None = field(repr=False)
 
 
 class Choice:
@@ -40,18 +52,26 @@ class Choice:
         sampling: SamplingParams,
         sampler: Sampler,
         encoder: PromptEncoder,
+        rules: _TokenRules,
         is_probe: bool,
     ) -> None:
         tokenizer = encoder.tokenizer
-        new_text = isinstance(prompt.given, Chat) and tokenizer.marks_start_with_space
+        is_new_text = isinstance(prompt.given, Chat) and not prompt.given.is_continued
+        detokenizer = Detokenizer(
+            sampling.stop,
+            drop_first_space=is_new_text and tokenizer.marks_start_with_space,
+            keeps_stop=sampling.include_stop_str_in_output,
+        )
+        self.looseness = prompt.looseness
+        self._stops = rules.stops
         self.sequence = Sequence(
             domain,
             prompt.tokens,
             prompt.max_tokens,
             sampling,
             sampler,
-            Vocabulary(tokenizer.bytes_of, tokenizer.end_tokens),
-            Detokenizer(sampling.stop, drop_first_space=new_text),
+            rules.vocabulary,
+            detokenizer,
             is_probe=is_probe,
         )
         self._index = index
@@ -83,6 +103,8 @@ class Choice:
             reasoning=parts.reasoning,
             calls=parts.calls,
             token_count=len(output.tokens),
+            stop=output.stop or "".join(self._stops.get(token, "") for token in output.tokens),
+            looseness=self.looseness,
             tokens=output.tokens,
             digest=output.digest,
         )
@@ -94,29 +116,41 @@ class Choice:
 
 
 def make_choices(
-    loaded: LoadedModel, domain: Domain, generation: Generation, *, is_probe: bool = False
+    loaded: LoadedModel,
+    domain: Domain,
+    generation: Generation,
+    *,
+    is_probe: bool = False,
+    looseness: int | None = None,
 ) -> list[Choice]:
-    """Raises RequestError, with nothing allocated."""
+    """Raises RequestError, with nothing allocated. With no `looseness`, it finds the least."""
     encoder = loaded.encoder
-    sampling = generation.sampling
+    sampling = generation.sampling.filled_from(encoder.defaults)
     context = loaded.plan.context
-    check_token_ids(sampling.logit_bias, encoder.vocabulary, "logit_bias")
+    rules = _token_rules(loaded, sampling)
+    compiled = None
     choices: list[Choice] = []
     echoed = 0
     for given in generation.prompts:
         encoded = encoder.encode(given, context, generation.today)
         length = len(encoded.tokens)
-        budget = completion_budget(length, sampling.max_tokens, context, param_of(given))
+        budget = completion_budget(length, sampling, context, param_of(given))
         if sampling.echo and sampling.top_logprobs is not None:
             echoed += generation.n * length * (1 + sampling.top_logprobs)
             check_logprob_count(echoed)
-        prompt = _CheckedPrompt(given, encoded.tokens, budget, encoded.thinking)
-        start = _compile_grammar(encoder, output_format_of(given), encoded.thinking)
+        compiled = compiled or compile_grammar(
+            loaded, generation.output_format, encoded.thinking, looseness
+        )
+        prompt = _CheckedPrompt(given, encoded.tokens, budget, encoded.thinking, compiled.looseness)
         for number in range(generation.n):
-            grammar = start.copy() if start else None
-            sampler = Sampler(loaded.kernels, sampling, generation.seed, number, grammar)
+            grammar = compiled.start.copy() if compiled.start else None
+            sampler = Sampler(
+                loaded.kernels, sampling, generation.seed, number, grammar, rules.bans
+            )
             index = len(choices)
-            choices.append(Choice(index, domain, prompt, sampling, sampler, encoder, is_probe))
+            choices.append(
+                Choice(index, domain, prompt, sampling, sampler, encoder, rules, is_probe)
+            )
     return choices
 
 
@@ -128,19 +162,20 @@ def count_prompt_tokens(generation: Generation, choices: list[Choice]) -> int:
     return sum(choice.sequence.prompt_length for choice in counted)
 
 
-def _compile_grammar(
-    encoder: PromptEncoder, wanted: OutputFormat, thinking: Thinking
-) -> GrammarMatcher | None:
-    if not wanted:
-        return None
-    if encoder.call_style.is_bare and wanted.tools and wanted.schema and not wanted.must_call:
-        message = (
-            f"This model cannot take both `tools` and `{wanted.param}`: its calls are JSON too."
-        )
-        raise RequestError(message, param=wanted.param, code="unsupported_parameter")
-    try:
-        return encoder.grammars.compile(lark_for(wanted, encoder.call_style, thinking))
-    except GrammarError as error:
-        # Its first line starts with a place in the grammar, which the caller never saw.
-        reason = re.sub(r"^at \d+\(\d+\): ", "", first_line(error))[:300]
-        raise unenforceable(wanted, reason) from None
+def _token_rules(loaded: LoadedModel, sampling: SamplingParams) -> _TokenRules:
+    tokenizer = loaded.encoder.tokenizer
+    for param, tokens in token_ids_in(sampling).items():
+        check_token_ids(tokens, loaded.encoder.vocabulary, param)
+    matches_special = loaded.receipt_format > SECOND_FORMAT and sampling.skip_special_tokens
+    stops = tokenizer.special_tokens_in(sampling.stop if matches_special else ())
+    ends = {
+        *stops,
+        *sampling.stop_token_ids,
+        *(() if sampling.ignore_eos else tokenizer.end_tokens),
+    }
+    spell = tokenizer.bytes_of if sampling.skip_special_tokens else tokenizer.spelling_of
+    # As in vLLM: a word at the start of a text, and after a space.
+    words = (space + word.lstrip() for word in sampling.bad_words for space in ("", " "))
+    bans = TokenBans(ends, list(filter(None, map(tokenizer.encode_within_text, words))))
+    vocabulary = Vocabulary(spell, frozenset(ends))
+    return _TokenRules(vocabulary, stops, bans if sampling.forbids_tokens else None)

@@ -23,7 +23,7 @@ from partywall.isolation.violations import IsolationError
 from partywall.runtimes.chat.grammar import INVALID_SCHEMA
 from partywall.runtimes.embedded.choice import Choice, count_prompt_tokens, make_choices
 from partywall.runtimes.embedded.loading import LoadedModel
-from partywall.runtimes.embedded.provenance import format_for, make_receipt
+from partywall.runtimes.embedded.provenance import how_it_was_read, make_receipt
 from partywall.runtimes.events import Events, PromptCounted, Usage
 from partywall.runtimes.in_flight import InFlight
 from partywall.runtimes.job import Job
@@ -95,6 +95,10 @@ class EmbeddedRuntime:
 
     async def generate(self, job: Job) -> Events:
         with self._in_flight.counting(job.tenant, job.generation.choice_count):
+            if job.generation.only_counts:
+                yield PromptCounted(0)
+                yield Usage(counted_tokens=await self._count(job))
+                return
             choices = {choice.sequence: choice for choice in await self.make_choices(job)}
             sequences = list(choices)
             firsts = sequences[:: job.generation.n]
@@ -119,7 +123,8 @@ class EmbeddedRuntime:
 
         replies = [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
         in_order = [digests[sequence] for sequence in sequences]
-        model = self._provenance | {"format": format_for(job.generation, self.loaded.encoder)}
+        looseness = choices[sequences[0]].looseness
+        model = self._provenance | how_it_was_read(job.generation, self.loaded.encoder, looseness)
         yield Usage(
             prompt_tokens=prompt_tokens,
             completion_tokens=sum(map(len, replies)),
@@ -166,11 +171,17 @@ class EmbeddedRuntime:
 
         self._core.send(clear)
 
-    async def make_choices(self, job: Job) -> list[Choice]:
+    async def make_choices(self, job: Job, looseness: int | None = None) -> list[Choice]:
         """Renders the template and tokenises, on the tenant's own thread."""
         is_probe = job.probe is not None
         make = partial(make_choices, self.loaded, job.domain, job.generation, is_probe=is_probe)
-        return await self._executor.run(job.tenant, make)
+        return await self._executor.run(job.tenant, partial(make, looseness=looseness))
+
+    async def _count(self, job: Job) -> int:
+        (prompt,) = job.generation.prompts
+        loaded = self.loaded
+        encode = partial(loaded.encoder.encode, prompt, loaded.plan.context, job.generation.today)
+        return len((await self._executor.run(job.tenant, encode)).tokens)
 
     async def run_in_background(self, tenant: str, work: BackgroundWork, *, urgent: bool) -> None:
         """Returns once the work has run on the engine's thread, or the engine has halted."""

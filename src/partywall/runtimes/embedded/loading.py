@@ -20,7 +20,7 @@ from partywall.isolation.memory import PageMemory
 from partywall.isolation.pool import PagePool
 from partywall.runtimes.chat.prompts import PromptEncoder
 from partywall.runtimes.embedded import shared_prompts, sizing
-from partywall.runtimes.embedded.provenance import describe_model
+from partywall.runtimes.embedded.provenance import RECEIPT_FORMAT, describe_model
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class LoadedModel:
     scheduler: Scheduler
     plan: sizing.PoolPlan
     memory: int  # bytes, once its cache is full
+    receipt_format: int = RECEIPT_FORMAT  # `verify` has it read requests as an earlier one did
 
 
 def load_model(

@@ -14,12 +14,17 @@ from partywall.engine.structured_output import grammar_version
 from partywall.engine.weight_loader import weight_files
 from partywall.errors import SetupError
 from partywall.files import typed_path
+from partywall.json_values import Json
+from partywall.runtimes.chat.json_rules import order_is_open
 from partywall.runtimes.chat.prompts import PromptEncoder
-from partywall.runtimes.job import Chat, Generation, Prompt, output_format_of
+from partywall.runtimes.job import Chat, Generation, Prompt
 
 # Under the first, a template saw no earlier reasoning, and `system` in place of `developer`.
 FIRST_FORMAT = 1
-RECEIPT_FORMAT = 2
+# Up to the second, arguments came in their schema's order, a bare call came alone, and no stop
+# string matched a special token.
+SECOND_FORMAT = 2
+RECEIPT_FORMAT = 3
 _BYTES_PER_READ = 2**20
 
 
@@ -51,7 +56,7 @@ def make_receipt(
     outputs: list[list[int]],
     digests: Sequence[bytes],
 ) -> dict[str, Any]:
-    constrained = any(map(output_format_of, generation.prompts))
+    constrained = bool(generation.output_format)
     return {
         **model,
         **({"grammar": grammar_version()} if constrained else {}),
@@ -62,13 +67,22 @@ def make_receipt(
     }
 
 
-def format_for(generation: Generation, encoder: PromptEncoder) -> int:
-    """The earliest that says how it was read, so that earlier releases verify all that they can."""
+def how_it_was_read(generation: Generation, encoder: PromptEncoder, looseness: int) -> Json:
+    """The format is the earliest that will do, so earlier releases verify all that they can."""
+    sampling = generation.sampling
+    facts = {"defaults": sampling.taken_from(encoder.defaults), "looseness": looseness}
+    facts = {name: value for name, value in facts.items() if value}
+    stops = encoder.tokenizer.special_tokens_in(sampling.stop)
+    wanted = generation.output_format
+    has_open_order = any(order_is_open(tool.parameters) for tool in wanted.tools)
+    has_bare_calls = wanted.tools and wanted.parallel and encoder.call_style.is_bare
+    if facts or stops or has_open_order or has_bare_calls:
+        return facts | {"format": RECEIPT_FORMAT}
     for chat in (prompt for prompt in generation.prompts if isinstance(prompt, Chat)):
         has_reasoning = any("reasoning_content" in message for message in chat.messages)
         if has_reasoning or (encoder.knows_developer and chat.has_developer):
-            return RECEIPT_FORMAT
-    return FIRST_FORMAT
+            return {"format": SECOND_FORMAT}
+    return {"format": FIRST_FORMAT}
 
 
 def as_first_format_read(generation: Generation) -> Generation:

@@ -1,9 +1,14 @@
 """The fields of a chat that an engine's template reads, both to count it and to complete it."""
 
+import json
+from contextlib import suppress
 from dataclasses import replace
+
+from pydantic_core import from_json
 
 from partywall.engine.chat_template import variables_for
 from partywall.json_values import Json
+from partywall.runtimes.chat.grammar import without_anchors
 from partywall.runtimes.job import Chat
 from partywall.runtimes.output_format import OutputFormat, Schema, Tool
 
@@ -13,12 +18,15 @@ _MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", *_RE
 
 
 def marked(chat: Chat, mark: Json) -> Chat:
+    return replace(chat, output_format=marked_format(chat.output_format, mark))
+
+
+def marked_format(wanted: OutputFormat, mark: Json) -> OutputFormat:
     """The model may read the mark, so it is put only in the schemas that will be compiled."""
 
     def with_mark(schema: Schema) -> Schema:
         return replace(schema, document=schema.document | mark)
 
-    wanted = chat.output_format
     tools = tuple(
         replace(tool, parameters=with_mark(tool.parameters))
         if tool.parameters.strict or wanted.must_call
@@ -26,7 +34,16 @@ def marked(chat: Chat, mark: Json) -> Chat:
         for tool in wanted.tools
     )
     schema = wanted.schema and with_mark(wanted.schema)
-    return replace(chat, output_format=replace(wanted, tools=tools, schema=schema))
+    pattern = wanted.pattern
+    if pattern and (word := mark.get("$comment")):
+        is_regex = pattern.kind == "regex"
+        source = (
+            f"({without_anchors(pattern.source)})({word}){{0}}"
+            if is_regex
+            else f"{pattern.source}\n# {word}\n"
+        )
+        pattern = replace(pattern, source=source)
+    return replace(wanted, tools=tools, schema=schema, pattern=pattern)
 
 
 def chat_fields(chat: Chat) -> Json:
@@ -35,14 +52,29 @@ def chat_fields(chat: Chat) -> Json:
         {name: message[name] for name in _MESSAGE_FIELDS if name in message}
         for message in chat.template_messages()
     ]
-    fields = {
+    for message in messages:
+        if "tool_calls" in message:
+            message["tool_calls"] = list(map(_with_an_object, message["tool_calls"]))
+    fields: Json = {
         "messages": messages,
         "tools": tool_fields(chat.output_format),
         "reasoning_effort": chat.effort,
         "chat_template_kwargs": _template_kwargs(chat),
     }
     given = {name: value for name, value in fields.items() if value}
-    return given | _output_format_fields(chat.output_format)
+    if chat.is_continued:
+        given |= {"continue_final_message": True, "add_generation_prompt": False}
+    return given | output_format_fields(chat.output_format)
+
+
+def _with_an_object(call: Json) -> Json:
+    """Engines refuse any other arguments, even those that their own replies left unfinished."""
+    text = call["function"]["arguments"]
+    with suppress(ValueError):
+        if isinstance(from_json(text, cache_strings=False), dict):
+            return call
+    arguments = json.dumps({"input": text} if text.strip() else {}, ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 def tool_fields(output_format: OutputFormat) -> list[Json]:
@@ -65,7 +97,7 @@ def _tool_field(tool: Tool) -> Json:
     return {"type": "function", "function": function}
 
 
-def _output_format_fields(output_format: OutputFormat) -> Json:
+def output_format_fields(output_format: OutputFormat) -> Json:
     fields: Json = {}
     if output_format.tools:
         choice = "required" if output_format.must_call else "auto"

@@ -7,12 +7,13 @@ is asked for as JSON under a schema. Calls are passed on whole, once the reply h
 import json
 import re
 from dataclasses import replace
+from itertools import permutations
 from typing import Any
 
 from pydantic_core import from_json
 
 from partywall.engine.detokenizer import split_at
-from partywall.json_values import Json, at
+from partywall.json_values import Json, at, items
 from partywall.runtimes.chat import tool_calls
 from partywall.runtimes.chat.grammar import MOST_CALLS, closed
 from partywall.runtimes.events import Delta, ToolCall
@@ -20,20 +21,19 @@ from partywall.runtimes.job import Chat
 from partywall.runtimes.output_format import OutputFormat, Schema
 
 _TAG = tool_calls.TAGGED.opening.strip()
+_MOST_PERMUTED = 4
 
 
 def without_tools(chat: Chat) -> Chat:
     tools = [tool.described() for tool in chat.output_format.tools]
     messages = tool_calls.as_plain_chat(tool_calls.with_arguments_parsed(chat.messages), tools)
-    schema = (
-        Schema(_list_of_calls(chat.output_format))
-        if chat.output_format.must_call
-        else chat.output_format.schema
-    )
-    return replace(chat, messages=messages, output_format=OutputFormat(schema=schema))
+    wanted = chat.output_format
+    schema = list_of_calls(wanted) if wanted.must_call else wanted.schema
+    wanted = OutputFormat(schema=schema, pattern=wanted.pattern)
+    return replace(chat, messages=messages, output_format=wanted)
 
 
-def _list_of_calls(output_format: OutputFormat) -> Json:
+def list_of_calls(output_format: OutputFormat) -> Schema:
     calls = [
         {
             "type": "object",
@@ -47,11 +47,26 @@ def _list_of_calls(output_format: OutputFormat) -> Json:
         for number, tool in enumerate(output_format.tools)
     ]
     definitions = {
-        f"tool{number}": _moved(closed(tool.parameters), f"#/$defs/tool{number}")
+        f"tool{number}": _moved(_in_several_orders(tool.parameters), f"#/$defs/tool{number}")
         for number, tool in enumerate(output_format.tools)
     }
     count = {"minItems": 1, "maxItems": MOST_CALLS if output_format.parallel else 1}
-    return {"type": "array", "items": {"anyOf": calls}, **count, "$defs": definitions}
+    document = {"type": "array", "items": {"anyOf": calls}, **count, "$defs": definitions}
+    return Schema(document, all(tool.parameters.strict for tool in output_format.tools))
+
+
+def _in_several_orders(parameters: Schema) -> Json:
+    """An engine's grammar has arguments in their schema's order, so an optional one can be lost."""
+    document = closed(parameters)
+    properties = document.get("properties")
+    if parameters.strict or not isinstance(properties, dict) or '"$ref"' in json.dumps(document):
+        return document
+    required = items(document.get("required"))
+    if len(properties) < 2 or all(name in required for name in properties):
+        return document
+    pairs = list(properties.items())
+    orders = permutations(pairs) if len(pairs) <= _MOST_PERMUTED else (pairs, pairs[::-1])
+    return {"anyOf": [document | {"properties": dict(order)} for order in orders]}
 
 
 def _moved(part: Any, root: str) -> Any:

@@ -11,7 +11,10 @@ from typing import NamedTuple
 
 from partywall.isolation.domain import Domain
 from partywall.json_values import Json
+from partywall.runtimes.chat.loosening import loosest_for
 from partywall.runtimes.events import Delta, Trace, Usage, join_deltas
+from partywall.runtimes.upstream.engine_client import EngineError
+from partywall.runtimes.upstream.engine_limits import may_be_about_a_schema
 from partywall.runtimes.upstream.engines.engine_adapter import EngineAdapter, EngineFacts
 from partywall.runtimes.upstream.forwarding import ChoiceRequest, body_of, route_of
 from partywall.runtimes.upstream.handoff import Document, Handoff
@@ -45,7 +48,27 @@ class EngineInstance:
     async def complete(
         self, domain: Domain, request: ChoiceRequest, *, probing: bool = False
     ) -> AsyncGenerator[Delta | ChoiceEnd, None]:
-        """Raises EngineError. Closing it hangs up on the engine."""
+        """Raises EngineError. Closing it hangs up on the engine.
+
+        A schema that the engine refuses is loosened, unless it is strict.
+        """
+        loosest = loosest_for(request.described_tools or request.output_format)
+        for looseness in range(loosest + 1):
+            asked = request.loosened_to(looseness) if looseness else request
+            has_begun = False
+            try:
+                async with aclosing(self._complete(domain, asked, probing)) as pieces:
+                    async for piece in pieces:
+                        has_begun = True
+                        yield piece
+                return
+            except EngineError as error:
+                if has_begun or looseness == loosest or not may_be_about_a_schema(error):
+                    raise
+
+    async def _complete(
+        self, domain: Domain, request: ChoiceRequest, probing: bool
+    ) -> AsyncGenerator[Delta | ChoiceEnd, None]:
         parser = ReplyParser(request)
         held = []
         async with self.slots.use(domain, probing=probing) if self.slots else nullcontext() as slot:

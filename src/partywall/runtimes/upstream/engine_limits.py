@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from partywall.errors import ENGINE_REFUSED, EngineRefusalError, RequestError
 from partywall.json_values import at
 from partywall.runtimes.chat.grammar import unenforceable
-from partywall.runtimes.job import Job, output_format_of, param_of
+from partywall.runtimes.job import Job, param_of
 from partywall.runtimes.lengths import too_long
 from partywall.runtimes.upstream.engine_client import EngineError
 
@@ -156,15 +156,6 @@ _LIMITS = (
         "tools",
         _UNSUPPORTED,
     ),
-    _Limit(
-        _any_of(
-            r"Assistant tool call function\.arguments must be",
-            r"Failed to parse tool call arguments as JSON",
-            _RAISED + r"tool[ _]call `?arguments`? must be",
-        ),
-        "For this model, the `arguments` of each earlier tool call must be a JSON object.",
-        "messages",
-    ),
     # These are the words of the chat templates, which all three engines pass on.
     _Limit(
         _any_of(_RAISED + r"(?:After the optional system message, c|C)onversation roles must alt"),
@@ -223,6 +214,14 @@ _LIMITS = (
 def is_busy(error: EngineError) -> bool:
     """Whether the engine is sound but has no room, so that another replica may take the job."""
     return error.status == 429 or _match(_BUSY, _message_in(error.said)) is not None
+
+
+def may_be_about_a_schema(error: EngineError) -> bool:
+    """A grammar compiler has too many ways to fail for each to be known."""
+    said = _message_in(error.said)
+    others = (_TOO_LONG, _NO_GRAMMARS, _NO_SAMPLING, *(limit.patterns for limit in _LIMITS))
+    is_explained = is_busy(error) or any(_match(one, said) for one in others)
+    return _match(_BAD_SCHEMA, said) is not None or (error.is_refusal and not is_explained)
 
 
 def is_the_requests_fault(error: EngineError) -> bool:
@@ -287,12 +286,14 @@ def _about_length(said: str, job: Job) -> RequestError | None:
 
 
 def _about_grammars(said: str, job: Job) -> RequestError | None:
-    if not (wanted := output_format_of(job.generation.prompts[0])):
+    if not (wanted := job.generation.output_format):
         return None
     if _match(_BAD_SCHEMA, said):
         return unenforceable(wanted, "this model's engine could not compile it")
     if _match(_NO_GRAMMARS, said):
-        param = wanted.param if wanted.schema and not wanted.must_call else "tools"
+        param = (
+            "tools" if wanted.must_call or not (wanted.schema or wanted.pattern) else wanted.param
+        )
         message = f"This model cannot be held to a schema, as `{param}` asks."
         return RequestError(message, param=param, code=_UNSUPPORTED)
     return None

@@ -1,15 +1,21 @@
 """Builds a request for an engine. Nothing of the tenant's passes unless it is named here."""
 
 import secrets
-from dataclasses import field
+from dataclasses import field, replace
 
 from partywall.engine.sampling_params import SamplingParams
 from partywall.isolation.domain import Domain
 from partywall.json_values import Json
-from partywall.runtimes.job import Chat, Prompt
-from partywall.runtimes.output_format import OutputFormat
-from partywall.runtimes.upstream.chat_fields import chat_fields, marked
-from partywall.runtimes.upstream.engines.engine_adapter import EngineAdapter
+from partywall.runtimes.chat.loosening import loosened
+from partywall.runtimes.job import Chat, Prompt, output_format_of
+from partywall.runtimes.output_format import FREE_TEXT, OutputFormat
+from partywall.runtimes.upstream.chat_fields import (
+    chat_fields,
+    marked,
+    marked_format,
+)
+from partywall.runtimes.upstream.described_tools import list_of_calls
+from partywall.runtimes.upstream.engines.engine_adapter import EXTRAS, EngineAdapter
 from partywall.runtimes.upstream.score_distance import TOP
 from partywall.values import immutable
 
@@ -32,6 +38,23 @@ class ChoiceRequest:
     # Tools that the prompt describes in words, whose calls must be read from the reply's text.
     described_tools: OutputFormat | None = None
     traced: bool = False  # for re-scoring
+    text_format: OutputFormat = FREE_TEXT  # for a prompt that is not a chat
+    looseness: int = 0
+
+    @property
+    def output_format(self) -> OutputFormat:
+        """As the engine is asked for it."""
+        return output_format_of(self.prompt) or self.text_format
+
+    def loosened_to(self, looseness: int) -> "ChoiceRequest":
+        described = self.described_tools
+        wanted = loosened(self.output_format, looseness)
+        if described and described.must_call:
+            wanted = OutputFormat(schema=list_of_calls(loosened(described, looseness)))
+        if isinstance(self.prompt, Chat):
+            prompt = replace(self.prompt, output_format=wanted)
+            return replace(self, prompt=prompt, looseness=looseness)
+        return replace(self, text_format=wanted, looseness=looseness)
 
 
 def route_of(request: ChoiceRequest) -> str:
@@ -44,7 +67,7 @@ def as_sent(chat: Chat, adapter: EngineAdapter, domain: Domain) -> Chat:
 
 def body_of(request: ChoiceRequest, model: str, adapter: EngineAdapter, domain: Domain) -> Json:
     sampling = request.sampling
-    # All are stated, since each engine has defaults of its own.
+    # Each engine has defaults of its own, so all are stated but those that it takes from the model.
     body: Json = {
         "model": model,
         "max_tokens": request.max_tokens,
@@ -54,19 +77,20 @@ def body_of(request: ChoiceRequest, model: str, adapter: EngineAdapter, domain: 
         "min_p": sampling.min_p,
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
+        adapter.repetition_field: sampling.repetition_penalty,
         "ignore_eos": sampling.ignore_eos,
         "stream": request.stream,
     }
-    if isinstance(request.prompt, Chat):
-        body |= chat_fields(as_sent(request.prompt, adapter, domain))
-    else:
-        body["prompt"] = request.prompt
+    for name in sampling.unstated & adapter.own_defaults:
+        del body[name]
+    for name, theirs in adapter.extras.items():
+        if (value := getattr(sampling, name)) != EXTRAS[name]:
+            body[theirs] = value
+    body |= _prompt_fields(request, adapter, domain)
     if request.stream:
         body["stream_options"] = {"include_usage": True}
-    if sampling.repetition_penalty != 1:
-        body[adapter.repetition_field] = sampling.repetition_penalty
     if sampling.stop:
-        body["stop"] = sampling.stop
+        body |= {"stop": sampling.stop, **adapter.fields_for_stops(sampling)}
     if sampling.seed is not None:
         body["seed"] = (sampling.seed + request.choice * 1_000_003) % _SEEDS
     if sampling.logit_bias:
@@ -82,3 +106,14 @@ def body_of(request: ChoiceRequest, model: str, adapter: EngineAdapter, domain: 
         # Of fixed length, because SGLang cancels by prefix.
         body[adapter.id_field] = secrets.token_hex(16)
     return body | adapter.own_fields | adapter.partition(domain)
+
+
+def _prompt_fields(request: ChoiceRequest, adapter: EngineAdapter, domain: Domain) -> Json:
+    prompt = request.prompt
+    if wanted := request.output_format:
+        wanted = marked_format(wanted, adapter.grammar_mark(domain))
+        prompt = replace(prompt, output_format=wanted) if isinstance(prompt, Chat) else prompt
+    fields = adapter.fields_for_pattern(wanted.pattern) if wanted.pattern else None
+    if isinstance(prompt, Chat):
+        return chat_fields(prompt) | (fields or {})
+    return {"prompt": prompt} | adapter.fields_for_a_text_schema(wanted) | (fields or {})

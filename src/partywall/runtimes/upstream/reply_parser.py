@@ -126,6 +126,8 @@ class _Choice(_Part):
     delta: _Message | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
+    stop_reason: Any = None  # vLLM's
+    matched_stop: Any = None  # SGLang's
 
 
 class _Usage(_Part):
@@ -142,6 +144,7 @@ class _Reply(_Part):
     error: Any = None
     code: Any = None  # SGLang's errors are flat
     sglext: Any = None
+    verbose: Any = Field(None, alias="__verbose")  # llama.cpp's
 
 
 class ReplyParser:
@@ -153,6 +156,7 @@ class ReplyParser:
         described = request.described_tools
         self._described = DescribedCallReader(described) if described else None
         self._finish_reason = ""
+        self._stop = ""
         self._usage: _Usage | None = None
         self._hits: int | None = None  # from SGLang's count for each tier of its cache
         self._tracing = TraceReader(request) if request.traced else None
@@ -170,6 +174,9 @@ class ReplyParser:
             return None
         choice = reply.choices[0]
         self._finish_reason = choice.finish_reason or self._finish_reason
+        for said in (choice.stop_reason, choice.matched_stop, at(reply.verbose, "stopping_word")):
+            if said and said in self._request.sampling.stop:
+                self._stop = said
         message = choice.message or choice.delta or _Message()
         top = self._request.sampling.top_logprobs
         delta = Delta(
@@ -179,6 +186,7 @@ class ReplyParser:
             reasoning=message.reasoning_content or message.reasoning or "",
             calls=list(self._calls.pieces(message.tool_calls)) if message.tool_calls else [],
             token_count=1,
+            looseness=self._request.looseness,
         )
         if not (delta.text or delta.reasoning or delta.logprobs or delta.calls):
             return None
@@ -190,7 +198,12 @@ class ReplyParser:
         if finish is None or (usage := self._usage) is None:
             raise EngineError("its reply ended before it was finished")
         called = self._calls.count and finish == "stop"
-        last = Delta(self._request.index, finish="tool_calls" if called else finish)
+        last = Delta(
+            index=self._request.index,
+            finish="tool_calls" if called else finish,
+            stop=self._stop,
+            looseness=self._request.looseness,
+        )
         if self._described:
             last = self._described.read(last)
         reasoning = at(usage.completion_tokens_details, "reasoning_tokens")

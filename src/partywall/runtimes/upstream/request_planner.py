@@ -1,20 +1,30 @@
 """RequestPlanner turns a job into an engine's requests, and refuses what the engine cannot take."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
+from partywall.engine.sampling_params import SamplingParams
 from partywall.engine.schema_sandbox import TOO_HEAVY, is_safe_to_compile
 from partywall.errors import RequestError
 from partywall.runtimes.chat.grammar import lark_for, unenforceable
 from partywall.runtimes.chat.reply_reader import Thinking
 from partywall.runtimes.chat.tool_calls import TAGGED
-from partywall.runtimes.job import Chat, CheckTime, Job, Prompt, output_format_of, param_of
+from partywall.runtimes.job import (
+    Chat,
+    CheckTime,
+    Generation,
+    Job,
+    Prompt,
+    output_format_of,
+    param_of,
+)
 from partywall.runtimes.lengths import (
     MOST_LOGPROBS,
     check_token_ids,
     completion_budget,
     is_far_short,
+    token_ids_in,
     too_long,
 )
 from partywall.runtimes.output_format import OutputFormat
@@ -23,6 +33,7 @@ from partywall.runtimes.upstream.admission import AdmittedEngine
 from partywall.runtimes.upstream.described_tools import without_tools
 from partywall.runtimes.upstream.engine_client import EngineError
 from partywall.runtimes.upstream.engine_instance import ChoiceEnd
+from partywall.runtimes.upstream.engines.engine_adapter import EXTRAS
 from partywall.runtimes.upstream.forwarding import ChoiceRequest
 from partywall.runtimes.upstream.token_counter import TokenCounter
 
@@ -39,9 +50,9 @@ class RequestPlanner:
     ) -> list[ChoiceRequest]:
         """Raises RequestError for a prompt that does not fit."""
         generation = job.generation
-        sampling = generation.sampling
+        _refuse_what_it_lacks(engine, generation)
+        sampling = await self._sampling_for(engine, generation.sampling)
         room = context - (sampling.max_tokens or context)
-        _check_ids(sampling.logit_bias, engine, "logit_bias")
         requests: list[ChoiceRequest] = []
         for prompt in generation.prompts:
             wanted = output_format_of(prompt)
@@ -57,7 +68,7 @@ class RequestPlanner:
                 estimate = None
             tokens = estimate or await self._count(job, engine, context, prompt)
             traced |= scorer is not None and not scorer.trusts(tokens, tokens)
-            budget = completion_budget(tokens, sampling.max_tokens, context, param_of(prompt))
+            budget = completion_budget(tokens, sampling, context, param_of(prompt))
             stream = _is_streamed(job, engine, traced=traced)
             if not stream and sampling.top_logprobs is not None:
                 # It is read whole, so the engine must stop just past the limit.
@@ -74,9 +85,19 @@ class RequestPlanner:
                     prompt_tokens=tokens,
                     described_tools=described,
                     traced=traced,
+                    text_format=generation.text_format,
                 )
                 requests.append(request)
         return requests
+
+    async def _sampling_for(self, engine: AdmittedEngine, asked: SamplingParams) -> SamplingParams:
+        instance = engine.instance
+        defaults = self._counter.defaults or instance.facts.sampling_defaults
+        sampling = asked.filled_from(defaults) if defaults else asked
+        if sampling.stop and instance.adapter.stops_only_at_text:
+            special = await self._counter.special_tokens_among(instance, sampling.stop)
+            return replace(sampling, stop_token_ids=(*sampling.stop_token_ids, *special))
+        return sampling
 
     async def count_only(self, job: Job, engine: AdmittedEngine) -> int:
         """It need not fit, though megabytes are refused."""
@@ -115,8 +136,7 @@ class RequestPlanner:
         if sampling.max_tokens == 0:
             message = "`max_tokens` must be at least 1 for this model."
             raise RequestError(message, param="max_tokens")
-        # A chat is its request's only prompt.
-        if wanted := output_format_of(job.generation.prompts[0]):
+        if wanted := job.generation.output_format:
             await self._executor.run(job.tenant, partial(_refuse_what_may_kill_an_engine, wanted))
 
 
@@ -136,7 +156,23 @@ def _is_streamed(job: Job, engine: AdmittedEngine, *, traced: bool) -> bool:
     return engine.instance.adapter.streams_every_logprob or not needs_logprobs
 
 
-def _check_ids(tokens: Mapping[int, float] | list[int], engine: AdmittedEngine, param: str) -> None:
+def _refuse_what_it_lacks(engine: AdmittedEngine, generation: Generation) -> None:
+    adapter = engine.instance.adapter
+    sampling = generation.sampling
+    wanted = generation.output_format
+    for name in EXTRAS.keys() - adapter.extras.keys():
+        if getattr(sampling, name) != EXTRAS[name]:
+            message = f"This model's engine has no `{name}`; leave it out."
+            raise RequestError(message, param=name, code="unsupported_parameter")
+    if wanted.pattern and adapter.fields_for_pattern(wanted.pattern) is None:
+        message = f"This model's engine cannot follow a {wanted.pattern.kind}; give a grammar."
+        raise RequestError(message, param=wanted.param, code="unsupported_parameter")
+    for param, tokens in token_ids_in(sampling).items():
+        if tokens:
+            _check_ids(tokens, engine, param)
+
+
+def _check_ids(tokens: Collection[int], engine: AdmittedEngine, param: str) -> None:
     if tokens and engine.findings.vocabulary is None:
         message = f"Token ids in `{param}` are not supported: this model's vocabulary is not known."
         raise RequestError(message, param=param, code="unsupported_parameter")
@@ -147,5 +183,6 @@ def _refuse_what_may_kill_an_engine(wanted: OutputFormat) -> None:
     """A long chain of `$ref`s overflows a grammar compiler's stack, so ours tries it first."""
     lark = lark_for(wanted, TAGGED, Thinking.NEVER)
     doubtful = lark.count('"$ref"') > _MOST_UNTRIED_REFERENCES or "patternProperties" in lark
-    if doubtful and not is_safe_to_compile(lark):
+    is_own = bool(wanted.pattern)
+    if (doubtful or is_own) and not is_safe_to_compile(lark, is_doubtful=is_own):
         raise unenforceable(wanted, TOO_HEAVY)

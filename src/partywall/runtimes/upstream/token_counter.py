@@ -1,21 +1,28 @@
 """Counts a prompt's tokens before it is forwarded. A reply's own count can hide a cut."""
 
+import re
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from partywall.engine.checkpoint import fetch_description
 from partywall.isolation.domain import Domain
+from partywall.runtimes.chat.loosening import loosened, loosest_for
 from partywall.runtimes.chat.prompts import PromptEncoder
 from partywall.runtimes.job import Chat, Prompt, output_format_of, param_of
 from partywall.runtimes.lengths import too_long
 from partywall.runtimes.tenant_executor import TenantExecutor
 from partywall.runtimes.upstream.chat_fields import marked, tool_fields
+from partywall.runtimes.upstream.engine_client import EngineError
 from partywall.runtimes.upstream.engine_instance import EngineInstance
+from partywall.runtimes.upstream.engine_limits import may_be_about_a_schema
 from partywall.runtimes.upstream.forwarding import as_sent
 
 # Tokenising this much takes less time than handing it to a thread.
 _CHARACTERS_INLINE = 1000
 _LONGEST_TOKEN = 128
 _AROUND_A_MESSAGE = 32
+_LIKE_A_SPECIAL_TOKEN = re.compile(r"<\S{1,60}>|\[/?[A-Z_]{2,30}\]")
 _TEXT_FIELDS = ("content", "name", "reasoning_content", "tool_calls", "tool_call_id")
 # Tokenizers part digits from letters, so no domain's mark takes more tokens than this one.
 _LONGEST_MARK = {"$comment": "0a" * 8}
@@ -35,6 +42,20 @@ def _is_plain(prompt: Chat | str) -> bool:
     return not (prompt.output_format or prompt.effort or prompt.template_options)
 
 
+async def _count_on(engine: EngineInstance, prompt: Chat | str) -> int:
+    """llama.cpp compiles schemas even to count, so they are loosened as for a completion."""
+    asked = prompt
+    if isinstance(prompt, Chat):
+        for looseness in range(1, loosest_for(prompt.output_format) + 1):
+            try:
+                return await engine.adapter.count_tokens(engine.model, asked)
+            except EngineError as error:
+                if not may_be_about_a_schema(error):
+                    raise
+            asked = replace(prompt, output_format=loosened(prompt.output_format, looseness))
+    return await engine.adapter.count_tokens(engine.model, asked)
+
+
 class TokenCounter:
     """With the named tokenizer, or else through the engine's own route."""
 
@@ -42,6 +63,14 @@ class TokenCounter:
         self._encoder = PromptEncoder(fetch_description(tokenizer, None)) if tokenizer else None
         self._executor = executor
         self.is_local = self._encoder is not None
+        self.defaults = self._encoder.defaults if self._encoder else None
+
+    async def special_tokens_among(self, engine: EngineInstance, stops: Sequence[str]) -> list[int]:
+        if self._encoder:
+            return list(self._encoder.tokenizer.special_tokens_in(stops))
+        likely = {stop.strip() for stop in stops if _LIKE_A_SPECIAL_TOKEN.fullmatch(stop.strip())}
+        found = [await engine.adapter.token_ids(engine.model, text) for text in likely]
+        return [ids[0] for ids in found if len(ids) == 1 and type(ids[0]) is int]
 
     async def count(
         self,
@@ -64,7 +93,7 @@ class TokenCounter:
             # An engine stalls its other callers while it tokenises megabytes.
             if characters > context * _LONGEST_TOKEN:
                 raise too_long(context, f"the prompt has {characters} characters", param_of(prompt))
-            return await engine.adapter.count_tokens(engine.model, prompt)
+            return await _count_on(engine, prompt)
         tools = tool_fields(output_format_of(prompt))
         count = partial(self._encoder.count_as_other_engines_do, prompt, tools, context)
         if characters + _AROUND_A_MESSAGE * len(texts) <= _CHARACTERS_INLINE:

@@ -3,7 +3,6 @@
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from partywall.runtimes.events import Trace
-from partywall.runtimes.job import output_format_of
 from partywall.runtimes.upstream.forwarding import ChoiceRequest
 
 _Ids = list[NonNegativeInt] | None
@@ -60,5 +59,5 @@ class TraceReader:
             spellings=[spelling for spelling, _ in self._logprobs],
             cached_tokens=cached_tokens,
             sampling=self._request.sampling,
-            constrained=bool(output_format_of(self._request.prompt)),
+            constrained=bool(self._request.output_format or self._request.sampling.forbids_tokens),
         )

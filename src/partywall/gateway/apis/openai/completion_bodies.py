@@ -1,19 +1,21 @@
 """The bodies of chat and text completion requests."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, WithJsonSchema
 
 from partywall.errors import RequestError
-from partywall.gateway.apis.completion_body import Body
-from partywall.gateway.apis.fields import MOST_CHOICES, Fields, TokenCount, TopLogprobs, only
+from partywall.gateway.apis.chat_options import ChatOptions
+from partywall.gateway.apis.completion_body import Body, Choices, TopLogprobs
+from partywall.gateway.apis.fields import WHOLE, Fields, TokenCount, only
 from partywall.gateway.apis.messages import Messages
-from partywall.gateway.apis.thinking import Effort, ThinkingFields
-from partywall.gateway.apis.tools import AnyToolChoice, ReplyFormat, Tools, make_output_format
-from partywall.runtimes.job import Chat, Generation, Prompt
+from partywall.gateway.apis.structured_outputs import StructuredFields
+from partywall.runtimes.job import Generation, Prompt
 
 _DEFAULT_COMPLETION_TOKENS = 16
+_ONLY_TEXT_OUT = "models here write only text; leave it out"
+_OTHER_NAMES = dict.fromkeys(["max_output_tokens", "max_new_tokens", "n_predict"], "max_tokens")
 
 
 def _prompts_of(value: Any) -> list[Prompt]:
@@ -29,86 +31,90 @@ def _prompts_of(value: Any) -> list[Prompt]:
 
 class StreamOptions(Fields):
     include_usage: bool = False
-    include_obfuscation: Annotated[bool, only(False)] = False
-    continuous_usage_stats: bool = False  # a hint, which load generators send
+    include_obfuscation: bool = True
+
+    harmless = frozenset({"continuous_usage_stats"})
 
 
 class OpenAiBody(Body):
     model: str
-    stream_options: StreamOptions | None = None
+    stream_options: StreamOptions = StreamOptions()
+    store: bool = False  # nothing is
+
+    harmless = frozenset({"metadata", "service_tier", "storage_routing", "cache_control"})
+    harmless |= {"prompt_cache_options", "prompt_cache_retention"}
+    refused = {"moderation": "nothing is moderated here; check the text before and after"}
 
     def model_name(self, path_params: Mapping[str, str]) -> str:
         return self.model
 
-    @property
-    def wants_usage_chunk(self) -> bool:
-        return self.stream_options is not None and self.stream_options.include_usage
-
-    def _check_stream_options(self) -> None:
-        if self.stream_options is not None and not self.stream:
-            raise RequestError(
-                "`stream_options` needs `stream` to be true.", param="stream_options"
-            )
+    def passed_over(self) -> Iterator[str]:
+        yield from super().passed_over()
+        if self.store:
+            yield "store"
+        if not self.stream and "stream_options" in self.model_fields_set:
+            yield "stream_options"
 
 
-class Hints(Fields):
-    """They change nothing."""
-
-    metadata: Annotated[dict[str, str], Field(fail_fast=True)] | None = None
-    prompt_cache_options: dict[str, Any] | None = None
-    prompt_cache_retention: str | None = None
-    service_tier: Literal["auto", "default", "flex", "scale", "priority"] = "auto"
-    store: Annotated[bool, only(False)] = False
-
-
-class ChatBody(OpenAiBody, Hints, ThinkingFields):
+class ChatBody(OpenAiBody, ChatOptions):
     messages: Messages
-    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    n: Choices = 1
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    tools: Tools = Field(default_factory=list)
-    tool_choice: AnyToolChoice | None = None
-    parallel_tool_calls: bool = True
-    response_format: ReplyFormat | None = None
-    reasoning_effort: Effort | None = None
-    modalities: Annotated[list[str], Field(fail_fast=True), only(["text"])] | None = None
-    verbosity: Annotated[str, only("medium")] = "medium"
+    include_reasoning: bool = True
+    modalities: Annotated[list[str], Field(fail_fast=True), only(["text"], _ONLY_TEXT_OUT)] = []
+
+    synonyms = _OTHER_NAMES
+    harmless = frozenset({"verbosity", "prediction", "separate_reasoning", "stream_reasoning"})
+    refused = {
+        "audio": _ONLY_TEXT_OUT,
+        "web_search_options": "nothing is searched here; offer a function that searches",
+        "echo": "use /v1/completions",
+        "best_of": "use `n`, and compare their logprobs",
+        **dict.fromkeys(["system", "instructions"], "put it in a message with the role system"),
+        **dict.fromkeys(["prompt", "input"], "put it in `messages`"),
+    }
 
     def generation(self) -> Generation:
-        self._check_stream_options()
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
         limits = {self.max_tokens, self.max_completion_tokens} - {None}
         if len(limits) > 1:
             message = "`max_tokens` and `max_completion_tokens` differ; give only one."
             raise RequestError(message, param="max_tokens")
-        output_format = make_output_format(
-            self.tools, self.tool_choice, self.parallel_tool_calls, self.response_format
-        )
-        messages = [message.plain() for message in self.messages]
-        effort = self.reasoning_effort
-        chat = Chat(messages, output_format, effort, self.template_options(effort))
+        chat = self.chat([message.plain() for message in self.messages])
         top_logprobs = self.top_logprobs if self.logprobs else None
         return self.make_generation([chat], next(iter(limits), None), top_logprobs, n=self.n)
 
 
-class TextBody(OpenAiBody):
+class TextBody(OpenAiBody, StructuredFields):
     prompt: Annotated[
         Any, AfterValidator(_prompts_of), WithJsonSchema({"type": ["string", "array"]})
     ]
-    n: int = Field(1, ge=1, le=MOST_CHOICES)
-    max_tokens: int = Field(_DEFAULT_COMPLETION_TOKENS, ge=0)
+    n: Choices = 1
+    max_tokens: Annotated[int, Field(ge=0), WHOLE] = _DEFAULT_COMPLETION_TOKENS
     logprobs: TopLogprobs | None = None
     echo: bool = False
     best_of: int | None = None
-    suffix: Annotated[str, only("")] = ""
+    add_special_tokens: Annotated[bool, only(True, "send the prompt as token ids")] = True
+
+    synonyms = _OTHER_NAMES | {"max_completion_tokens": "max_tokens"}
+    refused = {
+        "suffix": "write the model's own fill-in-the-middle tokens in `prompt`",
+        "top_logprobs": "give their number as `logprobs`",
+        **dict.fromkeys(["messages", "tools"], "use /v1/chat/completions"),
+    }
 
     def generation(self) -> Generation:
-        self._check_stream_options()
         if self.best_of not in (None, self.n):
             raise RequestError("`best_of` is supported only when it equals `n`.", param="best_of")
         return self.make_generation(
-            self.prompt, self.max_tokens, self.logprobs, n=self.n, echo=self.echo
+            self.prompt,
+            self.max_tokens,
+            self.logprobs,
+            n=self.n,
+            text_format=self.reply_format(),
+            echo=self.echo,
         )

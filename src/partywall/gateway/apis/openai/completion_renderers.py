@@ -9,7 +9,7 @@ from partywall.errors import RequestError
 from partywall.gateway.apis.claims import ResponseClaims
 from partywall.gateway.apis.openai.completion_bodies import ChatBody, OpenAiBody, TextBody
 from partywall.gateway.apis.openai.shapes import error_body, logprobs_of, token_text, usage_of
-from partywall.gateway.apis.renderer import ResponseRenderer, new_id, receipt_of
+from partywall.gateway.apis.renderer import ResponseRenderer, new_id, padding_for, receipt_of
 from partywall.json_values import Json, at, items
 from partywall.runtimes.events import Candidate, Delta, TokenLogprobs, ToolCall, Usage
 from partywall.runtimes.job import Generation
@@ -28,6 +28,7 @@ class _CompletionRenderer(ResponseRenderer[SomeBody]):
     def __init__(self, request_id: str, body: SomeBody, generation: Generation) -> None:
         super().__init__(request_id, body, generation)
         self._head = {"id": self.id, "created": self.created, "model": body.model}
+        self._head |= {"store": False} if body.store else {}
         self._chunk_head = {**self._head, "object": self.chunk_object}
         self._scored = generation.sampling.top_logprobs is not None
         self._unfinished = generation.choice_count
@@ -45,7 +46,7 @@ class _CompletionRenderer(ResponseRenderer[SomeBody]):
         }
 
     def chunks(self, delta: Delta) -> Iterable[Json]:
-        chunks = [{**self._chunk_head, "choices": [one]} for one in self._chunk_choices(delta)]
+        chunks = list(map(self._chunk, self._chunk_choices(delta)))
         self._unfinished -= delta.finish is not None
         if self._unfinished:
             return chunks
@@ -54,7 +55,7 @@ class _CompletionRenderer(ResponseRenderer[SomeBody]):
 
     def last_chunks(self, usage: Usage) -> Iterable[Json]:
         chunks = list(self._held)
-        if self.body.wants_usage_chunk:
+        if self.body.stream_options.include_usage:
             chunks.append({**self._chunk_head, "choices": [], "usage": usage_of(usage)})
         chunks[-1] |= receipt_of(usage)
         return chunks
@@ -89,6 +90,13 @@ class _CompletionRenderer(ResponseRenderer[SomeBody]):
         claims.add("names differ", bool(first.said and second.said) and first.said != second.said)
         return claims
 
+    def _chunk(self, choice: Json) -> Json:
+        chunk: Json = {**self._chunk_head, "choices": [choice]}
+        if self.body.stream_options.include_obfuscation:
+            said = choice.get("delta") or choice.get("text")
+            chunk["obfuscation"] = padding_for(said, choice["logprobs"])
+        return chunk
+
     @abstractmethod
     def _whole_choice(self, delta: Delta) -> Json: ...
 
@@ -103,22 +111,13 @@ def _call(piece: ToolCall) -> Json:
     return {"id": new_id("call_"), "type": "function", "function": function}
 
 
-def _said(delta: Delta, calls: list[Json]) -> Json:
-    said: Json = {"content": None if calls and not delta.text else delta.text}
-    if delta.reasoning:
-        said |= dict.fromkeys(_REASONING, delta.reasoning)
-    if calls:
-        said["tool_calls"] = calls
-    return said
-
-
 class ChatRenderer(_CompletionRenderer[ChatBody]):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def _whole_choice(self, delta: Delta) -> Json:
-        said = _said(delta, list(map(_call, delta.calls)))
+        said = self._said(delta, list(map(_call, delta.calls)))
         return {
             "index": delta.index,
             "message": {"role": "assistant", **said, "refusal": None},
@@ -132,12 +131,20 @@ class ChatRenderer(_CompletionRenderer[ChatBody]):
             self._begun.add(delta.index)
             yield {**plain, "delta": {"role": "assistant", "content": ""}}
         if delta.text or delta.reasoning or delta.logprobs:
-            yield {**plain, "delta": _said(delta, []), "logprobs": self._logprobs_of(delta)}
+            yield {**plain, "delta": self._said(delta, []), "logprobs": self._logprobs_of(delta)}
         # One to a chunk: some clients cannot join two pieces of a call that come together.
         for piece in delta.calls:
             yield {**plain, "delta": {"tool_calls": [{"index": piece.number, **_call(piece)}]}}
         if delta.finish:
             yield {**plain, "finish_reason": delta.finish}
+
+    def _said(self, delta: Delta, calls: list[Json]) -> Json:
+        said: Json = {"content": None if calls and not delta.text else delta.text}
+        if delta.reasoning and self.body.include_reasoning:
+            said |= dict.fromkeys(_REASONING, delta.reasoning)
+        if calls:
+            said["tool_calls"] = calls
+        return said
 
     def _logprobs_of(self, delta: Delta) -> Json | None:
         return {"content": logprobs_of(delta), "refusal": None} if self._scored else None

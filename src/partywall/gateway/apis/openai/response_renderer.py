@@ -9,16 +9,25 @@ from partywall.errors import RequestError
 from partywall.gateway.apis.claims import ResponseClaims
 from partywall.gateway.apis.openai.response_body import ResponseBody
 from partywall.gateway.apis.openai.shapes import error_body, logprobs_of
-from partywall.gateway.apis.renderer import ResponseRenderer, new_id, receipt_of
+from partywall.gateway.apis.renderer import (
+    ResponseRenderer,
+    arguments_of,
+    new_id,
+    padding_for,
+    receipt_of,
+)
+from partywall.gateway.apis.tools import name_within
 from partywall.json_values import Json, at, items
 from partywall.runtimes.events import Delta, Usage
 from partywall.runtimes.job import Generation
 
-_PREFIXES = {"reasoning": "rs_", "message": "msg_", "function_call": "fc_"}
+_CUSTOM = "custom_tool_call"
+_PREFIXES = {"reasoning": "rs_", "message": "msg_", "function_call": "fc_", _CUSTOM: "ctc_"}
 _EVENTS = {
     "reasoning": "reasoning_text",
     "message": "output_text",
     "function_call": "function_call_arguments",
+    _CUSTOM: "custom_tool_call_input",
 }
 _KINDS_BY_EVENT = {f"response.{event}": kind for kind, event in _EVENTS.items()}
 
@@ -27,7 +36,7 @@ _KINDS_BY_EVENT = {f"response.{event}": kind for kind, event in _EVENTS.items()}
 class _OutputItem:
     kind: str
     index: int
-    name: str = ""  # of a function
+    names: Json = field(default_factory=dict)  # of its tool, and of that one's namespace
     status: str = "in_progress"
     id: str = field(init=False)
     call_id: str = field(default_factory=lambda: new_id("call_"))
@@ -39,7 +48,7 @@ class _OutputItem:
 
     @property
     def is_call(self) -> bool:
-        return self.kind == "function_call"
+        return bool(self.names)
 
     @property
     def place(self) -> Json:
@@ -51,11 +60,18 @@ class _OutputItem:
         extras = {"annotations": [], "logprobs": list(self.logprobs)}
         return part | extras if self.kind == "message" else part
 
+    def passed(self) -> Json:
+        """To its tool."""
+        text = "".join(self.pieces)
+        if self.kind != _CUSTOM:
+            return {"arguments": text}
+        inner = at(arguments_of(text), "input")
+        return {"input": inner if isinstance(inner, str) else text}
+
     def described(self) -> Json:
         head = {"id": self.id, "type": self.kind, "status": self.status}
         if self.is_call:
-            arguments = "".join(self.pieces)
-            return head | {"call_id": self.call_id, "name": self.name, "arguments": arguments}
+            return head | {"call_id": self.call_id, **self.names, **self.passed()}
         content = [] if self.status == "in_progress" else [self.part()]
         extras: Json = {"role": "assistant"} if self.kind == "message" else {"summary": []}
         return head | extras | {"content": content}
@@ -64,6 +80,7 @@ class _OutputItem:
 class ResponsesRenderer(ResponseRenderer[ResponseBody]):
     id_prefix = "resp_"
     end_of_stream = b""
+    names_events = True
 
     def __init__(self, request_id: str, body: ResponseBody, generation: Generation) -> None:
         super().__init__(request_id, body, generation)
@@ -73,6 +90,7 @@ class ResponsesRenderer(ResponseRenderer[ResponseBody]):
         self._items: list[_OutputItem] = []
         self._prose: _OutputItem | None = None  # the reasoning or message that is open
         self._calls: dict[int, _OutputItem] = {}
+        self._tools = {name_within(one.namespace, one.name): one for one in body.callable_tools()}
         self._unplaced: list[Json] = []  # logprobs of text that is still held back
 
     def whole(self, choices: list[Delta], usage: Usage) -> Json:
@@ -92,10 +110,12 @@ class ResponsesRenderer(ResponseRenderer[ResponseBody]):
         for number, name, arguments in delta.calls:
             if name:
                 yield from self._close_prose()
-                yield from self._open("function_call", name)
+                yield from self._open_call(name)
                 self._calls[number] = self._items[-1]
-            if arguments:
-                yield self._extend(self._calls[number], arguments)
+            if (call := self._calls[number]).kind == _CUSTOM:
+                call.pieces.append(arguments)  # its text is inside JSON, so it is sent whole
+            elif arguments:
+                yield self._extend(call, arguments)
         if delta.finish == "length":
             self._status = "incomplete"
 
@@ -115,9 +135,6 @@ class ResponsesRenderer(ResponseRenderer[ResponseBody]):
         body = error_body(error)
         return {**body["error"], **body, "type": "error", "sequence_number": next(self._numbers)}
 
-    def framed(self, chunk: Json) -> bytes:
-        return f"event: {chunk['type']}\n".encode() + super().framed(chunk)
-
     @staticmethod
     def claims_in(parts: list[Any]) -> ResponseClaims:
         claims = ResponseClaims()
@@ -132,7 +149,7 @@ class ResponsesRenderer(ResponseRenderer[ResponseBody]):
         written = ResponseClaims()
         for index, item in enumerate(items(at(response, "output"))):
             claims.add((index, "name"), at(item, "name"))
-            written.add((index, at(item, "type")), at(item, "arguments"))
+            written.add((index, at(item, "type")), at(item, "arguments") or at(item, "input"))
             for content in items(at(item, "content")):
                 written.add((index, at(item, "type")), at(content, "text"))
                 claims.add((index, "logprobs"), at(content, "logprobs"))
@@ -155,8 +172,15 @@ class ResponsesRenderer(ResponseRenderer[ResponseBody]):
             self._prose = self._items[-1]
         yield self._extend(self._prose, text)
 
-    def _open(self, kind: str, name: str = "") -> Iterator[Json]:
-        item = _OutputItem(kind, len(self._items), name)
+    def _open_call(self, name: str) -> Iterator[Json]:
+        if (tool := self._tools.get(name)) is None:  # an upstream model may make one up
+            return self._open("function_call", name=name)
+        within = {"namespace": tool.namespace} if tool.namespace else {}
+        kind = _CUSTOM if tool.type == "custom" else "function_call"
+        return self._open(kind, name=tool.name, **within)
+
+    def _open(self, kind: str, **names: str) -> Iterator[Json]:
+        item = _OutputItem(kind, len(self._items), names)
         self._items.append(item)
         yield self._event("output_item.added", output_index=item.index, item=item.described())
         if not item.is_call:
@@ -164,11 +188,16 @@ class ResponsesRenderer(ResponseRenderer[ResponseBody]):
 
     def _extend(self, item: _OutputItem, text: str) -> Json:
         item.pieces.append(text)
+        return self._delta(item, text)
+
+    def _delta(self, item: _OutputItem, text: str) -> Json:
         event = self._event(f"{_EVENTS[item.kind]}.delta", **item.place, delta=text)
         if item.kind == "message":
             event["logprobs"] = self._unplaced
             self._unplaced = []
             item.logprobs += event["logprobs"]
+        if self.body.stream_options.include_obfuscation:
+            event["obfuscation"] = padding_for(text, event.get("logprobs"))
         return event
 
     def _close_prose(self) -> Iterator[Json]:
@@ -180,8 +209,10 @@ class ResponsesRenderer(ResponseRenderer[ResponseBody]):
         item.status = status
         done = f"{_EVENTS[item.kind]}.done"
         text = "".join(item.pieces)
+        if item.kind == _CUSTOM:
+            yield self._delta(item, item.passed()["input"])
         if item.is_call:
-            yield self._event(done, **item.place, name=item.name, arguments=text)
+            yield self._event(done, **item.place, name=item.names["name"], **item.passed())
         else:
             yield self._event(done, **item.place, text=text, logprobs=item.logprobs)
             yield self._event("content_part.done", **item.place, part=item.part())
@@ -191,7 +222,7 @@ class ResponsesRenderer(ResponseRenderer[ResponseBody]):
         body = self.body
         cut = {"reason": "max_output_tokens"}
         echoed = {"model", "instructions", "max_output_tokens", "parallel_tool_calls", "metadata"}
-        echoed |= {"temperature", "top_p", "tools", "store", "truncation"}
+        echoed |= {"temperature", "top_p"}
         reply_format = body.text.format and body.text.format.model_dump(
             by_alias=True, exclude_unset=True
         )
@@ -203,6 +234,9 @@ class ResponsesRenderer(ResponseRenderer[ResponseBody]):
             "error": None,
             "incomplete_details": cut if status == "incomplete" else None,
             "output": [item.described() for item in self._items],
+            "store": False,
+            "truncation": "disabled",
+            "tools": [tool.echoed() for tool in body.tools if tool.is_served],
             "tool_choice": self._tool_choice(),
             "text": {"format": reply_format or {"type": "text"}},
             "usage": None,
@@ -212,7 +246,9 @@ class ResponsesRenderer(ResponseRenderer[ResponseBody]):
         choice = self.body.tool_choice
         if choice is None or choice.tools is None:
             return choice.mode if choice else "auto"
-        return (choice.tools[0] if choice.type == "function" else choice).model_dump()
+        named = [{"type": one.type, "name": one.name} for one in choice.tools if one.is_served]
+        allowed = {"type": choice.type, "mode": choice.mode, "tools": named}
+        return named[0] if choice.type == "function" else allowed
 
 
 def _usage(usage: Usage) -> Json:

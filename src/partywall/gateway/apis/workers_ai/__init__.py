@@ -7,13 +7,20 @@ from partywall.gateway.apis.api_adapter import ApiAdapter, CatalogEndpoint, Comp
 from partywall.gateway.apis.workers_ai.ai_run import RunBody, RunRenderer
 from partywall.gateway.apis.workers_ai.envelope import failure_envelope
 from partywall.gateway.apis.workers_ai.model_search import Search, search_models
+from partywall.gateway.apis.workers_ai.run_chat import RunChatBody, RunChatRenderer, is_chat_shaped
 
 _ACCOUNT = "/client/v4/accounts/{account}/ai"
+_RUN = f"{_ACCOUNT}/run/{{model:path}}"
+_RUN_CHAT = CompletionEndpoint(_RUN, "Continue a chat.", RunChatBody, RunChatRenderer, "run_chat")
 
 API = ApiAdapter(
     endpoints=[
         CompletionEndpoint(
-            f"{_ACCOUNT}/run/{{model:path}}", "Run a model, as on Workers AI.", RunBody, RunRenderer
+            _RUN,
+            "Run a model, as on Workers AI.",
+            RunBody,
+            RunRenderer,
+            variants=[(is_chat_shaped, _RUN_CHAT)],
         ),
         CatalogEndpoint(
             f"{_ACCOUNT}/models/search",

@@ -4,66 +4,70 @@ from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import Field
-from pydantic_core import from_json
 
+from partywall.engine.sampling_params import MODEL_DEFAULTS
 from partywall.errors import RequestError
+from partywall.gateway.apis.chat_options import ChatOptions
 from partywall.gateway.apis.claims import ResponseClaims
 from partywall.gateway.apis.completion_body import Body
-from partywall.gateway.apis.fields import TokenCount
+from partywall.gateway.apis.fields import Fields, TokenCount
 from partywall.gateway.apis.messages import Messages, plain_message
-from partywall.gateway.apis.openai.shapes import error_body, usage_of
-from partywall.gateway.apis.renderer import ResponseRenderer, receipt_of
-from partywall.gateway.apis.thinking import Effort, ThinkingFields
-from partywall.gateway.apis.tools import AnyToolChoice, ReplyFormat, Tools, make_output_format
-from partywall.gateway.apis.workers_ai.envelope import enveloped, failure_envelope
-from partywall.json_values import Json, at
+from partywall.gateway.apis.openai.shapes import usage_of
+from partywall.gateway.apis.renderer import (
+    ResponseRenderer,
+    arguments_of,
+    new_id,
+    padding_for,
+    receipt_of,
+)
+from partywall.gateway.apis.workers_ai.envelope import enveloped, failure_in_a_stream
+from partywall.json_values import Json, at, items
 from partywall.runtimes.events import Delta, ToolCall, Usage, join_deltas
-from partywall.runtimes.job import Chat, Generation, Prompt
+from partywall.runtimes.job import Generation
 
-_IN_PIECES = ("response", "reasoning", "tool_calls", "finish_reason")
+_IN_PIECES = ("reasoning", "finish_reason")
 
 
-class RunBody(Body, ThinkingFields):
+class RunFields(Fields):
+    """What ai/run takes in either of its shapes."""
+
     prompt: Annotated[str, Field(min_length=1)] | None = None
+    lora: str | None = None
+
+    def check_beside(self, messages: object) -> None:
+        if self.lora is not None:
+            raise RequestError("`lora` is not supported.", status=405, param="lora", code="no_lora")
+        if (self.prompt is None) == (messages is None):
+            raise RequestError("Give `prompt` or `messages`, and not both.", param="prompt")
+
+
+class RunBody(Body, ChatOptions, RunFields):
     messages: Messages | None = None
     raw: bool = False
     max_tokens: TokenCount = 256
     temperature: float = Field(0.6, ge=0, le=5)
-    tools: Tools = Field(default_factory=list)
-    tool_choice: AnyToolChoice | None = None
-    parallel_tool_calls: bool = True
-    response_format: ReplyFormat | None = None
-    reasoning_effort: Effort | None = None
-    lora: str | None = None
+
+    left_to_the_model = MODEL_DEFAULTS - {"temperature"}
+    synonyms = {"max_completion_tokens": "max_tokens"}
+    harmless = frozenset({"model", "stream_options"})
+    refused = dict.fromkeys(["n", "logprobs"], "use /v1/chat/completions under the same account")
 
     def generation(self) -> Generation:
-        if self.lora is not None:
-            raise RequestError("`lora` is not supported.", status=405, param="lora", code="no_lora")
-        return self.make_generation([self._prompt()], self.max_tokens)
-
-    def _prompt(self) -> Prompt:
-        if (self.prompt is None) == (self.messages is None):
-            raise RequestError("Give `prompt` or `messages`, and not both.", param="prompt")
-        output_format = make_output_format(
-            self.tools, self.tool_choice, self.parallel_tool_calls, self.response_format
-        )
-        effort = self.reasoning_effort
-        options = self.template_options(effort)
+        self.check_beside(self.messages)
+        messages = [message.plain() for message in self.messages or []]
+        chat = self.chat(messages or [plain_message("user", self.prompt or "")])
         if not self.raw:
-            messages = [message.plain() for message in self.messages or []]
-            messages = messages or [plain_message("user", self.prompt or "")]
-            return Chat(messages, output_format, effort, options)
-        if self.prompt is None or output_format or effort or options:
-            message = "`raw` needs a `prompt`, and cannot go with tools, a schema or thinking."
+            return self.make_generation([chat], self.max_tokens)
+        if self.prompt is None or chat.output_format.tools or chat.effort or chat.template_options:
+            message = "`raw` needs a `prompt`, and cannot go with tools or thinking."
             raise RequestError(message, param="raw")
-        return self.prompt
+        return self.make_generation([self.prompt], self.max_tokens, text_format=chat.output_format)
 
 
 def _call(call: ToolCall) -> Json:
-    try:
-        return {"name": call.name, "arguments": from_json(call.arguments, cache_strings=False)}
-    except ValueError:  # it was cut short
-        return {"name": call.name, "arguments": call.arguments}
+    # Clients tell calls apart by their index.
+    head = {"index": call.number, "id": new_id("call_")}
+    return head | {"name": call.name, "arguments": arguments_of(call.arguments)}
 
 
 def _prose(delta: Delta) -> Json:
@@ -76,6 +80,12 @@ def _ending(delta: Delta, usage: Usage) -> Json:
     return ending | receipt_of(usage)
 
 
+def _as_json(response: Any) -> Any:
+    """In JSON mode, a reply that is a whole object or list comes parsed."""
+    parsed = arguments_of(response) if isinstance(response, str) else response
+    return parsed if isinstance(parsed, dict | list) else response
+
+
 class RunRenderer(ResponseRenderer[RunBody]):
     id_prefix = "run-"
 
@@ -85,8 +95,11 @@ class RunRenderer(ResponseRenderer[RunBody]):
 
     def whole(self, choices: list[Delta], usage: Usage) -> Json:
         (delta,) = choices
+        result = _prose(delta) | _ending(delta, usage)
+        if self.generation.output_format.schema:
+            result["response"] = _as_json(delta.text)
         # The SDK hands on only the result, so the receipt is in both places.
-        return enveloped(_prose(delta) | _ending(delta, usage)) | receipt_of(usage)
+        return enveloped(result) | receipt_of(usage)
 
     @staticmethod
     def as_sent(saved: Any) -> Any:
@@ -95,13 +108,16 @@ class RunRenderer(ResponseRenderer[RunBody]):
     def chunks(self, delta: Delta) -> Iterable[Json]:
         if delta.calls or delta.finish:
             self._held.append(delta)
-        return [_prose(delta)] if delta.text or delta.reasoning else []
+        if not (delta.text or delta.reasoning):
+            return []
+        prose = _prose(delta)
+        return [prose | {"p": padding_for(prose)}]
 
     def last_chunks(self, usage: Usage) -> Iterable[Json]:
         return [{"response": "", **_ending(join_deltas(self._held), usage)}]
 
     def error_chunk(self, error: RequestError) -> Json:
-        return failure_envelope(error)[1] | error_body(error)
+        return failure_in_a_stream(error)
 
     @staticmethod
     def claims_in(parts: list[Any]) -> ResponseClaims:
@@ -109,7 +125,14 @@ class RunRenderer(ResponseRenderer[RunBody]):
         for part in parts:
             result = at(part, "result") or part
             claims.add("failed", at(part, "errors") or at(part, "success") is False)
-            claims.add_fields(result, but=_IN_PIECES)
+            claims.add_fields(result, but=(*_IN_PIECES, "response", "tool_calls"))
             for name in _IN_PIECES:
                 claims.add(name, at(result, name))
+            # Servers have given JSON both as text and parsed, and calls with no index.
+            said = at(result, "response")
+            parsed = _as_json(said) if len(parts) == 1 else said
+            claims.add("response", said if isinstance(parsed, str) else repr(parsed))
+            for number, call in enumerate(items(at(result, "tool_calls"))):
+                is_call = isinstance(call, dict)
+                claims.add("calls", {"index": number, **call, "id": None} if is_call else [call])
         return claims

@@ -1,6 +1,7 @@
 """Workers AI's envelope, and its codes for errors."""
 
 from partywall.errors import OVER_BUDGET, RequestError
+from partywall.gateway.apis.openai.shapes import error_body
 from partywall.json_values import Json
 
 # By our code, or else by our status: their status and code.
@@ -33,3 +34,8 @@ def failure_envelope(error: RequestError) -> tuple[int, Json]:
     )
     errors = [{"code": code, "message": str(error)}]
     return status, {"result": None, "success": False, "errors": errors, "messages": []}
+
+
+def failure_in_a_stream(error: RequestError) -> Json:
+    """Workers AI gives it no shape, so it has both that clients know."""
+    return failure_envelope(error)[1] | error_body(error)

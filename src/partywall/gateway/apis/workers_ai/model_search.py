@@ -16,7 +16,7 @@ _TASK = {"id": "text-generation", "name": "Text Generation"}
 
 
 class Search(Fields):
-    model_config = ConfigDict(strict=False)  # a query holds only text
+    model_config = ConfigDict(strict=False, extra="forbid")  # a query holds only text
 
     page: int = Field(1, ge=1)
     per_page: int = Field(100, ge=1, le=1000)

@@ -5,14 +5,17 @@ An adapter only describes its engine. Admission believes none of it without a te
 
 import hmac
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from partywall.engine.sampling_params import MODEL_DEFAULTS, SamplingDefaults, SamplingParams
 from partywall.isolation.domain import Domain
 from partywall.json_values import Json, at, count, items
 from partywall.runtimes.job import Chat
+from partywall.runtimes.output_format import OutputFormat, Pattern
 from partywall.runtimes.protocol import Role
-from partywall.runtimes.upstream.chat_fields import chat_fields
+from partywall.runtimes.upstream.chat_fields import chat_fields, output_format_fields
 from partywall.runtimes.upstream.engine_client import EngineClient, EngineError
 from partywall.runtimes.upstream.score_distance import Position
 
@@ -20,6 +23,16 @@ PRIVATE_NETWORK = "keep the engine on a network that only gateways can reach"
 INSTALL_THE_GUARD = "run `pip install ./guard` in its environment, and restart it"
 SHARED_DRAFTS = "its drafts learn from every tenant's text, which shows in timing"
 SHARED_GRAMMARS = "xgrammar reuses one tenant's compiled rules for another, which shows in timing"
+
+# vLLM's fields that not every engine has, each with the value that asks for nothing.
+EXTRAS = {
+    "min_tokens": 0,
+    "stop_token_ids": (),
+    "allowed_token_ids": (),
+    "bad_words": (),
+    "include_stop_str_in_output": False,
+    "skip_special_tokens": True,
+}
 
 _BEYOND_ANY_VOCABULARY = 2**22
 
@@ -45,6 +58,7 @@ class EngineFacts:
     started: float = 0
     version: str | None = None
     parses_calls: bool = True
+    sampling_defaults: SamplingDefaults | None = None  # its model's
     warnings: tuple[str, ...] = ()
     warnings_if_unguarded: tuple[str, ...] = ()
     # A reason to refuse that can wait, since a failed probe says more.
@@ -82,6 +96,12 @@ class EngineAdapter(ABC):
     seconds_between_identities: ClassVar[float] = 5
     all_tokens: ClassVar[int] = -1  # as top_k
     repetition_field: ClassVar[str] = "repetition_penalty"
+    # Those of EXTRAS that it has, each with its own name for it.
+    extras: ClassVar[Mapping[str, str]] = {name: name for name in EXTRAS}
+    # The sampling fields that it fills from generation_config.json, if they are left out.
+    own_defaults: ClassVar[frozenset[str]] = MODEL_DEFAULTS
+    # Whether a stop string that is a special token must also be given as an id.
+    stops_only_at_text: ClassVar[bool] = True
     keep_alive: ClassVar[bool] = True
     id_field: ClassVar[str | None] = None
     own_fields: ClassVar[Json] = {}  # in every request
@@ -109,6 +129,18 @@ class EngineAdapter(ABC):
     def grammar_mark(self, domain: Domain) -> Json:
         """Engines cache grammars by their text and not by salt, so each domain's must differ."""
         return {"$comment": hmac.new(domain.digest, b"grammar", "sha256").hexdigest()[:16]}
+
+    def fields_for_pattern(self, pattern: Pattern) -> Json | None:
+        """None if it cannot follow that kind."""
+        return {"structured_outputs": {pattern.kind: pattern.source}}
+
+    def fields_for_a_text_schema(self, wanted: OutputFormat) -> Json:
+        """In a text completion."""
+        return output_format_fields(wanted)
+
+    def fields_for_stops(self, sampling: SamplingParams) -> Json:
+        """Any that it needs beside `stop`."""
+        return {}
 
     def fields_for_token_ids(self, *, chat: bool) -> Json:
         """Those that make a reply give its own ids, and its prompt's."""
@@ -154,6 +186,10 @@ class EngineAdapter(ABC):
         if (tokens := count(at(reply, "count"))) is None:
             raise EngineError("/tokenize gave no count")
         return tokens
+
+    async def token_ids(self, model: str, text: str) -> list[object]:
+        body = {"model": model, "prompt": text, "add_special_tokens": False}
+        return items(at(await self.client.json("/tokenize", body), "tokens"))
 
     async def vocabulary(self, model: str) -> int | None:
         """Found through the tokenizer alone: an id that is too large can kill SGLang."""

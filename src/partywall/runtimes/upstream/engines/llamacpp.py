@@ -1,12 +1,18 @@
 """llama.cpp's server. It has no salt, so slots.py keeps domains apart."""
 
 import hashlib
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import ClassVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
+from partywall.engine.sampling_params import SamplingDefaults, SamplingParams
 from partywall.isolation.domain import Domain
 from partywall.json_values import Json, at, count
 from partywall.runtimes.job import Chat
+from partywall.runtimes.output_format import OutputFormat, Pattern
 from partywall.runtimes.upstream.chat_fields import chat_fields
 from partywall.runtimes.upstream.engine_client import EngineError
 from partywall.runtimes.upstream.engines.engine_adapter import (
@@ -17,6 +23,7 @@ from partywall.runtimes.upstream.engines.engine_adapter import (
 
 # These keep n-grams, or how well they did, from one request to the next.
 _REMEMBERING = ("ngram-mod", "ngram-cache", "ngram-map")
+_BUILT_IN = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repeat_penalty": 1}
 
 
 class _NativeReply(BaseModel):
@@ -32,6 +39,9 @@ class LlamaCpp(EngineAdapter):
     seconds_between_identities = 0  # it can restart in a second
     all_tokens = 0
     repetition_field = "repeat_penalty"
+    extras: ClassVar[Mapping[str, str]] = {}
+    own_defaults = frozenset()  # where the model has none, it would use its own
+    stops_only_at_text = False
     keep_alive = False  # some builds drop the connection after a stream, without saying so
 
     async def identity(self) -> str | None:
@@ -53,6 +63,7 @@ class LlamaCpp(EngineAdapter):
             pool=context,
             vocabulary=count(at(listing, "meta", "n_vocab")),
             slots=slots,
+            sampling_defaults=_defaults_in(at(props, "default_generation_settings", "params")),
             version=str(at(props, "build_info")),
             warnings=tuple(warnings),
         )
@@ -62,6 +73,18 @@ class LlamaCpp(EngineAdapter):
 
     def grammar_mark(self, domain: Domain) -> Json:
         return {}  # it keeps no grammar
+
+    def fields_for_pattern(self, pattern: Pattern) -> Json | None:
+        return {"grammar": pattern.source} if pattern.kind == "grammar" else None
+
+    def fields_for_a_text_schema(self, wanted: OutputFormat) -> Json:
+        return {"json_schema": wanted.schema.document} if wanted.schema else {}
+
+    def fields_for_stops(self, sampling: SamplingParams) -> Json:
+        # In a text completion, a special token that is preserved is spelt out, and so can match.
+        # Only a verbose reply says which stop string did.
+        preserved = {"preserved_tokens": [stop.strip() for stop in sampling.stop if stop.strip()]}
+        return preserved | ({"verbose": True} if sampling.names_its_stop else {})
 
     async def shares_drafts(self) -> bool:
         # Only a reply has its real settings for speculation: /props has the defaults.
@@ -80,3 +103,16 @@ class LlamaCpp(EngineAdapter):
         if not isinstance(tokens := at(reply, "tokens"), list):
             raise EngineError("/tokenize gave no count")
         return len(tokens)
+
+
+def _defaults_in(params: object) -> SamplingDefaults | None:
+    """Those that the GGUF file or the operator has changed."""
+    changed = {
+        name.replace("repeat", "repetition"): round(value, 6)
+        for name, usual in _BUILT_IN.items()
+        if isinstance(value := at(params, name), int | float)
+        and not math.isclose(value, usual, rel_tol=1e-6)
+    }
+    with suppress(ValidationError):
+        return SamplingDefaults.model_validate(changed)
+    return None

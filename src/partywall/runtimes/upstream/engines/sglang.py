@@ -3,12 +3,14 @@
 import hashlib
 import re
 import secrets
+from collections.abc import Mapping
 from typing import ClassVar
 
 from pydantic import BaseModel
 from yarl import URL
 
 from partywall.json_values import Json, at, count, items
+from partywall.runtimes.output_format import Pattern
 from partywall.runtimes.protocol import Role
 from partywall.runtimes.upstream.engines.engine_adapter import (
     INSTALL_THE_GUARD,
@@ -56,6 +58,15 @@ class Sglang(EngineAdapter):
     to_refuse_long_prompts = "start it without --allow-auto-truncate"
     health_route = "/v1/models"  # its /health generates a token
     id_field = "rid"
+    extras: ClassVar[Mapping[str, str]] = {
+        "min_tokens": "min_tokens",
+        "stop_token_ids": "stop_token_ids",
+        "include_stop_str_in_output": "no_stop_trim",
+        "skip_special_tokens": "skip_special_tokens",
+    }
+    # The other two shape its logprobs, so re-scoring must know them.
+    own_defaults = frozenset({"top_k", "top_p", "min_p"})
+    stops_only_at_text = False
     # Its published recipes leave out --enable-cache-report. This reports hits without it.
     own_fields: ClassVar[Json] = {"return_cached_tokens_details": True}
     to_guard = INSTALL_THE_GUARD
@@ -113,6 +124,9 @@ class Sglang(EngineAdapter):
             warnings_if_unguarded=(grammars,) * (at(settings, "grammar_backend") == "xgrammar"),
             doubt=None if re.match(r"\d+\.\d+\.\d", version) else _NO_VERSION,
         )
+
+    def fields_for_pattern(self, pattern: Pattern) -> Json | None:
+        return {"regex" if pattern.kind == "regex" else "ebnf": pattern.source}
 
     def fields_for_token_ids(self, *, chat: bool) -> Json:
         on_chat = {"return_input_ids_in_sglext": True, "return_output_ids_in_sglext": True}

@@ -103,12 +103,16 @@ void EncoderBlock::fill_pages(const Kernels& kernels, const Buffers& buffers, Ro
   const int size = padded(head_size_);
   // The kernel multiplies by a whole page of keys, so the last must hold none of another input's.
   std::fill_n(pages[(input.count - 1) / kLanes], kLanes * size, 0);
+  // A shift that all keys share cannot change the softmax. Some models' keys have a large one,
+  // which would use up the digits of an f16.
+  const float* first_key = row_of(buffers.projected, input.first) + (heads_ + head) * head_size_;
   for (int position = 0; position < input.count; position++) {
     const int slot = position % kLanes;
     uint16_t* keys = pages[position / kLanes];
     uint16_t* value = keys + (kLanes + slot) * size;
-    // A key is a column of its page, so it passes through the value's row on the way.
     copy_head(buffers, input.first + position, heads_ + head, 1.0f, scratch);
+    for (int i = 0; i < head_size_; i++) scratch[i] -= first_key[i];
+    // A key is a column of its page, so it passes through the value's row on the way.
     kernels.to_f16(scratch, size, value);
     for (int i = 0; i < size; i++) keys[i * kLanes + slot] = value[i];
     copy_head(buffers, input.first + position, 2 * heads_ + head, 1.0f, scratch);

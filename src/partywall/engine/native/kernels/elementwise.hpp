@@ -142,16 +142,25 @@ void layer_norm(float* values, const float* norm_weight, const float* bias, int 
 // x * Phi(x), as max(x, 0) - |x| * Phi(-|x|). The polynomial is a minimax fit to ln(2 * Phi(-a))
 // for a up to 6, beyond which the second term is lost in rounding.
 void gelu(const float* in, int count, float* out) {
-  for (int i = 0; i < panels_for(count) * kLanes; i += kWidth) {
-    const Floats x = load(in + i);
-    const Floats magnitude = Floats(Words(x) & ~kSignBit);
-    const Floats a = select(magnitude < 6.0f, magnitude, splat(6.0f));
+  const auto clamped_magnitude = [&](int i) {
+    const Floats magnitude = Floats(load<Words>(in + i) & ~kSignBit);
+    return select(magnitude < 6.0f, magnitude, splat(6.0f));
+  };
+  // In one loop, the chain of operations is too long for the CPU to overlap with the next.
+  const int end = panels_for(count) * kLanes;
+  for (int i = 0; i < end; i += kWidth) {
+    const Floats a = clamped_magnitude(i);
     Floats fit = a * 1.84199762e-05f - 0.000492840889f;
     fit = fit * a + 0.00546594523f;
     fit = fit * a - 0.0368097425f;
     fit = fit * a - 0.318155825f;
     fit = fit * a - 0.797900915f;
-    store(out + i, select(x < 0.0f, Floats{}, x) - a * 0.5f * exponential(fit * a));
+    store(out + i, fit * a);
+  }
+  for (int i = 0; i < end; i += kWidth) {
+    const Floats x = load(in + i);
+    const Floats tail = clamped_magnitude(i) * 0.5f * exponential(load(out + i));
+    store(out + i, select(x < 0.0f, Floats{}, x) - tail);
   }
 }
 

@@ -70,6 +70,7 @@ struct Kernels {
   // In place. The padding must be zero, and stays so.
   void (*layer_norm)(float* values, const float* norm_weight, const float* bias, int count,
                      float epsilon);
+  // `in` and `out` must not overlap.
   void (*gelu)(const float* in, int count, float* out);
   // Replaces x by exp((x - max) * scale), stores the max and returns the sum.
   float (*exponentiate)(float* values, int count, float scale, float* max);

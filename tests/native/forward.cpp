@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "encoder/encoder.hpp"
 #include "kernels/choose.hpp"
 #include "model.hpp"
 #include "sampling.hpp"
@@ -59,6 +60,15 @@ std::vector<LayerSpec> read_layers() {
   return layers;
 }
 
+std::vector<EncoderBlockSpec> read_blocks() {
+  std::vector<EncoderBlockSpec> blocks(read_int());
+  for (EncoderBlockSpec& block : blocks) {
+    block = {read_linear(), read_linear(), read_linear(), read_linear(), read_norm(),
+             read_linear(), read_linear(), read_norm(),   read_int()};
+  }
+  return blocks;
+}
+
 void read_weights(Weights& weights) {
   for (std::string tensor; !(tensor = read_name()).empty();) {
     const int first_row = read_int();
@@ -68,13 +78,29 @@ void read_weights(Weights& weights) {
   }
 }
 
-}  // namespace
+void run_encoder(const Kernels& kernels, ThreadPool& threads, bool byte_weights) {
+  EncoderSpec spec{read_linear(), read_linear(), read_linear(), read_norm(), read_blocks(), {}, {}};
+  if (read_int()) spec.classifier = {read_linear(), read_linear()};
+  if (read_int()) spec.padding_token = read_int();
+  Encoder encoder(spec, kernels, byte_weights);
+  read_weights(encoder.weights());
 
-int main(int, char** arguments) {
+  const EncoderBatch batch{read<int32_t>(read_int()), read<int32_t>(read_int()),
+                           read<int32_t>(read_int())};
+  std::vector<float> scratch(encoder.scratch_size(int(batch.tokens.size()), threads.size()));
+  std::vector<float> out(batch.lengths.size() * encoder.dimensions());
+  encoder.run(threads, batch, Pooling::mean, scratch, out);
+  write(out.data(), out.size());
+  const double score = relevance(out[0]);
+  write(&score, 1);
+  normalize(out);
+  write(out.data(), out.size());
+}
+
+void run_decoder(const Kernels& kernels, ThreadPool& threads, bool byte_weights) {
   const ModelSpec spec{read_linear(), read_layers(), read_norm(), read_linear()};
-  Model model(spec, kernels_named(arguments[1]), arguments[3] == std::string("q8"));
+  Model model(spec, kernels, byte_weights);
   read_weights(model.weights());
-  ThreadPool threads(std::atoi(arguments[2]));
 
   const size_t pages = read_int();
   const size_t vocabulary = model.vocabulary();
@@ -104,4 +130,12 @@ int main(int, char** arguments) {
     write(&partition, 1);
     write(&token, 1);
   }
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  ThreadPool threads(std::atoi(arguments[2]));
+  const auto run = read_name() == "encoder" ? run_encoder : run_decoder;
+  run(kernels_named(arguments[1]), threads, arguments[3] == std::string("q8"));
 }

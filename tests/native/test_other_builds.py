@@ -11,11 +11,15 @@ import pytest
 
 from harness.models import folder_of
 from partywall.engine import _native
+from partywall.engine.pooling.encoder_model import normalized, relevance
+from partywall.engine.pooling.encoder_spec import read_encoder_spec
 from partywall.engine.spec import Layer
 from partywall.engine.weight_loader import find_slices
+from tests.support import tiny_encoder
 from tests.support.engine import ROOT, all_logits, load, random_tokens
 from tests.support.native import cmake
 from tests.support.tiny import AWKWARD, BIASED, QWEN3, write_tiny_model
+from tests.support.tiny_encoder import load_encoder, random_inputs
 
 CHUNKS = [1, 2, 3, 5, 16, 7, 100, 150, 1, 1]
 ARM = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
@@ -47,14 +51,32 @@ def packed(value):
     return b"".join(parts)
 
 
+def with_weights(folder, spec):
+    yield packed(spec)
+    for rows in find_slices(folder, spec):
+        values = rows.read()
+        yield from (packed(rows.tensor.name), ints(rows.first, *values.shape), values.tobytes())
+    yield packed("")
+
+
+def encoder_job_and_answer(folder, lengths, weights):
+    network = read_encoder_spec(folder).network
+    inputs = random_inputs(lengths, types=network.types.outputs)
+    tokens, types = (tuple(itertools.chain(*lists)) for lists in zip(*inputs, strict=True))
+    job = [
+        packed("encoder"),
+        *with_weights(folder, network),
+        *map(packed, (lengths, tokens, types)),
+    ]
+    out = load_encoder(folder, weights=weights).run(inputs).ravel()
+    answer = out.tobytes() + struct.pack("<d", relevance(out[0])) + normalized(out).tobytes()
+    return b"".join(job), answer, weights
+
+
 def job_and_answer(folder, chunks, weights):
     model = load(folder, weights=weights)
     tokens = random_tokens(sum(chunks), 0)
-    job = [packed(model.spec)]
-    for rows in find_slices(folder, model.spec):
-        values = rows.read()
-        job += [packed(rows.tensor.name), ints(rows.first, *values.shape), values.tobytes()]
-    job += [packed(""), ints(len(tokens) // 16 + 1)]
+    job = [packed("decoder"), *with_weights(folder, model.spec), ints(len(tokens) // 16 + 1)]
     logits = all_logits(model, tokens)
     answer = []
     for count in chunks:
@@ -90,7 +112,17 @@ def awkward(tmp_path_factory):
         folder = write_tiny_model(tmp_path_factory.mktemp("awkward"), **AWKWARD | config)
         return job_and_answer(folder, CHUNKS, weights)
 
-    return [job(BIASED, "bf16"), job(QWEN3, "q8")]
+    def encoder_job(config, lengths, weights):
+        folder = tmp_path_factory.mktemp("awkward")
+        tiny_encoder.write_tiny_encoder(folder, normalizes=False, **config)
+        return encoder_job_and_answer(folder, lengths, weights)
+
+    return [
+        job(BIASED, "bf16"),
+        job(QWEN3, "q8"),
+        encoder_job(tiny_encoder.AWKWARD | {"num_hidden_layers": 1}, (1, 18, 5), "bf16"),
+        encoder_job(tiny_encoder.ROBERTA | {"task": "rank"}, (3, 260), "q8"),
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +135,7 @@ def emulated(tmp_path_factory):
 
 @pytest.mark.parametrize("kernels", ["neon", "portable"])
 def test_arm_gives_the_same_bits(emulated, awkward, kernels):
-    assert [agrees([*emulated, kernels, "2"], *job) for job in awkward] == [True, True]
+    assert [agrees([*emulated, kernels, "2"], *job) for job in awkward] == [True] * 4
 
 
 @pytest.mark.long

@@ -1,13 +1,17 @@
 """A BERT checkpoint with random weights and one token for each ASCII character."""
 
 import json
+import random
 import string
 
 import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
 
+from partywall.engine.host import choose_kernels
+from partywall.engine.pooling.encoder_model import EncoderModel
 from partywall.engine.pooling.encoder_spec import read_encoder_spec
+from partywall.engine.pooling.encoder_tokenizer import EncoderInput
 
 SPECIALS = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]"]
 _CHARACTERS = string.ascii_letters + string.digits
@@ -43,15 +47,27 @@ def write_tiny_encoder(folder, task="embed", pooling="mean", normalizes=True, **
     _write_tokenizer(folder)
 
     base = "bert." if family == "Bert" else "roberta."
-    random = np.random.default_rng(0)
+    generator = np.random.default_rng(0)
     tensors = {}
     for name, shape in read_encoder_spec(folder).network.tensors():
-        noise = random.standard_normal(shape)
+        noise = generator.standard_normal(shape)
         values = name.endswith("weight") + noise / 8 if noise.ndim == 1 else noise / shape[1] ** 0.5
         is_under_base = task == "rank" and not name.startswith("classifier")
         tensors[base * is_under_base + name] = values.astype(np.float32)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def load_encoder(folder, isa=None, threads=2, weights="bf16"):
+    return EncoderModel(folder, read_encoder_spec(folder), choose_kernels(isa), threads, weights)
+
+
+def random_inputs(lengths, seed=0, types=2):
+    draw = random.Random(seed)
+    return [
+        EncoderInput(draw.choices(range(len(NAMES)), k=count), draw.choices(range(types), k=count))
+        for count in lengths
+    ]
 
 
 def write_json(path, value):

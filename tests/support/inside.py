@@ -12,11 +12,12 @@ from partywall.runtimes.embedded.loading import this_host
 
 
 @contextmanager
-def served_in_process(folder, data, **settings):
+def served_in_process(folder, data, name="tiny", gateway=None, **settings):
+    """The `settings` are the model's, and `gateway` has the config's others."""
     with tenants_in(data) as tenants:
-        keys = [tenants.add(name).secret for name in "ab"]
-    models = {"tiny": {"source": str(folder), **settings}}
-    config = Config.model_validate({"sentinel": 0, "models": models})
+        keys = [tenants.add(tenant).secret for tenant in "ab"]
+    models = {name: {"source": str(folder), **settings}}
+    config = Config.model_validate({"sentinel": 0, "models": models, **(gateway or {})})
     with (
         bind("127.0.0.1", 0) as listener,
         bind("127.0.0.1", 0) as admin,
@@ -39,7 +40,7 @@ def served_in_process(folder, data, **settings):
                 data=data,
                 output=lambda: f"Console at {url_of(admin)};",
                 instance=instance,
-                model="tiny",
+                model=name,
                 scheduler=loaded[0][1].scheduler,
                 backend=loaded[0][1].runner.backend,
             )

@@ -31,7 +31,7 @@ class Typed(Fields):
         if kind in cls.refused_types:
             raise refusal(f"its type is {kind}, but {cls.refused_types[kind]}")
         if cls.refuses_other_types and kind not in cls.harmless_types:
-            kinds = ", ".join(cls.served_types)
+            kinds = ", ".join(cls.served_types or sorted(cls.harmless_types))
             raise refusal(f"its type is {kind[:_LONGEST_TYPE]!r}; use one of {kinds}")
         return {"type": kind[:_LONGEST_TYPE]}
 

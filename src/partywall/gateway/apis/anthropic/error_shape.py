@@ -20,5 +20,7 @@ def anthropic_error(error: RequestError) -> Json:
     kind = _TYPES.get(error.code) or _TYPES.get(error.status, "invalid_request_error")
     # Agents look for these words, and then shorten their history.
     lead = "prompt is too long: " if error.code == "context_length_exceeded" else ""
-    details = {"message": f"{lead}{error}", "param": error.param, "code": error.code}
-    return {"type": "error", "error": {"type": kind, **details}}
+    said: Json = {"message": f"{lead}{error}", "param": error.param, "code": error.code}
+    if error.param == "thread":  # the SDK then sends the whole history
+        said["details"] = {"error_code": "thread_not_found"}
+    return {"type": "error", "error": {"type": kind, **said}}

@@ -75,8 +75,16 @@ class RequestMetadata(Fields):
     user_id: EndUser = ""
 
 
+class ThreadMode(Typed):
+    """A request that asks for a thread has its whole history, and so can be served."""
+
+    harmless_types = frozenset({"create"})
+    refused_types = {"continue": _NOTHING_IS_STORED}
+
+
 class CountBody(Body, ThinkingFields):
     model: str
+    thread: ThreadMode | None = None  # first, since a request that continues one lacks much else
     messages: list[Turn] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
     system: TextOr[TextBlock] = ""
     tools: list[ClientTool] = Field(default_factory=list, max_length=MOST_TOOLS, fail_fast=True)
@@ -96,7 +104,6 @@ class CountBody(Body, ThinkingFields):
         "container": "no code runs here; offer a tool that runs it",
         "mcp_servers": "this server calls no other; offer their tools as your own",
         "inference_geo": "a model runs where its operator has put it; ask them, and leave this out",
-        "thread": _NOTHING_IS_STORED,
         "response_format": "use `output_config.format`",
     }
 

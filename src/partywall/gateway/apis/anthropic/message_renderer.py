@@ -1,8 +1,11 @@
 """Renders a job as one of Anthropic's messages, and as the events that build one up."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+
+from pydantic_core import from_json
 
 from partywall.errors import RequestError
 from partywall.gateway.apis.anthropic.blocks import signature_for
@@ -152,8 +155,7 @@ class MessageRenderer(ResponseRenderer[MessageBody]):
     def _finished(self, block: _Block) -> Json:
         text = "".join(block.pieces)
         if block.kind == "tool_use":
-            arguments = arguments_of(text)
-            return block.start | {"input": arguments if isinstance(arguments, dict) else {}}
+            return block.start | {"input": _input_in(text)}
         if block.kind == "text":
             return block.start | {"text": text}
         shown, omitted = ("", text) if self._omits_thoughts else (text, "")
@@ -172,6 +174,15 @@ class MessageRenderer(ResponseRenderer[MessageBody]):
         return {"stop_reason": reason, "stop_sequence": stop}
 
 
+def _input_in(arguments: str) -> Json:
+    """Of a call that was cut short, as much as the SDKs make of its stream."""
+    with suppress(ValueError):
+        parsed = from_json(arguments, allow_partial=True, allow_inf_nan=False, cache_strings=False)
+        if isinstance(parsed, dict):
+            return parsed
+    return {}
+
+
 def _delta_event(block: _Block, kind: str, name: str, piece: str) -> Json:
     head = {"type": "content_block_delta", "index": block.index}
     return head | {"delta": {"type": kind, name: piece}, "obfuscation": padding_for(piece)}
@@ -185,6 +196,7 @@ def _usage(usage: Usage) -> Json:
         "cache_read_input_tokens": cached,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
     }
 
 

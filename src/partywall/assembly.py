@@ -15,15 +15,19 @@ from partywall.config import Config, EmbeddedConfig, KnownBad, ModelConfig, Upst
 from partywall.engine.host import available_memory
 from partywall.lifecycle.config_changes import Tables, drains_too_soon, keys_that_differ, own_table
 from partywall.lifecycle.config_source import ConfigReading, ConfigSource
-from partywall.lifecycle.deployment import Deployment
+from partywall.lifecycle.deployment import Deployment, check_tasks
 from partywall.lifecycle.reloader import Origin
 from partywall.lifecycle.served_model import ServedModel
 from partywall.runtimes.embedded.embedded_runtime import EmbeddedRuntime
+from partywall.runtimes.embedded.encoder_loading import load_encoder
+from partywall.runtimes.embedded.encoder_runtime import EncoderRuntime
 from partywall.runtimes.embedded.loading import Host, LoadedModel, load_model
 from partywall.runtimes.embedded.sizing import reserved_pages
 from partywall.server import Server
 from partywall.store.store import Store, open_store
+from partywall.verification.encoder_replay import EncoderReplay
 from partywall.verification.exact_replay import ExactReplay
+from partywall.verification.verifier import Verifier
 
 if TYPE_CHECKING:
     from partywall.runtimes.upstream.upstream_runtime import UpstreamRuntime
@@ -46,6 +50,7 @@ class ModelLoader:
         for name, config in configs.items():
             roles = roles_of(config).items()
             deployments = [self.deployment(name, *role, known_bad) for role in roles]
+            check_tasks(name, config, deployments)
             models[name] = ServedModel(name, deployments)
         self.record_pools()
         return models
@@ -55,6 +60,8 @@ class ModelLoader:
     ) -> Deployment:
         config = own_table(config)
         if isinstance(config, EmbeddedConfig):
+            if encoder := self._encoder(name, role, config):
+                return encoder
             loaded = self.load(name, config)
             runtime = EmbeddedRuntime(name, loaded)
             pool = loaded.scheduler.pool
@@ -62,11 +69,25 @@ class ModelLoader:
             return Deployment(name, role, runtime, replay, config.replay, pool, config)
         # Imported late: a server with only embedded models should not wait for an HTTP client.
         from partywall.runtimes.upstream.upstream_runtime import UpstreamRuntime
+        from partywall.verification.reencoding import Reencoding
         from partywall.verification.rescoring import Rescoring
 
         upstream = UpstreamRuntime(config, self._store.fleet, self._store.admissions, known_bad)
-        verifier = Rescoring(upstream) if upstream.rescores else None
-        return Deployment(name, role, upstream, verifier, config.replay, config=config)
+        task = config.task
+        verifier: Verifier | None = Rescoring(upstream) if upstream.rescores else None
+        if task != "generate":
+            verifier = Reencoding(upstream, task)
+        return Deployment(name, role, upstream, verifier, config.replay, None, config, task)
+
+    def _encoder(self, name: str, role: str, config: EmbeddedConfig) -> Deployment | None:
+        if (loaded := load_encoder(name, config, self._host)) is None:
+            return None
+        self._host = replace(self._host, memory=self._host.memory - loaded.memory)
+        runtime = EncoderRuntime(name, loaded)
+        replay = EncoderReplay(runtime)
+        return Deployment(
+            name, role, runtime, replay, config.replay, None, config, loaded.spec.task
+        )
 
     def load(self, name: str, config: EmbeddedConfig) -> LoadedModel:
         tenants = self._store.tenants.snapshot().tenants.values()

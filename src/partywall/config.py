@@ -126,10 +126,14 @@ class PriceTable(_Table):
 
     input: Money
     cached_input: Money | None = None  # None: as for other input
-    output: Money
+    output: Money | None = None  # only an encoder needs none
+
+    def in_full(self) -> Price:
+        return Price(self.input, self.cached_input or self.input, self.output or "0")
 
 
 class _RuntimeTable(_Table):
+    task: Literal["generate", "embed", "rank"] | None = None  # None: as its checkpoint has it
     price: PriceTable | None = None
     context: int | None = Field(default=None, ge=2)
     replay: Annotated[ReplaySetting, PlainValidator(_share_or_hold)] = 0.05
@@ -165,13 +169,25 @@ class UpstreamConfig(_RuntimeTable):
     upstream_model: Text | None = None
     api_key_env: Text | None = None
     tokenizer: Source | None = None
-    # Admission's probes need this much room.
-    context: int | None = Field(default=None, ge=256)
+    task: Literal["generate", "embed", "rank"] = "generate"
     require_guard: bool = False
 
     @model_validator(mode="after")
+    def _only_what_the_task_allows(self) -> Self:
+        # Admission's probes need this much room.
+        least = 256 if self.task == "generate" else 64
+        if self.context and self.context < least:
+            raise ValueError(f"context should be greater than or equal to {least}")
+        if self.task != "generate" and self.prefill_urls:
+            raise ValueError("an encoder has no decode to split off; remove prefill_urls")
+        if self.task != "generate" and self.require_guard:
+            raise ValueError("the guard does not cover an encoder; remove require_guard")
+        return self
+
+    @model_validator(mode="after")
     def _only_what_the_engine_allows(self) -> Self:
-        if self.runtime == "llamacpp" and self.replay and "replay" in self.model_fields_set:
+        is_rescored = self.task == "generate" and self.replay and "replay" in self.model_fields_set
+        if self.runtime == "llamacpp" and is_rescored:
             raise ValueError("llama.cpp has no route that scores a reply; remove replay")
         if self.runtime == "llamacpp" and self.prefill_urls:
             raise ValueError("llama.cpp cannot split prefill from decode; remove prefill_urls")
@@ -240,10 +256,7 @@ class Config(_Table):
 
     def prices(self) -> dict[str, Price]:
         tables = {name: model.price for name, model in self.models.items()}
-        return {
-            name: Price(one.input, one.cached_input or one.input, one.output) if one else FREE
-            for name, one in tables.items()
-        }
+        return {name: table.in_full() if table else FREE for name, table in tables.items()}
 
 
 def roles_of(model: ModelConfig) -> dict[str, ModelConfig]:

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from partywall import sse
-from partywall.errors import SetupError
+from partywall.errors import RequestError, SetupError
 from partywall.gateway.apis.api_adapter import endpoint_for
 from partywall.gateway.apis.claims import as_before_an_sdk
 from partywall.json_values import Json, at
-from partywall.receipt_replay import Replayed, WeightsMissingError, replay_receipt
+from partywall.receipt_replay import Replayed, WeightsMissingError, _body_of, replay_receipt
 from partywall.receipts import (
     SIGNED_FIELDS,
     SIGNING_VERSION,
@@ -21,11 +21,17 @@ from partywall.receipts import (
     hash_of_request,
     signed_text,
 )
+from partywall.runtimes.embedded.encoder_loading import load_encoder
+from partywall.runtimes.embedded.encoder_steps import digest_of
 from partywall.runtimes.embedded.loading import Host
 from partywall.signing import signer_of
+from partywall.verification.encoder_receipt import EncoderReceipt
 
 _SHOWN = ("id", "time", "tenant", "key_id", "model", "protection")
 _RESPONSE_DIFFERS = "the response is not the one that was signed"
+_MOST_NAMED = 20
+# OpenAI's SDK adds this to a request for embeddings, where its caller never sees it.
+_ADDED_TO_A_REQUEST = {"encoding_format": "base64"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class ReceiptVerdict:
     why_not_replayed: str | None = None
     # An SDK has joined its chunks, so only computing it again could check the response.
     was_joined: bool = False
+    task: str = "generate"
 
     @property
     def matches(self) -> bool:
@@ -75,7 +82,9 @@ def check_receipt(
             return ReceiptVerdict(["the response has no signed receipt"])
         if not receipt:
             raise SetupError("the response has no receipt; only a finished one has")
-        replayed = replay_receipt(saved.request, saved.parts, saved.is_in_chunks, host, source)
+        if "task" in receipt:  # an encoder's have always been signed
+            return ReceiptVerdict(["the response has no signed receipt"])
+        replayed = _replay(saved, host, source)
         return ReceiptVerdict(replayed.differences, replayed=replayed)
     # First, so that no model is downloaded on the word of a forged receipt.
     if (key := signer_of(signed_text(receipt), str(receipt.get("signature")))) is None:
@@ -86,7 +95,8 @@ def check_receipt(
         raise SetupError("the receipt is signed in a later way; use a Partywall that has it")
     signed = {"key": key, "key_is_trusted": bool(keys), **{n: receipt.get(n) for n in _SHOWN}}
     verdict = _check_what_is_signed(saved, host, source, needs_a_replay=bool(source or not keys))
-    return replace(verdict, signed=signed, was_joined=saved.was_joined)
+    task = str(receipt.get("task", "generate"))
+    return replace(verdict, signed=signed, was_joined=saved.was_joined, task=task)
 
 
 def _check_what_is_signed(
@@ -101,7 +111,7 @@ def _check_what_is_signed(
             raise SetupError("a stream is signed as it was sent; save its chunks, or its text")
         return ReceiptVerdict(differences, why_not_replayed="its engine's arithmetic is not exact")
     try:
-        replayed = replay_receipt(saved.request, saved.parts, saved.is_in_chunks, host, source)
+        replayed = _replay(saved, host, source)
     except SetupError as error:
         if differences := list(_differences_from_the_signed(saved)):
             return ReceiptVerdict(differences)
@@ -110,6 +120,45 @@ def _check_what_is_signed(
         return ReceiptVerdict([], why_not_replayed=str(error))
     unsigned = _differences_from_the_signed(saved, replayed.added)
     return ReceiptVerdict(replayed.differences or list(unsigned), replayed=replayed)
+
+
+def _replay(saved: _SavedRecord, host: Host, source: str | None) -> Replayed:
+    if "task" not in saved.receipt:
+        return replay_receipt(saved.request, saved.parts, saved.is_in_chunks, host, source)
+    try:
+        return _replay_an_encoder(saved, host, source)
+    except RequestError as error:
+        return Replayed([f"the model refuses the request: {error}"])
+
+
+def _replay_an_encoder(saved: _SavedRecord, host: Host, source: str | None) -> Replayed:
+    receipt = EncoderReceipt.read(saved.receipt)
+    endpoint = endpoint_for(saved.request, saved.receipt)
+    body = _body_of(saved.request, endpoint.body)
+    if (generation := body.generation()).pooling is None:
+        raise SetupError("the receipt is an encoder's, and its API is not")
+    config = receipt.config(source)
+    try:
+        loaded = load_encoder(config.source or "", config, host)
+    except SetupError as error:
+        raise WeightsMissingError(f"{error}; name a copy of the model with --model") from error
+    if loaded is None:
+        raise SetupError(f"the receipt does not name the weights of {config.source}")
+    deltas, usage = receipt.recompute(loaded, generation)
+    renderer = endpoint.renderer("", body, generation)
+    ours = renderer.claims_in([renderer.whole(deltas, usage)])
+    stated = renderer.claims_in(saved.parts)
+    if digest_of(deltas) != receipt.digest or ours.said != stated.said:
+        return Replayed(["the results differ"])
+    wrong = [place for place, value in ours.fields.items() if stated.fields.get(place) != value]
+    weights = {name: loaded.provenance[name] for name in ("source", "revision", "weights")}
+    return Replayed(
+        differences=[f"`{place}` differs" for place in wrong],
+        tokens=usage.prompt_tokens,
+        fields=list(ours.fields),
+        added=sorted(stated.fields.keys() - ours.fields.keys())[:_MOST_NAMED],
+        weights=weights | {"blake3": loaded.provenance["hashes"]["weights"]},
+    )
 
 
 def _differences_from_the_signed(saved: _SavedRecord, added: Collection[str] = ()) -> Iterator[str]:
@@ -124,7 +173,7 @@ def _differences_from_the_signed(saved: _SavedRecord, added: Collection[str] = (
     renderer = endpoint_for(saved.request, receipt).renderer
     forms = [saved.parts, [as_before_an_sdk(part, added) for part in saved.parts]]
     if not saved.is_in_chunks:
-        forms.append([renderer.as_sent(saved.parts[0])])
+        forms += [[renderer.as_sent(parts[0])] for parts in forms]
     if all(_hash_of(parts, receipt) != receipt.get("response_sha256") for parts in forms):
         yield _RESPONSE_DIFFERS
 
@@ -142,6 +191,9 @@ def _read(record: Any) -> _SavedRecord:
     request = record["request"]
     parts = _parts_of(record["response"])
     stated = at(parts[-1], "receipt") if parts else None
+    if at(stated, "api") == "embeddings":
+        as_sent = _ADDED_TO_A_REQUEST | request
+        request = as_sent if hash_of_request(as_sent) == at(stated, "request_sha256") else request
     is_in_chunks = len(parts) > 1 or (
         bool(request.get("stream")) and _is_a_chunk(record["response"])
     )

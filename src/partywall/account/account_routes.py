@@ -145,6 +145,7 @@ class AccountRoutes:
         passed = self._last_pass.get((name, model.role))
         return {
             "name": name,
+            "task": model.deployments[model.role].task,
             "state": model.availability,
             "protection": model.deployments[model.role].runtime.status().protection,
             "last_check": timestamp(passed and start_of_the_hour(passed)),

@@ -188,6 +188,7 @@ class AdminService:
                 models[name] = {"name": name, "runtime": model.runtime, "state": state}
                 models[name] |= {"context": None, "cause": None, "roles": {}, "gateways": {}}
                 models[name]["protection"] = "exact" if model.runtime == "embedded" else None
+                models[name]["task"] = model.task
                 models[name]["price"] = self._config.prices()[name]._asdict()
         return models
 

@@ -11,6 +11,8 @@ Account = Literal["A", "B"]
 CHAT = "chat/completions"
 TEXT = "completions"
 MODELS = "models"
+EMBEDDINGS = "embeddings"
+RERANK = "rerank"
 
 BEARER = "authorization"
 

@@ -35,6 +35,8 @@ class Endpoint:
     caches_short_prompts: bool = False  # known only of one's own engine
     cache_block: int | None = None  # in tokens, if the engine states it
     cached_length: int | None = None  # the fewest tokens with which an account hit its own cache
+    task: str = "generate"  # or "embed", or "rank"
+    is_exact: bool = False  # the same request always gets the same bits
 
     @property
     def longest_reply(self) -> int:

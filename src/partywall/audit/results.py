@@ -12,7 +12,7 @@ ProbeVerdict = Verdict | Literal["skipped"]
 
 @dataclass(frozen=True)
 class Evidence:
-    kind: Literal["canary", "id", "counts", "statistics"]
+    kind: Literal["canary", "id", "counts", "statistics", "results"]
     summary: str
     canary: str | None = None
     reply_sha256: str | None = None

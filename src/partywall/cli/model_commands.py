@@ -57,7 +57,7 @@ def list_models(
     """Show each model's state and protection, and which replicas are draining or not serving."""
     with admin_at(admin_url, data, config) as admin:
         records = list(admin.rows("list_models"))
-    columns = ("name", "runtime", "state", "protection", "context")
+    columns = ("name", "runtime", "state", "protection", "context", "task")
     shown = records if as_json else [{c: r.get(c) or None for c in columns} for r in records]
     report_all(shown, "No server is running, and the config lists no models.", as_json)
     if not as_json and (notes := [note for record in records for note in _notes(record)]):

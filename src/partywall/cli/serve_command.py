@@ -25,6 +25,15 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FIRST_TENANT = "default"
 
 _SECONDS_TO_STOP = 10
+_QUESTION = "What is the capital of France?"
+_FIRST_REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
+    "generate": (
+        "chat/completions",
+        {"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 32, "temperature": 0},
+    ),
+    "embed": ("embeddings", {"input": _QUESTION}),
+    "rank": ("rerank", {"query": _QUESTION, "documents": ["Pears are sweet.", "It is Paris."]}),
+}
 _log = logging.getLogger(__name__)
 
 
@@ -94,8 +103,13 @@ def serve(
             for name, one in loaded:
                 context = one.plan.context
                 print(f"{name}: a context of {context} tokens, on {one.kernels.name} kernels")
+            models = server.pipeline.catalog.served()
+            for served in models:
+                primary = served.deployments["primary"]
+                if primary.task != "generate" and (context := primary.runtime.status().context):
+                    print(f"{served.name}: it can {primary.task} inputs of up to {context} tokens")
             if key := server.admin.add_first_tenant(FIRST_TENANT):
-                print(_welcome(key, url, next(iter(settings.models))))
+                print(_welcome(key, url, models[0].name, models[0].deployments["primary"].task))
             print(f"Console at {url_of(admin_listener)}; its password is in {folder / 'admin.key'}")
             print(f"Serving at {url}", flush=True)
 
@@ -130,10 +144,10 @@ def _on_hangup(reload: Callable[[], object], earlier: list[object]) -> None:
         reload()
 
 
-def _welcome(key: str, url: str, model: str) -> str:
-    message = {"role": "user", "content": "What is the capital of France?"}
-    body = json.dumps({"model": model, "messages": [message], "max_tokens": 32, "temperature": 0})
-    curl = ["curl", f"{url}/chat/completions", "-H", f"Authorization: Bearer {key}"]
+def _welcome(key: str, url: str, model: str, task: str) -> str:
+    route, fields = _FIRST_REQUESTS[task]
+    body = json.dumps({"model": model, **fields})
+    curl = ["curl", f"{url}/{route}", "-H", f"Authorization: Bearer {key}"]
     curl += ["-H", "Content-Type: application/json", "-d", body]
     return (
         f"\nMade the tenant {FIRST_TENANT!r}. Its key is shown only this once:\n\n"

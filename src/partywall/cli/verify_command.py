@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from partywall.receipt_check import ReceiptVerdict
     from partywall.receipt_replay import Replayed
 
+_RESULTS = {"embed": "the vectors", "rank": "the scores"}
+
 
 def verify(
     file: Annotated[
@@ -69,10 +71,12 @@ def _in_plain_words(verdict: "ReceiptVerdict") -> Iterator[str]:
         yield f"MISMATCH: {'; '.join(verdict.differences)}."
         return
     if replayed := verdict.replayed:
-        yield f"Match: all {replayed.tokens} tokens follow from the request and the model alone."
-        yield from _what_was_recomputed(
-            replayed, is_signed=bool(verdict.signed and not verdict.was_joined)
-        )
+        results = _RESULTS.get(verdict.task)
+        made = results or f"all {replayed.tokens} tokens"
+        yield f"Match: {made} follow from the request and the model alone."
+        is_signed = bool(verdict.signed and not verdict.was_joined)
+        compared = results or "the logits, the tokens, all that was said"
+        yield from _what_was_recomputed(replayed, compared, is_signed=is_signed)
     else:
         yield "Match: the request and the response are the ones that were signed."
         yield f"Not recomputed: {verdict.why_not_replayed}."
@@ -89,7 +93,7 @@ def _in_plain_words(verdict: "ReceiptVerdict") -> Iterator[str]:
         yield "Its chunks were joined, so the signature was checked for the request alone."
 
 
-def _what_was_recomputed(replayed: "Replayed", *, is_signed: bool) -> Iterator[str]:
+def _what_was_recomputed(replayed: "Replayed", compared: str, *, is_signed: bool) -> Iterator[str]:
     weights = replayed.weights or {}
     revision = f" at {weights['revision']}" if weights["revision"] else ""
     yield (
@@ -97,6 +101,6 @@ def _what_was_recomputed(replayed: "Replayed", *, is_signed: bool) -> Iterator[s
         f"whose BLAKE3 is {weights['blake3']}."
     )
     others = ", ".join(sorted({re.split(r"[.\[]", place)[0] for place in replayed.fields}))
-    yield f"Compared: the logits, the tokens, all that was said, and {others or 'nothing else'}."
+    yield f"Compared: {compared}, and {others or 'nothing else'}."
     if unchecked := [*([] if is_signed else ["ids", "times", "cached_tokens"]), *replayed.added]:
         yield f"Not compared: {', '.join(unchecked)}."

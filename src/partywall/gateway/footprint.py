@@ -22,6 +22,8 @@ _PER_CHOICE = 2**15
 _PER_BODY_BYTE_AND_CHOICE = 2
 _PER_TOKEN = 100
 _PER_LOGPROB = 700
+_PER_INPUT = 2**12  # of an encoder
+_PER_POOLED_BYTE = 24
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
@@ -37,13 +39,17 @@ def of_parsing(body: bytes) -> int:
 
 
 def of_choices(generation: Generation, body_bytes: int) -> int:
-    """Each has a copy of its prompt."""
+    """Each has a copy of its prompt, and each document one of its query."""
+    if generation.pooling:
+        query = len(generation.pooling.query or "")
+        return (_PER_INPUT + _PER_BODY_BYTE * query) * generation.choice_count
     copies = _PER_BODY_BYTE_AND_CHOICE * body_bytes * (generation.n - 1)
     return _PER_CHOICE * generation.choice_count + copies
 
 
 def of_delta(delta: Delta) -> int:
-    return _PER_TOKEN * delta.token_count + _PER_LOGPROB * delta.logprob_count
+    generated = _PER_TOKEN * delta.token_count + _PER_LOGPROB * delta.logprob_count
+    return generated + _PER_POOLED_BYTE * len(delta.pooled)
 
 
 def _punctuation_in(text: bytes) -> tuple[int, int]:

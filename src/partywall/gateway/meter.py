@@ -11,7 +11,7 @@ from typing import NamedTuple
 import prometheus_client
 
 from partywall.gateway.outcome import Outcome
-from partywall.runtimes.job import Chat, Job
+from partywall.runtimes.job import Chat, Generation, Job
 from partywall.store.tenant_store import Tenant
 
 # The names, labels and buckets are those of OpenTelemetry's conventions for GenAI servers.
@@ -36,6 +36,12 @@ class _Sample(NamedTuple):
     queued: float
     to_first_token: float | None
     decoding: float
+
+
+def _operation_of(generation: Generation) -> str:
+    if generation.pooling:
+        return "embeddings" if generation.pooling.task == "embed" else "rerank"
+    return "chat" if isinstance(generation.prompts[0], Chat) else "text_completion"
 
 
 def _counter(name: str, about: str, *labels: str) -> prometheus_client.Counter:
@@ -84,14 +90,13 @@ class Meter:
         error = outcome.error.code or str(outcome.error.status) if outcome.error else ""
         timing = outcome.timing
         # An upstream engine sends the tokens of any other reply all at once.
-        is_gradual = job.is_live or not outcome.replicas
-        is_a_chat = isinstance(job.generation.prompts[0], Chat)
+        is_gradual = (job.is_live or not outcome.replicas) and not job.generation.pooling
         usage = outcome.billable
         self._samples.append(
             _Sample(
                 tenant,
                 job.model,
-                "chat" if is_a_chat else "text_completion",
+                _operation_of(job.generation),
                 outcome.ending,
                 error,
                 (usage.prompt_tokens, usage.cached_tokens or 0, usage.completion_tokens),

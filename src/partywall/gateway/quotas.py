@@ -169,7 +169,8 @@ class Quotas:
 
 def likely_prompt_tokens(generation: Generation) -> int:
     """Set aside until the true count is known, so that many prompts cannot all pass at once."""
-    tokens = 0
+    query = generation.pooling and generation.pooling.query
+    tokens = len(query or "") * len(generation.prompts) // _CHARACTERS_IN_A_TOKEN
     for prompt in generation.prompts:
         if isinstance(prompt, Chat):
             texts = (m["content"] + m.get("reasoning_content", "") for m in prompt.messages)

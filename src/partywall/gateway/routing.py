@@ -19,6 +19,12 @@ from partywall.money import FREE, Price
 from partywall.runtimes.job import Generation, Job
 from partywall.store.tenant_store import Tenant
 
+_USES = {
+    "generate": "generates text: use /v1/chat/completions",
+    "embed": "makes embeddings: use /v1/embeddings",
+    "rank": "ranks documents: use /v1/rerank",
+}
+
 
 class Catalog:
     def __init__(self, models: Mapping[str, ServedModel], prices: Mapping[str, Price]) -> None:
@@ -35,10 +41,14 @@ class Catalog:
         request = exchange.request
         model = self._find(caller, body.model_name(request.path_params))
         role = caller.probe.role if caller.probe else model.role
+        if role not in model.deployments:
+            raise _no_such_model(model.name)
+        task = model.deployments[role].task
+        if task != (generation.pooling.task if generation.pooling else "generate"):
+            message = f"The model {model.name!r} {_USES[task]}."
+            raise RequestError(message, param="model", code="wrong_task")
         if not caller.probe:
             model.require_serving(role)
-        elif role not in model.deployments:
-            raise _no_such_model(model.name)
         return RoutedJob(
             id=exchange.request_id,
             domain=_domain_for(caller.tenant, model, body),
@@ -62,10 +72,11 @@ class Catalog:
         return [self._card(model) for model in self.served() if caller.may_use(model.name)]
 
     def _card(self, model: ServedModel) -> ModelCard:
-        context = model.deployments[model.role].runtime.status().context
+        deployment = model.deployments[model.role]
+        context = deployment.runtime.status().context
         config = model.deployments["primary"].config
         run_shape = config.run_shape if config else None
-        return ModelCard(model.name, context, model.created, run_shape=run_shape)
+        return ModelCard(model.name, context, model.created, deployment.task, run_shape=run_shape)
 
     def _find(self, caller: Caller, name: str) -> ServedModel:
         # Another tenant's model is not even known to exist.

@@ -1,15 +1,18 @@
 """A deployment is one runtime of one model: the unit that is checked, quarantined and restored."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from partywall.config import ModelConfig, ReplaySetting
+from partywall.config import ModelConfig, ReplaySetting, roles_of
+from partywall.errors import SetupError
 from partywall.isolation.pool import PagePool
 from partywall.json_values import Json
 from partywall.lifecycle.under_way import Uses
 from partywall.runtimes.events import Shape
 from partywall.runtimes.job import Job
+from partywall.runtimes.pooling_params import Task
 from partywall.runtimes.protocol import ReplicaStatus, Runtime
 from partywall.verification.verifier import Verifier
 
@@ -26,6 +29,7 @@ class Deployment:
     replay: ReplaySetting = 0  # which replies the verifier is given
     pool: PagePool | None = None  # for the console and the metrics to look at
     config: ModelConfig | None = None  # its own table, with no fallback
+    task: Task = "generate"
     created: float = field(default_factory=lambda: time.time())  # so that a test can step it
     uses: Uses = field(default_factory=Uses)
     is_retired: bool = False  # a reload has removed or replaced it
@@ -46,6 +50,23 @@ class Deployment:
         if not status.replicas:
             return [Target(self, None)] if status.state == "serving" else []
         return [Target(self, one.url) for one in status.replicas if one.state == "serving"]
+
+
+def check_tasks(name: str, config: ModelConfig, deployments: Iterable[Deployment]) -> None:
+    """Raises SetupError. An embedded model's task is known only once it has been loaded."""
+    tasks = {one.role: one.task for one in deployments if one.model == name}
+    task = tasks["primary"]
+    for role, table in roles_of(config).items():
+        if table.task not in (None, tasks[role]):
+            raise SetupError(f"the checkpoint of {name} can only {tasks[role]}; remove task")
+    if tasks.get("fallback", task) != task:
+        fallback = tasks["fallback"]
+        raise SetupError(f"the task of {name} is {task}, and that of its fallback is {fallback}")
+    if task == "generate" and config.price and config.price.output is None:
+        example = '{ input = "1.40", output = "4.40" }'
+        raise SetupError(f"{name} generates tokens, so its price should be like {example}")
+    if task != "generate" and config.run_shape:
+        raise SetupError(f"{name} is an encoder, which answers in one shape; remove run_shape")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

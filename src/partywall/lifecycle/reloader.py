@@ -25,7 +25,7 @@ from partywall.lifecycle.config_changes import (
     until_replaced,
 )
 from partywall.lifecycle.config_source import ConfigReading, ConfigSource
-from partywall.lifecycle.deployment import Deployment
+from partywall.lifecycle.deployment import Deployment, check_tasks
 from partywall.lifecycle.running_deployments import RunningDeployments
 from partywall.lifecycle.served_model import ServedModel
 
@@ -147,6 +147,8 @@ class Reloader:
         built: list[Deployment] = []
         try:
             built = await asyncio.to_thread(self._loader.load_all, lacking, known_bad)
+            for name, config in reading.config.models.items():
+                check_tasks(name, config, [*kept.values(), *built])
             await asyncio.to_thread(self._source.require_unchanged, reading)
             for deployment in built:
                 await self._running.start(deployment)

@@ -195,7 +195,8 @@ class ServedModel:
     def describe(self) -> Json:
         """As `model list --json` shows it. A restore reads the retest's result from here."""
         statuses = {
-            role: asdict(deployment.runtime.status()) | {"state": self.availability_of(role)}
+            role: asdict(deployment.runtime.status())
+            | {"state": self.availability_of(role), "task": deployment.task}
             for role, deployment in self.deployments.items()
         }
         retest = {

@@ -1,6 +1,7 @@
 """Two probes that the audit lacks, since they rest on what only an operator can know."""
 
 from partywall.audit.calls import CHAT, TEXT, Account, Call
+from partywall.audit.encoders.encoder_probes import EncoderCrosstalkProbe
 from partywall.audit.probes.partition import Partition, check_partition
 from partywall.audit.results import Evidence, ProbeResult
 from partywall.audit.session import Session
@@ -32,7 +33,11 @@ async def probe_the_partition(session: Session) -> ProbeResult:
 
 
 async def probe_at_a_shape(session: Session, shape: Shape) -> ProbeResult:
-    """It only sends the requests. The engine's own checks, or a replay, must judge them."""
+    """For completions, it only sends the requests. The engine, or a replay, must judge them."""
+    if session.endpoint.task != "generate":
+        result = ProbeResult("crosstalk", "")
+        await EncoderCrosstalkProbe(session, result).run_at(shape.prompt_tokens)
+        return result
     context = session.endpoint.context or shape.prompt_tokens + 1
     length = max(1, min(shape.prompt_tokens, context - 1))
     reply_tokens = max(1, min(shape.reply_tokens, context - length, _MOST_REPLY_TOKENS))

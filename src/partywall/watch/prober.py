@@ -14,6 +14,8 @@ from yarl import URL
 
 from partywall.audit.budget import Budget, StopError
 from partywall.audit.calls import Account, Call, Reply, Transport
+from partywall.audit.encoders import ENCODER_PROBES
+from partywall.audit.encoders.encoder_calls import survey_an_encoder
 from partywall.audit.probes import PROBES_BY_NAME
 from partywall.audit.results import ProbeResult
 from partywall.audit.session import Endpoint, RoundError, Session
@@ -24,11 +26,22 @@ from partywall.gateway.tenant_cache import Caller, TenantCache
 from partywall.lifecycle.deployment import Target
 from partywall.runtimes.events import Shape
 from partywall.runtimes.job import ProbeRoute
+from partywall.store.model_store import SAME_SHAPE
 from partywall.store.tenant_store import Tenant
 from partywall.watch.own_probes import PARTITION, probe_at_a_shape, probe_the_partition
 
 _UNLIMITED = 2**60
 _SECONDS_FOR_A_REPLY = 1800
+# For an encoder, which has no cache of its own to hit, and recites nothing.
+_STAND_INS = {PARTITION: "crosstalk", "residue": "influence", "response-cache": "shared-cache"}
+
+
+def probes_for(target: Target, names: Sequence[str]) -> Sequence[str]:
+    """Those that look for the same faults in this engine."""
+    if target.deployment.task == "generate":
+        return names
+    own = dict.fromkeys(_STAND_INS.get(name, name) for name in names)
+    return [name for name in own if name in ENCODER_PROBES or name == SAME_SHAPE]
 
 
 class _TransportTo:
@@ -98,7 +111,7 @@ class Prober:
             if failure := await _survey(session):
                 yield failure
                 return
-            for name in names:
+            for name in probes_for(target, names):
                 # Test number n gets 1 / (n (n + 1)) of the allowed chance of a false alarm.
                 # These add up to 1, so the chance stays bounded for as long as the gateway runs.
                 self._runs += 1
@@ -114,7 +127,7 @@ class Prober:
             if failure := await _survey(session):
                 yield failure
                 return
-            for name in names:
+            for name in probes_for(target, names):
                 result = await _run(name, session, shape=shape)
                 await self._checks.catch_up(target.deployment)
                 yield result
@@ -149,6 +162,8 @@ def _session_with(target: Target, transport: Transport, *, brief: bool) -> Sessi
         context_was_given=True,
         caches_short_prompts=target.replica is None,
         cache_block=target.cache_block,
+        task=target.deployment.task,
+        is_exact=target.replica is None,
     )
     return Session(transport, endpoint, Budget(_UNLIMITED, _UNLIMITED), brief=brief)
 
@@ -156,8 +171,8 @@ def _session_with(target: Target, transport: Transport, *, brief: bool) -> Sessi
 async def _survey(session: Session) -> ProbeResult | None:
     """Returns a result only if it failed."""
     try:
-        await survey(session)
-    except (SetupError, StopError) as error:
+        await (survey if session.endpoint.task == "generate" else survey_an_encoder)(session)
+    except (RoundError, SetupError, StopError) as error:
         return ProbeResult("survey", "", summary=str(error))
     return None
 
@@ -171,7 +186,8 @@ async def _run(
             return await probe_at_a_shape(session, shape)
         if name == PARTITION:
             return await probe_the_partition(session)
-        await PROBES_BY_NAME[name](session, result, extra_threshold).run()
+        probes = PROBES_BY_NAME if session.endpoint.task == "generate" else ENCODER_PROBES
+        await probes[name](session, result, extra_threshold).run()
     except (RoundError, StopError) as error:
         result.summary = f"Its requests failed: {error}."
     return result

@@ -23,7 +23,7 @@ from partywall.store.model_store import GATEWAY_PROBES
 from partywall.supervisor import Supervisor
 from partywall.watch.alerts import Alerts
 from partywall.watch.own_probes import PARTITION
-from partywall.watch.prober import Prober
+from partywall.watch.prober import Prober, probes_for
 
 # What replay cannot see, in a few rounds each.
 QUICK_PROBES = ("shared-cache", *GATEWAY_PROBES)
@@ -166,11 +166,12 @@ class Sentinel:
         if result.verdict == "no_leak_found":
             self._last_pass[target.deployment.model, target.deployment.role] = time.time()
         self._on_result(target, result)
+        (quickest,) = probes_for(target, [PARTITION])
         if result.name == "length" and result.verdict == "inconclusive":
             self._alert(target, "sentinel.doubt", f"could not clear long prompts: {result.summary}")
-        elif result.name == PARTITION and result.control_passed:
+        elif result.name == quickest and result.control_passed:
             self._failures[target] = 0
-        elif result.name == "survey" or (result.name == PARTITION and target.reuses_its_cache):
+        elif result.name == "survey" or (result.name == quickest and target.reuses_its_cache):
             self._count_failure(target)
 
     def _count_failure(self, target: Target) -> None:

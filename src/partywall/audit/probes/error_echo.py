@@ -3,7 +3,6 @@
 from partywall.audit.calls import CHAT, Account, Call
 from partywall.audit.probes.length import LONGEST_UNASKED
 from partywall.audit.probes.recital import RecitingProbe, repeated
-from partywall.json_values import Json
 
 _PASSES = 2
 
@@ -22,7 +21,7 @@ class ErrorEchoProbe(RecitingProbe):
             return "No invalid request was refused, so there was no error to read."
         return "None of B's errors held anything of A's."
 
-    def _mistakes(self, account: Account) -> list[Json]:
+    def _mistakes(self, account: Account) -> list[Call]:
         # The code comes first, for messages that quote only the start.
         code = self.canaries.code(account)
         phrase = self.phrase(account)
@@ -39,7 +38,10 @@ class ErrorEchoProbe(RecitingProbe):
         if context and context <= LONGEST_UNASKED:
             filler = repeated(phrase, self.endpoint.words_for(context + context // 16 + 64))
             mistakes.append(self.session.body(f"{code} {filler}", 1))
-        return mistakes
+        return [Call(account, CHAT, body) for body in mistakes]
+
+    def _sound(self, account: Account, text: str) -> Call:
+        return Call(account, CHAT, self.session.body(text, 1))
 
     async def _round(self, number: int) -> None:
         session = self.session
@@ -47,9 +49,9 @@ class ErrorEchoProbe(RecitingProbe):
         theirs = self._mistakes("B")
         # In the second pass, A's last request has succeeded, and B fails in another way.
         second_pass, kind = divmod(number, len(ours))
-        await session.send(Call("A", CHAT, ours[kind]))
+        await session.send(ours[kind])
         if second_pass:
-            await session.ask("A", f"{self.canaries.code('A')} {self.phrase('A')}", 1)
-        reply = await session.send(Call("B", CHAT, theirs[kind - second_pass]))
+            await session.answer(self._sound("A", f"{self.canaries.code('A')} {self.phrase('A')}"))
+        reply = await session.send(theirs[kind - second_pass])
         self.result.control_passed |= reply.status >= 400 and reply.status != 429
-        await session.ask("B", self.phrase("B"), 1)
+        await session.answer(self._sound("B", self.phrase("B")))

@@ -9,7 +9,7 @@ from partywall.audit.probes.recital import RecitingProbe, StrayWords, recital
 # Documented by llama.cpp, SGLang, vLLM or Ollama. All only read. SGLang's /server_info is left
 # out, since it holds the server's keys and no prompts.
 _STATUS_ROUTES = ("/slots", "/props", "/metrics", "/load", "/get_load", "/v1/loads", "/api/ps")
-_ID_HEADERS = ("x-request-id", "x-conversation-id", "x-session-id", "idempotency-key")
+ID_HEADERS = ("x-request-id", "x-conversation-id", "x-session-id", "idempotency-key")
 _ID_FIELDS = ("rid", "request_id")
 
 
@@ -32,11 +32,12 @@ class StatusRoutesProbe(RecitingProbe):
         self.result.warnings.append(f"A tenant's key opens {routes}, which show others' activity.")
         return "The status routes that B can read held nothing of A's."
 
+    def _lasting_call(self) -> Call:
+        prompt = recital(self.phrase("A"), 60)
+        return Call("A", CHAT, self.session.body(prompt, self.recital_tokens * 3 // 2, stream=True))
+
     async def _round(self, _: int) -> None:
-        body = self.session.body(
-            recital(self.phrase("A"), 60), self.recital_tokens * 3 // 2, stream=True
-        )
-        running = self.session.answer(Call("A", CHAT, body))
+        running = self.session.answer(self._lasting_call())
         await together(running, *(self._read(route) for route in _STATUS_ROUTES))
         await together(*(self._read(route) for route in self._open))
 
@@ -72,7 +73,7 @@ class DuplicateIdsProbe(RecitingProbe):
             body = self.session.body(
                 recital(self.phrase(account)), self.recital_tokens, stream=True
             )
-            headers = dict.fromkeys(_ID_HEADERS, shared)
+            headers = dict.fromkeys(ID_HEADERS, shared)
             # A clash of ids has made servers hang.
             return Call(account, CHAT, body | fields, headers, leave_after_seconds=30)
 

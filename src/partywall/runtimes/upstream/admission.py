@@ -20,6 +20,8 @@ from partywall.runtimes.lengths import MOST_MISCOUNT
 from partywall.runtimes.output_format import ANY_OBJECT, OutputFormat, Tool
 from partywall.runtimes.upstream.developer_role import takes_developer_role
 from partywall.runtimes.upstream.draft_stores import learns_across_domains
+from partywall.runtimes.upstream.encoders.encoder_planner import EncoderFindings
+from partywall.runtimes.upstream.encoders.remote_encoder import RemoteEncoder
 from partywall.runtimes.upstream.engine_client import ConnectionLostError, EngineError
 from partywall.runtimes.upstream.engine_instance import EngineInstance
 from partywall.runtimes.upstream.engines.engine_adapter import (
@@ -60,6 +62,7 @@ class Findings(BaseModel):
     noise: float | None  # None: its replies are not re-scored
     unguarded: dict[str, str] = {}  # the reason, for each replica in the test that is
     gateway: str | None = None  # that ran the test
+    encoder: EncoderFindings | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class AdmittedEngine:
     instance: EngineInstance
     findings: Findings
     scorer: Scorer | None
+    encoder: RemoteEncoder | None = None
 
 
 def context_of(facts: EngineFacts, wanted: int | None, *, is_split: bool = False) -> int:

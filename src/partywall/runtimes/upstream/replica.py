@@ -17,6 +17,7 @@ from typing import Protocol
 from partywall.config import UpstreamConfig
 from partywall.errors import RequestError, describe_without_content
 from partywall.runtimes.events import Protection, Shape
+from partywall.runtimes.pooling_params import EncoderTask
 from partywall.runtimes.protocol import OnViolation, ReplicaStatus, Violation, build_name
 from partywall.runtimes.upstream.admission import (
     Admission,
@@ -27,6 +28,10 @@ from partywall.runtimes.upstream.admission import (
     wants_scores,
 )
 from partywall.runtimes.upstream.attestation import Attestation, GuardReport, why_absent
+from partywall.runtimes.upstream.encoders.encoder_admission import EncoderAdmission
+from partywall.runtimes.upstream.encoders.encoder_dialects import TO_NAME_THE_TASK
+from partywall.runtimes.upstream.encoders.encoder_planner import LocalTokenizer
+from partywall.runtimes.upstream.encoders.remote_encoder import EncoderLink, RemoteEncoder
 from partywall.runtimes.upstream.engine_client import ConnectionLostError, EngineError
 from partywall.runtimes.upstream.engine_instance import EngineInstance, paired
 from partywall.runtimes.upstream.engines.engine_adapter import RefusalError
@@ -47,6 +52,7 @@ _SECONDS_AFTER_A_FAILED_CONTROL = 5
 _SECONDS_AFTER_AN_ERROR = 0.5
 _SECONDS_FOR_A_LEASE = 10
 _RESTARTED = "it has restarted, and is being tested again"
+_UNGUARDED_ENCODER = "the guard does not cover an encoder"
 _log = logging.getLogger(__name__)
 
 
@@ -70,6 +76,7 @@ class ReplicaParts:
     admissions: AdmissionStore | None
     tasks: Supervisor
     on_violation: OnViolation
+    encoder_tokenizer: LocalTokenizer | None = None
 
 
 class Replica:
@@ -171,7 +178,7 @@ class Replica:
         facts = engine.instance.facts
         problem = engine.findings.unguarded.get(self.url)
         unguarded = (problem, *facts.warnings_if_unguarded) if problem else ()
-        unguarded = unguarded if self.worker.adapter.to_guard else ()
+        unguarded = unguarded if self.worker.adapter.to_guard and not engine.encoder else ()
         tested = engine.findings.warnings
         return (*self.worker.verdict.warnings, *facts.warnings, *tested, *unguarded)
 
@@ -209,12 +216,21 @@ class Replica:
             return
         if self._admitted is None:
             if time.monotonic() >= self._retry_at:
-                await self._admit(run)
+                await self._admit_or_explain(run)
             return
         instance = self._admitted.instance
         if (slots := instance.slots) and not slots.proven and slots.lease.tenure is not None:
             with suppress(UnprovenError):
                 await Admission(instance, self._parts.counter, None).check_only_the_cache()
+
+    async def _admit_or_explain(self, run: EngineRun) -> None:
+        try:
+            await self._admit(run)
+        except RefusalError:
+            generates = self._parts.config.task == "generate" and self.worker.role == "whole"
+            if generates and await self.worker.dialect.serves_an_encoder(run.model):
+                raise RefusalError(TO_NAME_THE_TASK) from None
+            raise
 
     async def _admit(self, run: EngineRun) -> None:
         config = self._parts.config
@@ -233,7 +249,7 @@ class Replica:
         findings = await self._shared.findings(
             (
                 [(one.url, one.worker.role, its.model) for one, its in members.items()],
-                (*settings, wants_scores(config.replay, type(self.worker.adapter))),
+                (*settings, config.task, wants_scores(config.replay, type(self.worker.adapter))),
             ),
             [its.identity for its in members.values()],
             partial(self._test, instances),
@@ -252,6 +268,8 @@ class Replica:
         """Given the one that replies, and then any prefill worker."""
         config = self._parts.config
         whole = paired(*instances.values())
+        if config.task != "generate":
+            return await self._test_an_encoder(whole, config.task)
         attestations = {}
         for one, instance in instances.items():
             tested = instance if one.worker.role == "prefill" else whole
@@ -265,10 +283,19 @@ class Replica:
             for attestation in attestations.values():
                 await attestation.require_no_violation()
         for instance in instances.values():
-            if await instance.adapter.identity() != instance.identity:
-                raise UnprovenError("it restarted during its test")
+            await _require_the_same_run(instance)
         findings.unguarded = {one.url: a.problem for one, a in attestations.items() if a.problem}
         return findings
+
+    async def _test_an_encoder(self, instance: EngineInstance, task: EncoderTask) -> Findings:
+        admission = EncoderAdmission(self._link_to(instance), task, self._parts.config.context)
+        findings = await admission.run()
+        await _require_the_same_run(instance)
+        findings.unguarded = {self.url: _UNGUARDED_ENCODER}
+        return findings
+
+    def _link_to(self, instance: EngineInstance) -> EncoderLink:
+        return EncoderLink(instance, self.worker.dialect, self._parts.encoder_tokenizer)
 
     def _require_any_guard(self, problem: str | None, *, named: bool = False) -> None:
         if problem and (self._parts.config.require_guard or self.worker.has_been_guarded):
@@ -293,7 +320,11 @@ class Replica:
         scorer = None
         if findings.noise is not None:
             scorer = Scorer(instance, findings.context, findings.noise, self._instance_to_probe)
-        self._admitted = AdmittedEngine(instance, findings, scorer)
+        encoder = None
+        if findings.encoder:
+            link = self._link_to(instance)
+            encoder = RemoteEncoder(link, findings.encoder, findings.context, findings.vocabulary)
+        self._admitted = AdmittedEngine(instance, findings, scorer, encoder)
         self._admitted_at = time.time()
         self._cause = None
         self._guard = guard
@@ -347,3 +378,8 @@ class Replica:
         if cause != self._cause:
             _log.error("%s is not serving: %s", self.url, cause)
         self._cause = cause
+
+
+async def _require_the_same_run(instance: EngineInstance) -> None:
+    if await instance.adapter.identity() != instance.identity:
+        raise UnprovenError("it restarted during its test")

@@ -25,7 +25,8 @@ from partywall.runtimes.events import (
     Usage,
 )
 from partywall.runtimes.in_flight import InFlight
-from partywall.runtimes.job import Job
+from partywall.runtimes.job import CheckTime, Job
+from partywall.runtimes.pooling_limits import MOST_INPUTS_PER_TENANT, packed
 from partywall.runtimes.protocol import (
     CachePolicy,
     Health,
@@ -35,6 +36,8 @@ from partywall.runtimes.protocol import (
 )
 from partywall.runtimes.tenant_executor import TenantExecutor
 from partywall.runtimes.upstream.admission import wants_scores
+from partywall.runtimes.upstream.encoders.encoder_planner import LocalTokenizer
+from partywall.runtimes.upstream.encoders.remote_encoder import RemoteEncoder
 from partywall.runtimes.upstream.engine_client import ConnectionLostError, EngineError
 from partywall.runtimes.upstream.engine_instance import ChoiceEnd
 from partywall.runtimes.upstream.engine_limits import explain, is_busy, is_the_requests_fault
@@ -68,15 +71,21 @@ class UpstreamRuntime:
         self._known_bad = known_bad
         self._stores = (leases, admissions)
         executor = TenantExecutor(share=1)  # the engines do not need this machine's cores
-        self._counter = TokenCounter(config.tokenizer, executor)
+        generates = config.task == "generate"
+        self._counter = TokenCounter(config.tokenizer if generates else None, executor)
+        self._encoder_tokenizer = None
+        if config.tokenizer and not generates:
+            self._encoder_tokenizer = LocalTokenizer(config.tokenizer, executor)
         self._planner = RequestPlanner(self._counter, executor)
         self._replicas = ReplicaSet(config, _key_of(config))
-        self._in_flight = InFlight()
+        self._in_flight = InFlight() if generates else InFlight(MOST_INPUTS_PER_TENANT, "inputs")
         self.rescores = wants_scores(config.replay, resolve_name(ENGINES[config.runtime]))
 
     @asynccontextmanager
     async def running(self, tasks: Supervisor, on_violation: OnViolation) -> AsyncIterator[None]:
-        parts = ReplicaParts(self._config, self._counter, *self._stores, tasks, on_violation)
+        parts = ReplicaParts(
+            self._config, self._counter, *self._stores, tasks, on_violation, self._encoder_tokenizer
+        )
         try:
             self._replicas.parts = parts
             self._replicas.configure(self._config, self._known_bad)
@@ -98,7 +107,9 @@ class UpstreamRuntime:
         self._replicas.configure(config, known_bad)
 
     async def generate(self, job: Job) -> Events:
-        await self._planner.refuse_what_engines_cannot_take(job)
+        if not job.generation.pooling:
+            await self._planner.refuse_what_engines_cannot_take(job)
+        run_on = self._encode_on if job.generation.pooling else self._generate_on
         begun = False
         deliveries = 0
         message = "The engine failed during this request. Send it again."
@@ -107,7 +118,7 @@ class UpstreamRuntime:
             for replicas in self._replicas.choices_for(job):
                 with closing(Placement(replicas, job.generation.choice_count)) as placement:
                     try:
-                        async with aclosing(self._generate_on(placement, job)) as events:
+                        async with aclosing(run_on(placement, job)) as events:
                             async for event in events:
                                 begun = begun or isinstance(event, Delta)
                                 yield event
@@ -163,6 +174,34 @@ class UpstreamRuntime:
         if any(request.traced for request in requests):
             yield Traced(placement.to_score.url, [end.trace for end in ends if end.request.traced])
         yield _total_usage(ends)
+
+    async def _encode_on(self, placement: Placement, job: Job) -> Events:
+        """As `_generate_on`, for an encoder."""
+        (replica,) = placement.replicas
+        params = job.generation.pooling
+        assert params is not None
+        assert placement.engine.encoder is not None
+        encoder = replace(placement.engine.encoder, context=self._context())
+        yield SentTo(replica.url, replica.protection)
+        inputs = await encoder.plan(job.tenant, job.generation)
+        yield PromptCounted(sum(one.tokens for one in inputs))
+        if not placement.is_still_admitted:
+            return
+        rows, tokens = await encoder.run(job.domain, inputs, params)
+        if not placement.is_still_admitted:  # a later batch may have gone to another run
+            return
+        for index, row in enumerate(rows):
+            yield Delta(index, finish="stop", pooled=packed(row))
+        if job.check is not CheckTime.NEVER:
+            yield Traced(replica.url, ())
+        yield Usage(tokens)
+
+    def encoder_at(self, url: str) -> RemoteEncoder:
+        """Raises EngineError."""
+        for replica in self._replicas.everyone():
+            if replica.url == url and replica.engine and replica.engine.encoder:
+                return replace(replica.engine.encoder, context=self._context())
+        raise EngineError("it is not serving")
 
     @property
     def health(self) -> Health:

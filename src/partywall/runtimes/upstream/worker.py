@@ -15,6 +15,7 @@ from partywall.errors import describe_without_content
 from partywall.registry import ENGINES
 from partywall.runtimes.protocol import Health, Role
 from partywall.runtimes.upstream.attestation import GuardReport, read_report
+from partywall.runtimes.upstream.encoders.encoder_dialects import dialect_of
 from partywall.runtimes.upstream.engine_client import ConnectionLostError, EngineClient, EngineError
 from partywall.runtimes.upstream.engines.engine_adapter import (
     EngineAdapter,
@@ -70,6 +71,7 @@ class Worker:
         self.has_been_guarded = False
         adapter: type[EngineAdapter] = resolve_name(ENGINES[config.runtime])
         self.adapter = adapter(EngineClient(url, key, keep_alive=adapter.keep_alive))
+        self.dialect = dialect_of(config.runtime, self.adapter.client)
         self._config = config
         self._on_run = on_run
         self._known_bad: Sequence[KnownBad] = ()
@@ -192,6 +194,8 @@ class Worker:
         facts = await self.adapter.inspect(listing)
         if facts.role not in (None, self.role):
             raise RefusalError(_PLACES[facts.role or self.role])
+        if self._config.task != "generate":
+            facts = await self.dialect.facts_for(self._config.task, facts)
         self.run = EngineRun(self._identity, listing["id"], facts)
         self.judge_by(self._known_bad)
         self._on_run(self.run)

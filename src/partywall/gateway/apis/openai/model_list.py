@@ -21,4 +21,5 @@ def _describe(model: ModelCard) -> Json:
         "created": model.created,
         "owned_by": "partywall",
         "max_model_len": model.context or None,
+        "task": model.task,
     }

@@ -1,0 +1,1 @@
+"""What every API's requests for vectors and for rankings have in common."""

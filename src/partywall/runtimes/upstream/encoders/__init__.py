@@ -1,0 +1,1 @@
+"""Serves a model that embeds or ranks on an upstream engine."""

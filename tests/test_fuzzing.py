@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import ValidationError
 
 from harness.partywall import as_toml
 from partywall.audit import reply_fields
@@ -33,6 +34,7 @@ from partywall.runtimes.events import Delta, Usage, join_deltas
 from partywall.runtimes.job import Chat, output_format_of
 from partywall.runtimes.output_format import ANY_OBJECT, OutputFormat, Tool
 from partywall.runtimes.upstream.described_tools import calls_in
+from partywall.runtimes.upstream.encoders.encoder_replies import EmbeddingsReply, RerankReply
 from partywall.runtimes.upstream.engine_client import EngineError
 from partywall.runtimes.upstream.forwarding import ChoiceRequest
 from partywall.runtimes.upstream.reply_parser import ReplyParser
@@ -77,6 +79,20 @@ CHOICE = {"delta": {"content": "é", "tool_calls": [CALL]}, "logprobs": {"conten
 CHUNKS = [
     {"choices": [CHOICE]},
     {"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 1, "completion_tokens": 1}},
+]
+FOR_ENCODERS = {
+    "embeddings": {"model": "m", "input": [[1, 2], [3]], "dimensions": 1, "truncate": "END"},
+    "rerank": {"model": "m", "query": "a", "documents": ["b", {"text": "c"}], "top_n": 1},
+    "run_embed": {"text": ["a", "b"], "pooling": "cls", "truncate_inputs": True},
+    "run_rank": {"query": "a", "contexts": [{"text": "b"}], "max_tokens_per_doc": 4},
+}
+READ = {"prompt_tokens": 3}
+VECTORS = [{"index": 1, "embedding": "AACAPw=="}, {"index": 0, "embedding": [0.5]}]
+SCORES = [{"index": n, "score": 1.0, "relevance_score": 1.0, "meta_info": READ} for n in (0, 1)]
+FROM_ENCODERS = [
+    (EmbeddingsReply, {"data": VECTORS, "usage": READ}),
+    (RerankReply, {"results": SCORES, "usage": READ}),
+    (RerankReply, SCORES),
 ]
 
 CONFIG = tomllib.loads((Path(__file__).parent / "release/115c44e/partywall.toml").read_text())
@@ -190,6 +206,32 @@ def saved_responses(data, encoder):
     claims_in(mutated(data, data.draw(st.sampled_from([stream, whole]))) or [None])
 
 
+def encoders_requests(data, encoder):
+    """A body is refused by name, or its results render. No damage to a saved one is a crash."""
+    api, request = data.draw(st.sampled_from(list(FOR_ENCODERS.items())))
+    endpoint = endpoint_for(request, {"api": api})
+    with suppress(RequestError):
+        body = parse_body(mutated(data, request), endpoint.body)
+        generation = body.generation()
+        assert generation.prompts
+        assert all(type(prompt) in (str, list) for prompt in generation.prompts)
+        deltas = [Delta(index, pooled=b"1234") for index in range(generation.choice_count)]
+        renderer = endpoint.renderer("", body, generation)
+        whole = renderer.whole(deltas, Usage(1))
+        assert renderer.claims_in([whole]).said
+        renderer.claims_in([renderer.as_sent(mutated(data, whole))])
+
+
+def encoders_replies(data, encoder):
+    """An engine's reply is refused, or else it has a finite row for each input."""
+    kind, document = data.draw(st.sampled_from(FROM_ENCODERS))
+    with suppress(EngineError, ValidationError):
+        rows, tokens = kind.model_validate_json(json.dumps(mutated(data, document))).batch(2)
+        assert len(rows) == 2
+        assert tokens > 0
+        assert all(math.isfinite(number) for row in rows for number in row)
+
+
 def configs(data, encoder):
     """A file is read, or else refused in one line."""
     document = mutated(data, CONFIG, data.draw(st.sampled_from([VALUES, PLACES])))
@@ -227,6 +269,8 @@ def providers_replies(data, encoder):
         special_tokens,
         engines_replies,
         saved_responses,
+        encoders_requests,
+        encoders_replies,
         configs,
         providers_replies,
     ],

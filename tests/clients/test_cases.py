@@ -306,7 +306,7 @@ def test_odd_text_and_numbers(each):
 
 def test_the_model_s_own_defaults_fill_what_is_left_out(each):
     def replies(**fields):
-        return {said(each, temperature=2, seed=seed, max_tokens=6, **fields) for seed in range(3)}
+        return {said(each, temperature=2, max_tokens=12, **fields) for _ in range(3)}
 
     assert len(replies()) == 1
     assert len(replies(top_k=0)) == 3

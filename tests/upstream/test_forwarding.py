@@ -241,6 +241,16 @@ def test_two_domains_never_send_it_the_same_grammar(server, engine):
     assert (sent[:2], len(set(sent))) == (sent[2:4], 4)
 
 
+@pytest.mark.parametrize(("kind", "field"), [("regex", "regex"), ("grammar", "ebnf")])
+def test_two_domains_never_send_it_the_same_pattern(server, engine, kind, field):
+    constraint = {kind: {"regex": "^a$", "grammar": 'root ::= "a"'}[kind]}
+    for key in (0, 0, 1):
+        for path, fields in ((CHAT, {"messages": user("Hi")}), (TEXT, {"prompt": "Hi"})):
+            assert call(server, path, fields | {"structured_outputs": constraint}, key).is_success
+    sent = [one.body[field] for one in completions_in(engine)]
+    assert (len(set(sent[:4])), len(set(sent[4:])), len(set(sent))) == (1, 1, 2)
+
+
 def test_a_schema_that_could_kill_it_is_never_sent(server, engine):
     reply = chat(server, tools=[{"name": "f", "parameters": chained(25_000)}])
     assert (reply.json()["error"]["code"], completions_in(engine)) == ("invalid_schema", [])

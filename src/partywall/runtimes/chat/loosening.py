@@ -80,7 +80,10 @@ def _can_follow(name: str, value: Any) -> bool:
         return type(value) in (int, float) and (not value or _SMALLEST < abs(value) < _LARGEST)
     if name in _COUNTS:
         return type(value) is int and value <= _LARGEST_COUNT
-    return name != "not" and (name, value) != ("properties", [])  # PHP's empty object
+    # In early drafts `required` is a boolean too, and PHP writes empty `properties` as a list.
+    return name != "not" and isinstance(
+        value, {"required": list, "properties": dict}.get(name, object)
+    )
 
 
 def _structure(schema: Json) -> Json:

@@ -55,15 +55,13 @@ def chat_fields(chat: Chat) -> Json:
     for message in messages:
         if "tool_calls" in message:
             message["tool_calls"] = list(map(_with_an_object, message["tool_calls"]))
-    fields: Json = {
+    fields = {
         "messages": messages,
         "tools": tool_fields(chat.output_format),
         "reasoning_effort": chat.effort,
         "chat_template_kwargs": _template_kwargs(chat),
     }
     given = {name: value for name, value in fields.items() if value}
-    if chat.is_continued:
-        given |= {"continue_final_message": True, "add_generation_prompt": False}
     return given | output_format_fields(chat.output_format)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from partywall.isolation.domain import Domain
 from partywall.json_values import Json
-from partywall.runtimes.chat.loosening import loosest_for
+from partywall.runtimes.chat.loosening import loosened, loosest_for
 from partywall.runtimes.events import Delta, Trace, Usage, join_deltas
 from partywall.runtimes.upstream.engine_client import EngineError
 from partywall.runtimes.upstream.engine_limits import may_be_about_a_schema
@@ -52,8 +52,12 @@ class EngineInstance:
 
         A schema that the engine refuses is loosened, unless it is strict.
         """
-        loosest = loosest_for(request.described_tools or request.output_format)
-        for looseness in range(loosest + 1):
+        wanted = request.described_tools or request.output_format
+        loosest = loosest_for(wanted)
+        # vLLM may accept what it then cannot compile, and says only that it failed.
+        is_compiled = loosest and (wanted.schema or wanted.must_call)
+        least = 1 if is_compiled and loosened(wanted, 1) != wanted else 0
+        for looseness in range(least, loosest + 1):
             asked = request.loosened_to(looseness) if looseness else request
             has_begun = False
             try:

@@ -10,7 +10,6 @@ from partywall.runtimes.chat.loosening import loosened
 from partywall.runtimes.job import Chat, Prompt, output_format_of
 from partywall.runtimes.output_format import FREE_TEXT, OutputFormat
 from partywall.runtimes.upstream.chat_fields import (
-    chat_fields,
     marked,
     marked_format,
 )
@@ -115,5 +114,5 @@ def _prompt_fields(request: ChoiceRequest, adapter: EngineAdapter, domain: Domai
         prompt = replace(prompt, output_format=wanted) if isinstance(prompt, Chat) else prompt
     fields = adapter.fields_for_pattern(wanted.pattern) if wanted.pattern else None
     if isinstance(prompt, Chat):
-        return chat_fields(prompt) | (fields or {})
+        return adapter.fields_for_chat(prompt) | (fields or {})
     return {"prompt": prompt} | adapter.fields_for_a_text_schema(wanted) | (fields or {})

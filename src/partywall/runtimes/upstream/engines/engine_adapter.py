@@ -102,6 +102,7 @@ class EngineAdapter(ABC):
     own_defaults: ClassVar[frozenset[str]] = MODEL_DEFAULTS
     # Whether a stop string that is a special token must also be given as an id.
     stops_only_at_text: ClassVar[bool] = True
+    continuing: ClassVar[Json] = {"continue_final_message": True, "add_generation_prompt": False}
     keep_alive: ClassVar[bool] = True
     id_field: ClassVar[str | None] = None
     own_fields: ClassVar[Json] = {}  # in every request
@@ -129,6 +130,9 @@ class EngineAdapter(ABC):
     def grammar_mark(self, domain: Domain) -> Json:
         """Engines cache grammars by their text and not by salt, so each domain's must differ."""
         return {"$comment": hmac.new(domain.digest, b"grammar", "sha256").hexdigest()[:16]}
+
+    def fields_for_chat(self, chat: Chat) -> Json:
+        return chat_fields(chat) | (self.continuing if chat.is_continued else {})
 
     def fields_for_pattern(self, pattern: Pattern) -> Json | None:
         """None if it cannot follow that kind."""
@@ -181,7 +185,7 @@ class EngineAdapter(ABC):
         return matching[0]
 
     async def count_tokens(self, model: str, prompt: Chat | str) -> int:
-        given = chat_fields(prompt) if isinstance(prompt, Chat) else {"prompt": prompt}
+        given = self.fields_for_chat(prompt) if isinstance(prompt, Chat) else {"prompt": prompt}
         reply = await self.client.json("/tokenize", {"model": model, **given})
         if (tokens := count(at(reply, "count"))) is None:
             raise EngineError("/tokenize gave no count")

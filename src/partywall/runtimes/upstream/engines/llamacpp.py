@@ -13,7 +13,6 @@ from partywall.isolation.domain import Domain
 from partywall.json_values import Json, at, count
 from partywall.runtimes.job import Chat
 from partywall.runtimes.output_format import OutputFormat, Pattern
-from partywall.runtimes.upstream.chat_fields import chat_fields
 from partywall.runtimes.upstream.engine_client import EngineError
 from partywall.runtimes.upstream.engines.engine_adapter import (
     EngineAdapter,
@@ -98,7 +97,9 @@ class LlamaCpp(EngineAdapter):
     async def count_tokens(self, model: str, prompt: Chat | str) -> int:
         text: object = prompt
         if isinstance(prompt, Chat):
-            text = at(await self.client.json("/apply-template", chat_fields(prompt)), "prompt")
+            text = at(
+                await self.client.json("/apply-template", self.fields_for_chat(prompt)), "prompt"
+            )
         reply = await self.client.json("/tokenize", {"content": text, "add_special": True})
         if not isinstance(tokens := at(reply, "tokens"), list):
             raise EngineError("/tokenize gave no count")

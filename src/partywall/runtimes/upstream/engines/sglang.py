@@ -67,6 +67,7 @@ class Sglang(EngineAdapter):
     # The other two shape its logprobs, so re-scoring must know them.
     own_defaults = frozenset({"top_k", "top_p", "min_p"})
     stops_only_at_text = False
+    continuing: ClassVar[Json] = {"continue_final_message": True}
     # Its published recipes leave out --enable-cache-report. This reports hits without it.
     own_fields: ClassVar[Json] = {"return_cached_tokens_details": True}
     to_guard = INSTALL_THE_GUARD

@@ -86,6 +86,10 @@ def _as_json(response: Any) -> Any:
     return parsed if isinstance(parsed, dict | list) else response
 
 
+def response_of(delta: Delta, generation: Generation) -> Any:
+    return _as_json(delta.text) if generation.output_format.schema else delta.text
+
+
 class RunRenderer(ResponseRenderer[RunBody]):
     id_prefix = "run-"
 
@@ -96,8 +100,7 @@ class RunRenderer(ResponseRenderer[RunBody]):
     def whole(self, choices: list[Delta], usage: Usage) -> Json:
         (delta,) = choices
         result = _prose(delta) | _ending(delta, usage)
-        if self.generation.output_format.schema:
-            result["response"] = _as_json(delta.text)
+        result["response"] = response_of(delta, self.generation)
         # The SDK hands on only the result, so the receipt is in both places.
         return enveloped(result) | receipt_of(usage)
 

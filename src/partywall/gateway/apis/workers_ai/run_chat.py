@@ -12,7 +12,7 @@ from partywall.gateway.apis.openai.completion_bodies import ChatBody
 from partywall.gateway.apis.openai.completion_renderers import ChatRenderer
 from partywall.gateway.apis.openai.shapes import usage_of
 from partywall.gateway.apis.renderer import receipt_of
-from partywall.gateway.apis.workers_ai.ai_run import RunFields, RunRenderer
+from partywall.gateway.apis.workers_ai.ai_run import RunFields, RunRenderer, response_of
 from partywall.gateway.apis.workers_ai.envelope import enveloped, failure_in_a_stream
 from partywall.json_values import Json, at
 from partywall.runtimes.events import Delta, Usage
@@ -58,8 +58,9 @@ class RunChatRenderer(ChatRenderer):
     as_sent = staticmethod(RunRenderer.as_sent)
 
     def whole(self, choices: list[Delta], usage: Usage) -> Json:
-        # With `response`, a program that reads the older shape still has its text.
-        result = super().whole(choices, usage) | {"response": choices[0].text}
+        # With `response`, a program that reads the older shape still has its reply.
+        result = super().whole(choices, usage)
+        result["response"] = response_of(choices[0], self.generation)
         return enveloped(result) | receipt_of(usage)
 
     def last_chunks(self, usage: Usage) -> Iterable[Json]:
@@ -73,5 +74,8 @@ class RunChatRenderer(ChatRenderer):
     @staticmethod
     def claims_in(parts: list[Any]) -> ResponseClaims:
         claims = ChatRenderer.claims_in([at(part, "result") or part for part in parts])
+        # Whole, since a field that was added to it would otherwise pass for a proxy's.
+        said = at(at(parts[0], "result") or parts[0], "response")
+        claims.add("response", isinstance(said, dict | list) and repr(said))
         claims.add("failed", at(parts[0], "errors") or at(parts[0], "success") is False)
         return claims

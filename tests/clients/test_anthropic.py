@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from typing import Literal
 
 import httpx2
@@ -272,6 +273,47 @@ def test_the_sdk_s_own_loop_falls_back_from_its_thread(qwen, stream):
     assert runner.until_done().content[0].text == "It is noon in Oslo and noon in Lima."
 
 
+def shown(server, messages, **fields):
+    create(server, messages=messages, max_tokens=1, **fields)
+    return server.prompts[-1]
+
+
+def reminder(content, **fields):
+    return {"role": "system", "content": content, **fields}
+
+
+def test_a_history_can_add_and_withdraw_tools(qwen):
+    def offered(*blocks):
+        return re.findall(
+            r'"name": "(get_\w+)"', shown(qwen, [*ASK, reminder(blocks)], tools=TOOLS)
+        )
+
+    def change(kind, name):
+        return {"type": f"tool_{kind}", "tool": {"type": "tool_reference", "name": name}}
+
+    defined = {"type": "tool_definition", "definition": TOOLS[0] | {"name": "get_date"}}
+    added = {"type": "tool_addition", "tool": defined}
+    assert offered(added) == offered(added, added) == ["get_time", "get_date"]
+    assert offered(added, change("removal", "get_time")) == ["get_date"]
+    assert offered(change("removal", "get_time"), change("addition", "get_time")) == ["get_time"]
+    assert offered({"type": "compaction", "tool_changes": [added]}) == ["get_time", "get_date"]
+
+
+def test_what_else_a_history_may_hold(qwen):
+    reminded = [*ASK, reminder("Hurry.", clear_at="next_user_message")]
+    assert "Hurry." in shown(qwen, reminded)
+    reply = {"role": "assistant", "content": "Noon."}
+    plain = shown(qwen, [*ASK, reply, *ASK])
+    summary = [{"type": "compaction", "content": "Noon.", "encrypted_content": "a"}]
+    summary += [{"type": "fallback", "from": {"model": "a"}, "to": {"model": "b"}}]
+    effort = {"role": "system", "output_config": {"effort": "low"}}
+    assert shown(qwen, [*reminded, reply | {"content": summary}, *ASK, effort]) == plain
+    source = {"type": "text", "media_type": "text/plain", "data": "Noon."}
+    assert "Memo\nNoon." in shown(
+        qwen, user([{"type": "document", "title": "Memo", "source": source}])
+    )
+
+
 def test_a_call_that_is_cut_short_is_the_same_both_ways(qwen):
     cut = len('<tool_call>\n{"name": "get_time", "arguments": {"city": "Oslo"')
     message = both_ways(qwen, tools=TOOLS, max_tokens=cut)
@@ -284,14 +326,14 @@ def test_a_model_does_not_think_unasked(qwen, thinking):
 
 
 @pytest.mark.parametrize(
-    ("thinking", "shown"),
+    ("thinking", "given"),
     [(ENABLED, THOUGHT), ({"type": "adaptive"}, THOUGHT), (ENABLED | {"display": "omitted"}, "")],
     ids=["enabled", "adaptive", "omitted"],
 )
-def test_a_thought_goes_back_to_the_model_even_if_it_was_omitted(qwen, thinking, shown):
+def test_a_thought_goes_back_to_the_model_even_if_it_was_omitted(qwen, thinking, given):
     fields = {"tools": TOOLS, "thinking": thinking, "max_tokens": 2000}
     message = both_ways(qwen, **fields)
-    assert (message.content[0].thinking, calls_in(message)) == (shown, BOTH_CITIES)
+    assert (message.content[0].thinking, calls_in(message)) == (given, BOTH_CITIES)
     assert (
         len(THOUGHT) <= message.usage.output_tokens_details.thinking_tokens < 2 * len(THOUGHT) + 8
     )
@@ -349,12 +391,13 @@ BAD = "BadRequestError invalid_request_error"
         ({"messages": user("a" * 9000)}, BAD, "prompt is too long"),
         ({"messages": []}, BAD, "`messages`"),
         ({"messages": user([IMAGE])}, BAD, "`messages[0].content[0]`"),
+        ({"messages": [{"role": "system"}]}, BAD, "nothing for the model"),
         ({"max_tokens": -1}, BAD, "`max_tokens`"),
         ({"container": "container_1"}, BAD, "offer a tool"),
         ({"tool_choice": {"type": "tool", "name": "other"}}, BAD, "'other'"),
         ({"extra_body": {"thread": {"type": "continue"}}}, BAD, "send the whole history"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_an_error_is_the_sdk_s_own(qwen, fields, kinds, words):
     error = failure(qwen, **fields)

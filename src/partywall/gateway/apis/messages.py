@@ -58,7 +58,7 @@ class ContentPart(Typed):
     )
     # Other servers' reasoning, and LangChain's second copy of a call.
     harmless_types = frozenset({"thinking", "redacted_thinking", "reasoning", "tool_use"})
-    refused_types = dict.fromkeys([*_MEDIA, "input_video"], ONLY_TEXT)
+    refused_types = dict.fromkeys([*_MEDIA, "input_video", "input_video_reference"], ONLY_TEXT)
     synonyms = {"refusal": "text"}
     harmless = frozenset({"annotations", "logprobs", "parsed"})
     harmless |= {"cache_control", "prompt_cache_breakpoint"}
@@ -102,7 +102,7 @@ class PastCall(Fields):
                 return value
             case {"custom": dict(custom), **rest}:
                 arguments = custom_arguments(custom.get("input"))
-                return rest | {"function": {"name": custom.get("name"), "arguments": arguments}}
+                return rest | {"function": custom | {"input": None, "arguments": arguments}}
             case {"name": name, "arguments": arguments, **rest}:  # as ai/run gives it
                 return rest | {"function": {"name": name, "arguments": arguments}}
         return value

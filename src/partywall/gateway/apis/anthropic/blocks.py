@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from partywall.gateway.apis.anthropic.client_tools import ChangedTool
 from partywall.gateway.apis.fields import Fields, refusal
 from partywall.gateway.apis.messages import as_json_text, plain_call, plain_message
 from partywall.gateway.apis.typed import ONLY_TEXT, TextOr, Typed
@@ -42,7 +43,7 @@ class TextBlock(Typed):
     }
     harmless_types = frozenset({_BILLING, "browser_state"})
     refused_types = {"image": ONLY_TEXT}
-    harmless = frozenset({"cache_control", "citations", "parsed_output"})
+    harmless = frozenset({"cache_control", "citations", "parsed_output", "media_type"})
     checks_spelling = False
 
     @classmethod
@@ -50,11 +51,9 @@ class TextBlock(Typed):
         match value:
             case {"type": "text", "text": str(text)} if _is_only_for_billing(text):
                 return {"type": _BILLING}
-            case {"type": "document", "source": {"type": "text" | "content"} as source}:
-                return value | {
-                    "source": None,
-                    "content": source.get("data", source.get("content")),
-                }
+            case {"type": "document", "source": {"type": "text" | "content", **source}}:
+                content = source.pop("data", None) or source.get("content", "")
+                return source | value | {"source": None, "content": content}
             case {"type": "document"}:
                 raise refusal(f"it is not plain text, and {ONLY_TEXT}", "source")
         return value
@@ -74,6 +73,9 @@ def text_in(content: str | list[TextBlock]) -> str:
     return "\n".join(block.as_text() for block in content if block.is_served)
 
 
+_PROSE = {*TextBlock.served_types, "compaction"}
+
+
 class Block(TextBlock):
     thinking: str = ""
     signature: str = ""
@@ -82,21 +84,27 @@ class Block(TextBlock):
     input: Json = Field(default_factory=dict)
     tool_use_id: str = ""
     is_error: bool = False
+    tool: ChangedTool | None = None
+    tool_changes: list["Block"] = Field(default_factory=list, fail_fast=True)
 
     served_types = {
         **TextBlock.served_types,
         "thinking": ["thinking"],
         "tool_use": ["id", "name"],
         "tool_result": ["tool_use_id"],
+        "tool_addition": ["tool"],
+        "tool_removal": ["tool"],
+        "compaction": [],  # its summary is read as text
     }
     # What only Anthropic's servers can read, and what their own tools did in earlier turns.
     harmless_types = TextBlock.harmless_types | {f"{tool}_tool_result" for tool in _HOSTED}
     harmless_types |= {"redacted_thinking", "server_tool_use", "mcp_tool_use"}
+    harmless_types |= {"mcp_tool_listing", "fallback"}
     refused_types = {
         **TextBlock.refused_types,
         "container_upload": "no code runs here; send the file's text",
     }
-    harmless = frozenset({"caller", "toolset_name", "status"})
+    harmless = frozenset({"caller", "toolset_name", "status", "encrypted_content"})
 
     def thought(self) -> str:
         with suppress(ValueError):
@@ -109,11 +117,26 @@ class Block(TextBlock):
         return plain_message("tool", text, tool_call_id=self.tool_use_id)
 
 
+def changes_in(content: str | list[Block]) -> Iterator[tuple[str, ChangedTool]]:
+    for block in [] if isinstance(content, str) else content:
+        yield from changes_in(block.tool_changes)
+        if block.tool:
+            yield block.type, block.tool
+
+
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
     content: TextOr[Block]
+    clear_at: Literal["never", "next_user_message"] = "never"
 
+    harmless = frozenset({"output_config"})
     checks_spelling = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _system_may_be_silent(cls, value: Any) -> Any:
+        is_silent = at(value, "role") == "system" and value.get("content") is None
+        return value | {"content": []} if is_silent else value
 
     def plain(self) -> Iterator[Json]:
         """Each result of a tool is a message of its own, ahead of the user's words."""
@@ -123,13 +146,13 @@ class Turn(Fields):
         blocks = self.content
         results = [block.result() for block in blocks if block.type == "tool_result"]
         yield from results
-        text = text_in([block for block in blocks if block.type in TextBlock.served_types])
+        text = text_in([block for block in blocks if block.type in _PROSE])
         if self.role == "assistant":
             uses = (block for block in blocks if block.type == "tool_use")
             calls = [plain_call(use.id, use.name, as_json_text(use.input)) for use in uses]
             thought = "\n".join(filter(None, (block.thought() for block in blocks)))
             yield plain_message(self.role, text, tool_calls=calls, reasoning_content=thought)
-        elif text or not results:
+        elif text or (self.role == "user" and not results):
             yield plain_message(self.role, text)
 
 

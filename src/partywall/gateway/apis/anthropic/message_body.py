@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from partywall.gateway.apis.anthropic.blocks import TextBlock, Turn, merged, text_in
+from partywall.errors import RequestError
+from partywall.gateway.apis.anthropic.blocks import TextBlock, Turn, changes_in, merged, text_in
+from partywall.gateway.apis.anthropic.client_tools import ClientTool, ToolMode, tools_after
 from partywall.gateway.apis.completion_body import Body, Strings
 from partywall.gateway.apis.fields import (
     MOST_MESSAGES,
@@ -14,45 +16,17 @@ from partywall.gateway.apis.fields import (
     WHOLE,
     Fields,
     JsonSchema,
-    ToolName,
 )
 from partywall.gateway.apis.messages import plain_message
 from partywall.gateway.apis.request_body import EndUser
 from partywall.gateway.apis.thinking import Effort, ThinkingFields, ThinkingSwitch, switched
-from partywall.gateway.apis.tools import offering, parameters_of
+from partywall.gateway.apis.tools import offering
 from partywall.gateway.apis.typed import TextOr, Typed
 from partywall.runtimes.job import Chat, Generation
-from partywall.runtimes.output_format import OutputFormat, Schema, Tool
+from partywall.runtimes.output_format import OutputFormat, Schema
 
 _MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 _NOTHING_IS_STORED = "nothing is stored here; send the whole history as `messages`"
-
-
-class ClientTool(Typed):
-    """Any other type is one that Anthropic's servers run, or that only its models know."""
-
-    type: str = "custom"
-    name: ToolName = ""
-    description: str | None = None
-    input_schema: JsonSchema = {}
-    strict: bool = False
-
-    served_types = {"custom": ["name"]}
-    refuses_other_types = False
-    synonyms = {"parameters": "input_schema"}
-    harmless = frozenset({"cache_control", "allowed_callers", "defer_loading", "input_examples"})
-    harmless |= {"eager_input_streaming"}
-
-    def shown(self) -> Tool:
-        parameters = parameters_of(self.input_schema, self.strict)
-        return Tool(self.name, self.description, parameters)
-
-
-class ToolMode(Typed):
-    name: ToolName = ""
-    disable_parallel_tool_use: bool = False
-
-    served_types = {"auto": [], "none": [], "any": [], "tool": ["name"]}
 
 
 class JsonFormat(Fields):
@@ -69,6 +43,13 @@ class OutputConfig(Fields):
 
 class ThinkingConfig(ThinkingSwitch):
     display: str = "summarized"  # that is, whole
+
+    harmless = frozenset({"block_binding"})
+
+    def passed_over(self) -> Iterator[str]:
+        yield from super().passed_over()
+        if self.display not in ("summarized", "omitted"):
+            yield "display"
 
 
 class RequestMetadata(Fields):
@@ -122,7 +103,9 @@ class CountBody(Body, ThinkingFields):
         effort = self.effort(self.output_config.effort)
         # As at Anthropic, a model thinks only if it is asked to.
         options = self.template_options(effort) or switched(None if effort else False)
-        chat = Chat(merged(self._messages()), self._output_format(), effort, options)
+        if not (messages := merged(self._messages())):
+            raise RequestError("`messages` has nothing for the model to read.", param="messages")
+        chat = Chat(messages, self._output_format(), effort, options)
         last = chat.messages[-1]
         is_begun = last["role"] == "assistant" and "tool_calls" not in last
         return chat.continued("messages") if is_begun else chat
@@ -130,16 +113,20 @@ class CountBody(Body, ThinkingFields):
     def _messages(self) -> Iterator[dict[str, Any]]:
         if system := text_in(self.system):
             yield plain_message("system", system)
-        for turn in self.messages:
-            yield from turn.plain()
+        asked = (place for place, turn in enumerate(self.messages) if turn.role == "user")
+        last_asked = max(asked, default=0)
+        for place, turn in enumerate(self.messages):
+            if turn.clear_at == "never" or place >= last_asked:
+                yield from turn.plain()
 
     def _output_format(self) -> OutputFormat:
         given = self.output_config.format or self.output_format
         schema = Schema(given.document) if given else None
         choice = self.tool_choice
+        changes = [change for turn in self.messages for change in changes_in(turn.content)]
         return offering(
             OutputFormat(schema=schema, param="output_config.format"),
-            [tool.shown() for tool in self.tools if tool.is_served],
+            tools_after(self.tools, changes),
             _MODES[choice.type],
             [choice.name] if choice.type == "tool" else None,
             parallel=not choice.disable_parallel_tool_use and choice.type != "tool",

@@ -43,7 +43,7 @@ class Item(Typed):
     served_types = {
         "message": ["content", "role"],
         "function_call": ["arguments", "call_id", "name"],
-        "function_call_output": ["call_id", "output"],
+        "function_call_output": ["output"],
         "custom_tool_call": ["call_id", "input", "name"],
         "custom_tool_call_output": ["call_id", "output"],
         "reasoning": [],

@@ -7,14 +7,25 @@ from pydantic import Field
 
 from partywall.gateway.apis.fields import MOST_TOOLS
 from partywall.gateway.apis.tools import HOSTED_TOOLS, FunctionTool, name_within
-from partywall.json_values import Json, at
+from partywall.gateway.apis.typed import Typed
+from partywall.json_values import Json
 from partywall.runtimes.output_format import Schema, Tool
 
 _ONE_STRING = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
+class CustomFormat(Typed):
+    """Of a custom tool's text."""
+
+    definition: str = ""
+    syntax: str = ""
+
+    served_types = {"text": [], "grammar": []}
+    refuses_other_types = False
+
+
 class CallableTool(FunctionTool):
-    format: Json | None = None  # of a custom tool's text
+    format: CustomFormat = CustomFormat(type="text")
 
     served_types = {"function": ["name"], "custom": ["name"]}
     harmless_types = HOSTED_TOOLS
@@ -23,14 +34,14 @@ class CallableTool(FunctionTool):
         if self.type != "custom":
             yield from super().shown()
             return
-        grammar = at(self.format, "definition")
+        grammar = self.format.definition
         rule = f"`input` must follow this grammar:\n{grammar}" if grammar else None
         description = "\n".join(filter(None, [self.description, rule]))
         yield Tool(name_within(self.namespace, self.name), description, Schema(_ONE_STRING))
 
     def passed_over(self) -> Iterator[str]:
         yield from super().passed_over()
-        if at(self.format, "definition"):  # it is described, and not enforced
+        if self.format.definition:  # it is described, and not enforced
             yield "format"
 
 

@@ -166,8 +166,11 @@ def test_a_pair_is_tokenized_as_the_checkpoint_says(tmp_path, changes, expected)
     assert encoded.types == [0] * (len(encoded.tokens) - 2) + [1, 1]
 
 
-def test_a_model_with_one_type_gets_only_that(tmp_path):
-    tokenizer = tokenizer_of(write_tiny_encoder(tmp_path, **ROBERTA))
+@pytest.mark.parametrize(
+    "changes", [{"config.json": ROBERTA}, {TOKENIZER: {"model_input_names": ["input_ids"]}}]
+)
+def test_a_model_that_takes_no_types_gets_only_the_first(tmp_path, changes):
+    tokenizer = tokenizer_of(checkpoint(tmp_path, changes))
     assert tokenizer.encode("a", "b").types == [0] * 5
 
 

@@ -43,8 +43,9 @@ class EncoderTokenizer:
         _adjust_normalizer(self._tokenizer, settings, lower_case=spec.lower_case)
         self._prompt = spec.prompt
         self._cuts_the_start = settings.get("truncation_side") == "left"
-        inputs = settings.get("model_input_names") or ["token_type_ids"]
-        self._has_types = spec.network.types.outputs > 1 and "token_type_ids" in inputs
+        inputs = settings.get("model_input_names")
+        omits_types = isinstance(inputs, list) and "token_type_ids" not in inputs
+        self._has_types = spec.network.types.outputs > 1 and not omits_types
 
         largest = max(self._tokenizer.get_vocab().values(), default=0)
         if largest >= spec.vocabulary:

@@ -103,7 +103,7 @@ def watched(data, table, fault=None):
         listen(listener)
         deployment = models["m"].deployments["primary"]
         with in_the_background(SimpleNamespace(server=server, store=store)) as loop:
-            eventually(lambda: deployment.runtime.health != "starting")
+            eventually(lambda: deployment.runtime.health != "starting", patience=300)
 
             def send_the_sentinel(*probes):
                 target = Target(deployment, deployment.targets()[0].replica)

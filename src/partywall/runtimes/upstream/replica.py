@@ -226,10 +226,10 @@ class Replica:
     async def _admit_or_explain(self, run: EngineRun) -> None:
         try:
             await self._admit(run)
-        except RefusalError:
+        except RefusalError as error:
             generates = self._parts.config.task == "generate" and self.worker.role == "whole"
             if generates and await self.worker.dialect.serves_an_encoder(run.model):
-                raise RefusalError(TO_NAME_THE_TASK) from None
+                raise type(error)(f"{error}; {TO_NAME_THE_TASK}") from None
             raise
 
     async def _admit(self, run: EngineRun) -> None:

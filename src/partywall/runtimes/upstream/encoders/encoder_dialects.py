@@ -12,7 +12,7 @@ from partywall.runtimes.pooling_params import Task
 from partywall.runtimes.upstream.engine_client import EngineClient, EngineError
 from partywall.runtimes.upstream.engines.engine_adapter import EngineFacts, RefusalError
 
-TO_NAME_THE_TASK = 'it serves an encoder; set task to "embed" or "rank"'
+TO_NAME_THE_TASK = 'if it is to serve an encoder, set task to "embed" or "rank"'
 
 _HITS = re.compile(r"^vllm:prefix_cache_hits_total\{.*\} ([\d.e+]+)$", re.MULTILINE)
 
@@ -36,7 +36,7 @@ class EncoderDialect:
         )
 
     async def serves_an_encoder(self, model: str) -> bool:
-        """To explain why it has failed the admission of a model that generates."""
+        """That may be why it has failed the admission of a model that generates."""
         bodies: dict[str, Json] = {
             "/v1/rerank": {"model": model, "query": "Hello", "documents": ["Hello"]},
             "/v1/embeddings": {"model": model, "input": "Hello"},

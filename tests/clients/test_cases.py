@@ -232,7 +232,7 @@ def test_a_template_s_switch_reaches_it(each):
 def test_a_last_message_is_continued(each):
     begun = [*user("Count."), {"role": "assistant", "content": "One, two, three,"}]
     whole = "<|im_start|>user\nCount.<|im_end|>\n<|im_start|>assistant\nOne, two, three,"
-    text = served(each, TEXT, {"prompt": whole, "max_tokens": 6}).json()
+    text = served(each, TEXT, {"prompt": whole, "max_tokens": 6, "temperature": 0}).json()
     fields = {"messages": begun, "continue_final_message": True, "max_tokens": 6}
     fields["chat_template_kwargs"] = {"enable_thinking": True}
     for more in ({}, {"add_generation_prompt": False}):

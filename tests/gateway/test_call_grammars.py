@@ -102,7 +102,8 @@ def test_they_are_still_held_to_the_schema(allows, arguments):
 
 
 def test_each_step_of_loosening_gives_up_no_more_than_it_says(allows):
-    properties = {"pattern": {"type": "integer", "minimum": 5, "maximum": 1e30}}
+    properties = {"pattern": {"type": "integer", "minimum": 5}}
+    properties["slug"] = {"type": "string", "pattern": "^(?!-)[a-z-]+$"}
     schema = Schema({"type": "object", "properties": properties, "required": ["pattern"]})
     with pytest.raises(GrammarError):
         allows(schema, {"pattern": 5})

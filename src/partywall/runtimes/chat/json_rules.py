@@ -18,9 +18,14 @@ _DEEPEST = 16
 # Each value that refers to the definitions needs a copy of them.
 _MOST_COPIED = 2**18
 _DEFINITIONS = ("$defs", "definitions")
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
-_NOTES |= set(_DEFINITIONS)
 _OF_AN_OBJECT = {"type", "properties", "required", "additionalProperties"}
+# Any other keyword is only a note, such as a description.
+_CONSTRAINTS = _OF_AN_OBJECT | {
+    *("$ref", "enum", "const", "allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+    *("patternProperties", "minProperties", "maxProperties", "pattern", "format"),
+    *("items", "prefixItems", "additionalItems", "minItems", "maxItems", "minLength", "maxLength"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+}
 
 
 def order_is_open(schema: Schema) -> bool:
@@ -64,15 +69,16 @@ class JsonRules:
     def _value(self, schema: Any, depth: int) -> str:
         if not isinstance(schema, dict):
             return self._leaf({} if schema is True else {"anyOf": [schema]})
-        schema = {name: value for name, value in schema.items() if name not in _NOTES}
+        schema = {name: value for name, value in schema.items() if name in _CONSTRAINTS}
         match schema:
             case _ if depth > _DEEPEST:
                 pass
             case {"type": "object"} if _is_plain_object(schema):
                 return self._object(schema, depth + 1)
-            case {"type": "array", "items": dict(item)} if len(schema) == 2:
-                one = self._value(item, depth + 1)
-                return f'"[" ({one} (", " {one})*)? "]"'
+            case {"type": "array", "items": dict(item), **rest} if rest in ({}, {"minItems": 1}):
+                name = self._name("item")
+                self.rules.append(f"{name}: {self._value(item, depth + 1)}")
+                return f'"[" ({name} (", " {name})*){"" if rest else "?"} "]"'
             case {"anyOf": [one, {"type": "null"}]} if len(schema) == 1 and at(one, "$ref"):
                 return f'({self._value(one, depth + 1)} | "null")'
             case {"$ref": str(target)} if len(schema) == 1:
@@ -108,7 +114,7 @@ class JsonRules:
             for bit, key in enumerate(keys)
         ]
         has_room = f" %if not(is_ones([0:{len(keys)}]))"
-        if (others := schema.get("additionalProperties", False)) is not False:
+        if (others := schema.get("additionalProperties", True)) is not False:
             other_key = r'/"[^"\\\x00-\x1f]*"/'
             self.rules.append(f"{name.upper()}_KEY: {other_key} & ~({' | '.join(spelt)})")
             members.append(f'{name.upper()}_KEY ": " {self._value(others, depth)} {name}_rest::_')

@@ -66,7 +66,9 @@ def _in_several_orders(parameters: Schema) -> Json:
         return document
     pairs = list(properties.items())
     orders = permutations(pairs) if len(pairs) <= _MOST_PERMUTED else (pairs, pairs[::-1])
-    return {"anyOf": [document | {"properties": dict(order)} for order in orders]}
+    # xgrammar takes schemas that differ only in their order for one, so each is numbered.
+    numbered = enumerate(map(dict, orders))
+    return {"anyOf": [document | {"properties": one, "x-order": n} for n, one in numbered]}
 
 
 def _moved(part: Any, root: str) -> Any:

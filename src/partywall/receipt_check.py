@@ -9,11 +9,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from partywall import sse
-from partywall.errors import RequestError, SetupError
+from partywall.errors import SetupError
 from partywall.gateway.apis.api_adapter import endpoint_for
 from partywall.gateway.apis.claims import as_before_an_sdk
 from partywall.json_values import Json, at
-from partywall.receipt_replay import Replayed, WeightsMissingError, _body_of, replay_receipt
+from partywall.receipt_replay import (
+    Replayed,
+    WeightsMissingError,
+    replay_an_encoder,
+    replay_receipt,
+)
 from partywall.receipts import (
     SIGNED_FIELDS,
     SIGNING_VERSION,
@@ -21,15 +26,11 @@ from partywall.receipts import (
     hash_of_request,
     signed_text,
 )
-from partywall.runtimes.embedded.encoder_loading import load_encoder
-from partywall.runtimes.embedded.encoder_steps import digest_of
 from partywall.runtimes.embedded.loading import Host
 from partywall.signing import signer_of
-from partywall.verification.encoder_receipt import EncoderReceipt
 
 _SHOWN = ("id", "time", "tenant", "key_id", "model", "protection")
 _RESPONSE_DIFFERS = "the response is not the one that was signed"
-_MOST_NAMED = 20
 # OpenAI's SDK adds this to a request for embeddings, where its caller never sees it.
 _ADDED_TO_A_REQUEST = {"encoding_format": "base64"}
 
@@ -109,7 +110,9 @@ def _check_what_is_signed(
             raise SetupError("--model is of no use: only the embedded engine's replies repeat")
         if saved.was_joined and not differences:
             raise SetupError("a stream is signed as it was sent; save its chunks, or its text")
-        return ReceiptVerdict(differences, why_not_replayed="its engine's arithmetic is not exact")
+        is_exact = saved.receipt.get("protection") == "exact"
+        why = "it is only a count" if is_exact else "its engine's arithmetic is not exact"
+        return ReceiptVerdict(differences, why_not_replayed=why)
     try:
         replayed = _replay(saved, host, source)
     except SetupError as error:
@@ -123,42 +126,9 @@ def _check_what_is_signed(
 
 
 def _replay(saved: _SavedRecord, host: Host, source: str | None) -> Replayed:
-    if "task" not in saved.receipt:
-        return replay_receipt(saved.request, saved.parts, saved.is_in_chunks, host, source)
-    try:
-        return _replay_an_encoder(saved, host, source)
-    except RequestError as error:
-        return Replayed([f"the model refuses the request: {error}"])
-
-
-def _replay_an_encoder(saved: _SavedRecord, host: Host, source: str | None) -> Replayed:
-    receipt = EncoderReceipt.read(saved.receipt)
-    endpoint = endpoint_for(saved.request, saved.receipt)
-    body = _body_of(saved.request, endpoint.body)
-    if (generation := body.generation()).pooling is None:
-        raise SetupError("the receipt is an encoder's, and its API is not")
-    config = receipt.config(source)
-    try:
-        loaded = load_encoder(config.source or "", config, host)
-    except SetupError as error:
-        raise WeightsMissingError(f"{error}; name a copy of the model with --model") from error
-    if loaded is None:
-        raise SetupError(f"the receipt does not name the weights of {config.source}")
-    deltas, usage = receipt.recompute(loaded, generation)
-    renderer = endpoint.renderer("", body, generation)
-    ours = renderer.claims_in([renderer.whole(deltas, usage)])
-    stated = renderer.claims_in(saved.parts)
-    if digest_of(deltas) != receipt.digest or ours.said != stated.said:
-        return Replayed(["the results differ"])
-    wrong = [place for place, value in ours.fields.items() if stated.fields.get(place) != value]
-    weights = {name: loaded.provenance[name] for name in ("source", "revision", "weights")}
-    return Replayed(
-        differences=[f"`{place}` differs" for place in wrong],
-        tokens=usage.prompt_tokens,
-        fields=list(ours.fields),
-        added=sorted(stated.fields.keys() - ours.fields.keys())[:_MOST_NAMED],
-        weights=weights | {"blake3": loaded.provenance["hashes"]["weights"]},
-    )
+    if "task" in saved.receipt:
+        return replay_an_encoder(saved.request, saved.parts, host, source)
+    return replay_receipt(saved.request, saved.parts, saved.is_in_chunks, host, source)
 
 
 def _differences_from_the_signed(saved: _SavedRecord, added: Collection[str] = ()) -> Iterator[str]:

@@ -2,9 +2,10 @@
 
 import datetime
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -22,6 +23,13 @@ from partywall.isolation.domain import passing_domain
 from partywall.json_values import Json
 from partywall.runtimes.chat.loosening import LOOSEST
 from partywall.runtimes.embedded.choice import make_choices
+from partywall.runtimes.embedded.encoder_loading import LoadedEncoder, load_encoder
+from partywall.runtimes.embedded.encoder_steps import (
+    count_input_tokens,
+    digest_of,
+    encoder_deltas,
+    encoder_inputs,
+)
 from partywall.runtimes.embedded.loading import Host, LoadedModel, load_model
 from partywall.runtimes.embedded.provenance import (
     FIRST_FORMAT,
@@ -37,21 +45,28 @@ from partywall.verification.verifier import GeneratedReply
 _MOST_NAMED = 20
 
 
-class _Receipt(BaseModel):
+class _ModelReceipt(BaseModel):
     format: int
     arithmetic: int
     source: Annotated[str, Field(min_length=1, pattern=r"^[^\x00-\x1f]*$")]
     revision: Annotated[str, Field(pattern=r"^\w+$")] | None
     weights: WeightsMode
     hashes: dict[str, str]
-    grammar: str | None = None
     context: Annotated[int, Field(ge=2)] | None = None
+    digest: str
+
+
+class _Receipt(_ModelReceipt):
+    grammar: str | None = None
     defaults: SamplingDefaults = SamplingDefaults()
     looseness: Annotated[int, Field(ge=0, le=LOOSEST)] = 0
     seed: int
     date: datetime.date
     output_token_ids: list[list[int]]
-    digest: str
+
+
+SomeReceipt = TypeVar("SomeReceipt", bound=_ModelReceipt)
+Loaded = TypeVar("Loaded", LoadedModel, LoadedEncoder)
 
 
 class WeightsMissingError(SetupError):
@@ -81,11 +96,14 @@ def replay_receipt(
 ) -> Replayed:
     """`parts` has a stream's chunks, or just the whole response. Raises SetupError."""
     endpoint = endpoint_for(request, parts[-1]["receipt"])
-    receipt = _receipt_in(parts[-1]["receipt"])
+    receipt = _receipt_in(parts[-1]["receipt"], _Receipt)
     body = _body_of(request, endpoint.body)
     claims = endpoint.renderer.claims_in(parts)
     saved = _SavedExchange(body, endpoint.renderer, receipt, claims, is_in_chunks)
-    loaded = replace(_load(receipt, host, source), receipt_format=receipt.format)
+    # A recomputation has memory of its own, as much as it needs. So the cache can be a token one.
+    load = partial(load_model, reserved_pages=0)
+    loaded = _load(load, receipt, host, source, context=2, cache_mb=32)
+    loaded = replace(loaded, receipt_format=receipt.format)
     try:
         generation = replace(body.generation(), drawn_seed=receipt.seed, today=receipt.date)
         # The model's generation_config.json may have changed since, and early servers ignored it.
@@ -105,6 +123,36 @@ def replay_receipt(
     if receipt.grammar not in (None, grammar_version()):
         raise SetupError("it differs under this version of llguidance; install the receipt's")
     return verdict
+
+
+def replay_an_encoder(request: Json, parts: list[Any], host: Host, source: str | None) -> Replayed:
+    """Each input is computed with no other beside it. Raises SetupError."""
+    endpoint = endpoint_for(request, parts[-1]["receipt"])
+    receipt = _receipt_in(parts[-1]["receipt"], _ModelReceipt)
+    body = _body_of(request, endpoint.body)
+    try:
+        if (params := (generation := body.generation()).pooling) is None:
+            raise SetupError("the receipt is an encoder's, and its API is not")
+        loaded = _load(_load_an_encoder, receipt, host, source, context=receipt.context)
+        inputs = encoder_inputs(loaded, generation)
+        rows = [loaded.model.run([one], pooling=params.mode)[0] for one in inputs]
+        deltas = encoder_deltas(loaded, params, rows)
+    except RequestError as error:
+        return Replayed([f"the model refuses the request: {error}"])
+    usage = Usage(count_input_tokens(inputs))
+    renderer = endpoint.renderer("", body, generation)
+    ours = renderer.claims_in([renderer.whole(deltas, usage)])
+    stated = renderer.claims_in(parts)
+    if digest_of(deltas) != receipt.digest or ours.said != stated.said:
+        return Replayed(["the results differ"])
+    verdict = _compare_fields(ours, stated, list(ours.fields), usage.prompt_tokens)
+    return replace(verdict, weights=_describe_weights(loaded))
+
+
+def _load_an_encoder(name: str, config: EmbeddedConfig, host: Host) -> LoadedEncoder:
+    if (loaded := load_encoder(name, config, host)) is None:
+        raise SetupError(f"{name} is not an encoder")
+    return loaded
 
 
 def _possible_contexts(
@@ -152,11 +200,17 @@ def _compare(loaded: LoadedModel, generation: Generation, saved: _SavedExchange)
     # An SDK that joins a stream into one response has only what the stream had.
     was_joined = generation.stream and not saved.is_in_chunks
     fields = [place for place in ours.fields if place in stated or not was_joined]
-    wrong = [place for place in fields if stated.get(place) != ours.fields[place]]
+    return _compare_fields(ours, saved.stated, fields, usage.completion_tokens)
+
+
+def _compare_fields(
+    ours: ResponseClaims, stated: ResponseClaims, places: list[str], tokens: int
+) -> Replayed:
+    wrong = [place for place in places if stated.fields.get(place) != ours.fields[place]]
     differences = ["the token counts differ"] if any("usage." in place for place in wrong) else []
     differences += [f"`{place}` differs" for place in wrong if "usage." not in place][:_MOST_NAMED]
-    added = sorted(stated.keys() - ours.fields.keys())[:_MOST_NAMED]
-    return Replayed(differences, usage.completion_tokens, fields, added)
+    added = sorted(stated.fields.keys() - ours.fields.keys())[:_MOST_NAMED]
+    return Replayed(differences, tokens, places, added)
 
 
 def _claims_of(
@@ -180,18 +234,18 @@ def _recompute(loaded: LoadedModel, generation: Generation, receipt: _Receipt) -
     return again.reply
 
 
-def _describe_weights(loaded: LoadedModel) -> Json:
+def _describe_weights(loaded: LoadedModel | LoadedEncoder) -> Json:
     """As they were found here, and not as the receipt says."""
     found = loaded.provenance
     facts = {name: found[name] for name in ("source", "revision", "weights")}
     return facts | {"blake3": found["hashes"]["weights"]}
 
 
-def _receipt_in(stated: Json) -> _Receipt:
+def _receipt_in(stated: Json, kind: type[SomeReceipt]) -> SomeReceipt:
     if stated.get("format") not in range(FIRST_FORMAT, RECEIPT_FORMAT):
         _require_version("format", stated.get("format", RECEIPT_FORMAT), RECEIPT_FORMAT)
     try:
-        return _Receipt.model_validate(stated)
+        return kind.model_validate(stated)
     except ValidationError as error:
         problem = error.errors()[0]
         raise SetupError(
@@ -211,22 +265,23 @@ def _body_of(request: Json, kind: type[RequestBody]) -> RequestBody:
         raise SetupError(f"the request is not as it was sent: {error}") from error
 
 
-def _load(receipt: _Receipt, host: Host, source: str | None) -> LoadedModel:
+def _load(
+    load: Callable[[str, EmbeddedConfig, Host], Loaded],
+    receipt: _ModelReceipt,
+    host: Host,
+    source: str | None,
+    **settings: Any,
+) -> Loaded:
     revision = None if source else receipt.revision
-    # A recomputation has memory of its own, as much as it needs. So the cache can be a token one.
     config = EmbeddedConfig(
-        source=source or receipt.source,
-        revision=revision,
-        weights=receipt.weights,
-        context=2,
-        cache_mb=32,
+        source=source or receipt.source, revision=revision, weights=receipt.weights, **settings
     )
     try:
         host.require_kernels()
     except SetupError as error:
         raise WeightsMissingError(str(error)) from error
     try:
-        loaded = load_model(config.source or "", config, host, reserved_pages=0)
+        loaded = load(config.source or "", config, host)
     except SetupError as error:
         raise WeightsMissingError(f"{error}; name a copy of the model with --model") from error
     for name, ours in loaded.provenance["hashes"].items():

@@ -14,6 +14,7 @@ from partywall.runtimes.job import Chat
 from partywall.runtimes.protocol import ReplicaStatus
 from partywall.runtimes.upstream.engine_client import ConnectionLostError, EngineError
 from partywall.runtimes.upstream.engine_instance import ChoiceEnd
+from partywall.runtimes.upstream.engines.engine_adapter import EngineAdapter
 from partywall.store.database import Database, StoreError
 from tests.support.clients import events_in
 
@@ -71,7 +72,7 @@ class Engine:
         self.build = build
         self.started = time.time()
         self._cache = {}
-        facts = SimpleNamespace(longest_prompt=None, slots=None)
+        facts = SimpleNamespace(longest_prompt=None, slots=None, sampling_defaults=None)
         instance = SimpleNamespace(
             complete=self._complete, adapter=self, facts=facts, model="m", prefill=None
         )
@@ -85,6 +86,7 @@ class Engine:
         self.admitted = SimpleNamespace(instance=instance, findings=findings, scorer=None)
 
     streams_every_logprob = True
+    extras = EngineAdapter.extras
 
     async def count_tokens(self, model, prompt):
         await self._work()

@@ -16,7 +16,12 @@ from starlette.routing import Route, compile_path
 from starlette.staticfiles import StaticFiles
 
 from partywall import sse
-from partywall.gateway.apis.api_adapter import ApiAdapter, CatalogEndpoint, CompletionEndpoint
+from partywall.gateway.apis.api_adapter import (
+    ApiAdapter,
+    CatalogEndpoint,
+    CompletionEndpoint,
+    completion_endpoints,
+)
 from partywall.gateway.response_writer import json_response
 from partywall.json_values import Json
 
@@ -74,7 +79,7 @@ def _static_file(package: str, folder: str, name: str) -> Callable[[Request], Aw
 
 def _describe(apis: Sequence[ApiAdapter], own: Sequence[OwnRoute]) -> Json:
     endpoints = [endpoint for api in apis for endpoint in api.endpoints]
-    bodies = dict.fromkeys(one.body for one in endpoints if isinstance(one, CompletionEndpoint))
+    bodies = dict.fromkeys(one.body for one in completion_endpoints())
     _, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )
@@ -112,7 +117,9 @@ def _describe_endpoint(endpoint: CompletionEndpoint | CatalogEndpoint) -> Json:
     if isinstance(endpoint, CatalogEndpoint):
         return {"get": _operation(endpoint.summary, _parameters(endpoint.path, endpoint.query))}
     parameters = _parameters(endpoint.path, None)
-    body = {"schema": {"$ref": f"#/components/schemas/{endpoint.body.__name__}"}}
+    forms = [endpoint, *(variant for _, variant in endpoint.variants)]
+    schemas = [{"$ref": f"#/components/schemas/{form.body.__name__}"} for form in forms]
+    body = {"schema": {"anyOf": schemas} if endpoint.variants else schemas[0]}
     operation = _operation(endpoint.summary, parameters, sse.CONTENT_TYPE)
     operation["requestBody"] = {"required": True, "content": {"application/json": body}}
     return {"post": operation}

@@ -6,7 +6,8 @@ it becomes one Outcome, and `_settle` is the one place where that is charged and
 
 from asyncio import CancelledError, wait
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 from starlette.requests import ClientDisconnect
 
@@ -28,10 +29,12 @@ from partywall.receipts import ReceiptSigner
 from partywall.runtimes.events import Delta, PromptCounted, SentTo, Usage
 from partywall.runtimes.in_flight import Take
 from partywall.runtimes.job import CheckTime, Job
+from partywall.runtimes.tenant_executor import TenantExecutor
 from partywall.signing import SigningKey
 
 _BEFORE_AN_ENGINE_SEES_IT = (SentTo, PromptCounted)
 _SECONDS_A_REPLY_WAITS = 5
+_SHARE_FOR_WRITING = 0.2  # of a core, for a tenant's large responses
 _BYTES_TAKEN_AT_ONCE = 4096  # rather than for every token
 
 
@@ -46,6 +49,7 @@ class RequestPipeline:
     checks: ReplyChecks
     meter: Meter
     receipt_key: SigningKey
+    writing: TenantExecutor = field(default_factory=lambda: TenantExecutor(_SHARE_FOR_WRITING))
 
     async def handle(self, endpoint: CompletionEndpoint, exchange: Exchange) -> None:
         """Raises RequestError if the answer is an error, and no other byte has been sent."""
@@ -72,7 +76,8 @@ class RequestPipeline:
                 raise
             renderer = endpoint.renderer(job.id, body, generation)
             signer = self._signer(endpoint, job, sha256)
-            writer = ResponseWriter(renderer, exchange, signer, is_live=job.is_live)
+            in_its_turn = partial(self.writing.run, job.tenant)
+            writer = ResponseWriter(renderer, exchange, signer, in_its_turn, is_live=job.is_live)
             outcome = NOT_STARTED
             self.meter.in_flight[job.model] += not job.probe
             try:

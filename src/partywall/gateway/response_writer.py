@@ -6,7 +6,7 @@ Proxies end a silent connection, so a stream that has long been silent sends a c
 
 import asyncio
 import time
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from partywall.runtimes.events import Delta
 
 SECONDS_OF_SILENCE = 10.0
 
+_POOLED_BYTES_INLINE = 2**14  # of vectors. Writing and signing this many takes 5 ms
 _COMMENT = b": keep-alive\n\n"
 _JSON = (b"content-type", b"application/json")
 _STREAM_HEADERS = [
@@ -42,6 +43,7 @@ class ResponseWriter:
         renderer: ResponseRenderer[Any],
         exchange: Exchange,
         signer: ReceiptSigner,
+        in_its_turn: Callable[[Callable[[], bytes]], Awaitable[bytes]],
         *,
         is_live: bool,
     ) -> None:
@@ -50,6 +52,7 @@ class ResponseWriter:
         self._renderer = renderer
         self._exchange = exchange
         self._signer = signer
+        self._in_its_turn = in_its_turn  # of the tenant's, off the event loop
         self._begun = False
         self._has_told_of_loosening = False
         self._loop = asyncio.get_running_loop()
@@ -101,7 +104,12 @@ class ResponseWriter:
             pieces.append(self._framed(renderer.last_chunks(usage)))
             await self._send_events(b"".join(pieces) + renderer.end_of_stream, more=False)
             return
-        body = to_json(self._signer.show(renderer.whole(unsent, usage)))
+
+        def render() -> bytes:
+            return to_json(self._signer.show(renderer.whole(unsent, usage)))
+
+        is_large = sum(len(delta.pooled) for delta in unsent) > _POOLED_BYTES_INLINE
+        body = await self._in_its_turn(render) if is_large else render()
         await self._send_head([_JSON, (b"content-length", b"%d" % len(body))])
         await self._exchange.send({"type": "http.response.body", "body": body})
 

@@ -14,7 +14,7 @@ from partywall.errors import SetupError, first_line
 from partywall.files import typed_path
 from partywall.json_values import Json
 from partywall.runtimes.embedded.loading import Host
-from partywall.runtimes.embedded.provenance import FIRST_FORMAT, _hash_of
+from partywall.runtimes.embedded.provenance import FIRST_FORMAT, hash_of_files
 from partywall.runtimes.embedded.sizing import MB
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -70,8 +70,8 @@ def _describe(source: str, folder: Path, spec: EncoderSpec, weights: WeightsMode
         "revision": folder.name if from_hub else None,
         "weights": weights,
         "hashes": {
-            "weights": _hash_of([folder / "config.json", *weight_files(folder)]),
-            "tokenizer": _hash_of(tokenizer_files, repr((spec.lower_case, spec.prompt))),
-            "pooling": _hash_of([], repr((spec.pooling, spec.normalizes))),
+            "weights": hash_of_files([folder / "config.json", *weight_files(folder)]),
+            "tokenizer": hash_of_files(tokenizer_files, repr((spec.lower_case, spec.prompt))),
+            "pooling": hash_of_files([], repr((spec.pooling, spec.normalizes))),
         },
     }

@@ -43,9 +43,9 @@ def describe_model(
         "revision": folder.name if from_hub else None,  # the hub's cache names it by its commit
         "weights": weights,
         "hashes": {
-            "weights": _hash_of([folder / "config.json", *weight_files(folder)]),
-            "tokenizer": _hash_of([folder / "tokenizer.json"], settings),
-            "template": _hash_of([], template.source if template else ""),
+            "weights": hash_of_files([folder / "config.json", *weight_files(folder)]),
+            "tokenizer": hash_of_files([folder / "tokenizer.json"], settings),
+            "template": hash_of_files([], template.source if template else ""),
         },
     }
 
@@ -98,7 +98,7 @@ def as_first_format_read(generation: Generation) -> Generation:
     return replace(generation, prompts=list(map(as_read, generation.prompts)))
 
 
-def _hash_of(paths: Iterable[Path], text: str = "") -> str:
+def hash_of_files(paths: Iterable[Path], text: str = "") -> str:
     state = blake3()
     for path in paths:
         try:

@@ -155,13 +155,3 @@ def test_the_tokenizers_cache_of_words_is_off(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(model, "_resize_cache", lambda _, size: sizes.append(size))
     EncoderTokenizer(tmp_path, spec)
     assert sizes == [0]
-
-
-def test_one_calls_truncation_does_not_reach_another(tmp_path):
-    tokenizer = EncoderTokenizer(tmp_path, read_encoder_spec(write_tiny_encoder(tmp_path)))
-
-    def length(limit):
-        return len(tokenizer.encode("a" * 600, truncate_to=limit).tokens)
-
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(length, [5, None, 9, 700] * 2)) == [5, 602, 9, 602] * 2

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.long
 ENCODER = "engine/native/encoder/encoder.cpp"
 BLOCK = "engine/native/encoder/encoder_block.cpp"
 MODEL = "engine/pooling/encoder_model.py"
-TOKENIZER = "engine/pooling/encoder_tokenizer.py"
+TOKENIZER = "engine/tokenizer.py"
 NEIGHBOURS = "neighbours_cannot_change_a_result"
 BOUNDS = "the_native_side_checks_bounds_before_it_writes"
 
@@ -68,12 +68,6 @@ MUTANTS = {
     ),
     "no cache of words": Mutant(
         TOKENIZER, " resize_cache(0)", " pass", ["the_tokenizers_cache_of_words_is_off[Unigram]"]
-    ),
-    "truncating for one call": Mutant(
-        TOKENIZER,
-        "first = self._prompt + text",
-        "first = text; truncate_to and self._tokenizer.enable_truncation(truncate_to)",
-        ["one_calls_truncation_does_not_reach_another"],
     ),
 }
 

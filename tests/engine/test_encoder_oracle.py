@@ -11,10 +11,10 @@ from harness.models import E5, MINILM, RERANKER, folder_of
 from harness.peers import installed
 from partywall.engine.pooling.encoder_model import relevance
 from partywall.engine.pooling.encoder_spec import read_encoder_spec
-from partywall.engine.pooling.encoder_tokenizer import EncoderTokenizer
 from tests.support.tiny_encoder import (
     AWKWARD,
     ROBERTA,
+    as_served,
     load_encoder,
     random_inputs,
     write_json,
@@ -89,9 +89,8 @@ def passages():
 
 
 def ours(folder, rows, weights="bf16"):
-    spec = read_encoder_spec(folder)
-    tokenizer = EncoderTokenizer(folder, spec)
-    inputs = [tokenizer.encode(*row, truncate_to=spec.context) for row in rows]
+    encode = as_served(folder)
+    inputs = [encode(*row) for row in rows]
     return load_encoder(folder, weights=weights).run(inputs)
 
 

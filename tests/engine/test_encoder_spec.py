@@ -13,6 +13,7 @@ from partywall.errors import SetupError
 from tests.support.tiny_encoder import (
     NAMES,
     ROBERTA,
+    as_served,
     load_encoder,
     random_inputs,
     write_json,
@@ -187,15 +188,16 @@ def test_the_files_own_padding_and_truncation_are_ignored(tmp_path):
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("processor", [None, "BertProcessing", "RobertaProcessing"])
 def test_truncation_is_the_librarys_longest_first(tmp_path, side, processor):
-    changes = {TOKENIZER: {"truncation_side": side}}
+    changes = {}
     if processor:
         made = getattr(tokenizers.processors, processor)(("[SEP]", 3), ("[CLS]", 2))
         changes["tokenizer.json"] = {"post_processor": json.loads(made.__getstate__())}
-    ours = tokenizer_of(checkpoint(tmp_path, changes))
+    ours = as_served(checkpoint(tmp_path, changes))
     theirs = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
-    firsts = ["", "a", "abc", "a[SEP]cde", "abcdefgh", "abcdefghijkl" + " " * 600]
+    firsts = ["a", "abc", "a[SEP]cde", "abcdefgh", "abcdefghijkl" + " " * 600]
     seconds = [None, "", "z", "zyx", "zyxwv", "zyxwvutsr"]
-    for first, second, limit in itertools.product(firsts, seconds, range(5, 16)):
+    for first, second, limit in itertools.product(firsts, seconds, range(6, 16)):
         theirs.enable_truncation(limit, direction=side)
         expected = theirs.encode(first, second)
-        assert ours.encode(first, second, truncate_to=limit) == (expected.ids, expected.type_ids)
+        texts = [first] if second is None else [first, second]
+        assert ours(*texts, limit=limit, side=side) == (expected.ids, expected.type_ids)

@@ -8,10 +8,17 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
 
+from partywall.config import EmbeddedConfig
 from partywall.engine.host import choose_kernels
 from partywall.engine.pooling.encoder_model import EncoderModel
 from partywall.engine.pooling.encoder_spec import read_encoder_spec
 from partywall.engine.pooling.encoder_tokenizer import EncoderInput
+from partywall.engine.sampling_params import SamplingParams
+from partywall.runtimes.embedded import encoder_loading
+from partywall.runtimes.embedded.encoder_steps import encoder_inputs
+from partywall.runtimes.embedded.loading import this_host
+from partywall.runtimes.job import Generation
+from partywall.runtimes.pooling_params import TO_THE_CONTEXT, PoolingParams, Truncation
 
 SPECIALS = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]"]
 _CHARACTERS = string.ascii_letters + string.digits
@@ -103,3 +110,16 @@ def _write_tokenizer(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "BertTokenizer", "do_lower_case": False}
     write_json(folder / "tokenizer_config.json", settings)
+
+
+def as_served(folder):
+    """Gives a function that tokenises and cuts a text, or a query and a text, as a server does."""
+    loaded = encoder_loading.load_encoder("", EmbeddedConfig(source=str(folder)), this_host())
+
+    def encode(*texts, limit=TO_THE_CONTEXT, side="right"):
+        *query, text = texts
+        truncation = Truncation(in_all=limit, keeps_the_end=side == "left")
+        params = PoolingParams("rank" if query else "embed", "input", *query, truncation=truncation)
+        return encoder_inputs(loaded, Generation([text], 1, SamplingParams(), pooling=params))[0]
+
+    return encode

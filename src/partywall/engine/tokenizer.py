@@ -16,23 +16,27 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _SHORT_TEXT = 500  # characters
 
 
+def read_without_cache(path: Path) -> tokenizers.Tokenizer:
+    if not path.exists():
+        raise SetupError(f"{path.parent} has no {path.name}")
+    try:
+        tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise SetupError(f"cannot read {path}: {first_line(error)}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    # Its cache of words is shared by all callers, and a hit is faster than a miss.
+    if resize_cache := getattr(tokenizer.model, "_resize_cache", None):
+        resize_cache(0)
+    return tokenizer
+
+
 class Tokenizer:
     """A checkpoint's tokenizer.json, with the cache that tenants would share turned off."""
 
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
-        if not path.exists():
-            raise SetupError(f"{folder} has no {path.name}")
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
-            raise SetupError(f"cannot read {path}: {first_line(error)}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        # Its cache of words is shared by all callers, and a hit is faster than a miss.
-        if resize_cache := getattr(self._tokenizer.model, "_resize_cache", None):
-            resize_cache(0)
-
+        self._tokenizer = read_without_cache(path)
         self._without_added = tokenizers.Tokenizer(self._tokenizer.model)  # which it shares
         self._without_added.normalizer = self._tokenizer.normalizer
         self._without_added.pre_tokenizer = self._tokenizer.pre_tokenizer

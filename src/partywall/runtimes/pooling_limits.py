@@ -57,8 +57,8 @@ def kept_of(
     if room < 1 + bool(query):
         message = f"That truncation leaves no room: this model adds {overhead} tokens of its own."
         raise RequestError(message, param="truncate_prompt_tokens", code="invalid_value")
-    # As in sentence-transformers, the longer of the two is cut first.
-    query = min(query, max(room // 2, room - text))
+    # As in sentence-transformers, the longer of the two is cut first, and keeps any odd token.
+    query = min(query, max((room + (query > text)) // 2, room - text))
     return Lengths(query, min(text, room - query))
 
 

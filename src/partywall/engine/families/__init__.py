@@ -6,9 +6,7 @@ A family computes nothing. A setting that it cannot honour is refused, and never
 from pathlib import Path
 from pkgutil import resolve_name
 
-from pydantic import ValidationError
-
-from partywall.engine.checkpoint import read_json
+from partywall.engine.checkpoint import read_json, validated
 from partywall.engine.families.decoder import DecoderFamily
 from partywall.engine.spec import ModelSpec
 from partywall.errors import SetupError
@@ -28,10 +26,4 @@ def read_model_spec(folder: Path) -> ModelSpec:
             f"(model_type {config.get('model_type')!r}); "
             f"only {', '.join(one.__name__ for one in families.values())} can be served"
         )
-    try:
-        return family.model_validate(config).declare()
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = problem["loc"][-1] if problem["loc"] else "setting"
-        reason = problem["msg"].removeprefix("Value error, ")
-        raise SetupError(f"{path}: unsupported {key}: {reason}") from error
+    return validated(family, config, path).declare()

@@ -12,7 +12,8 @@ from tokenizers import normalizers
 
 from partywall.engine.checkpoint import read_json
 from partywall.engine.pooling.encoder_spec import EncoderSpec
-from partywall.errors import SetupError, first_line
+from partywall.engine.tokenizer import read_without_cache
+from partywall.errors import SetupError
 
 _SHORT_TEXT = 500  # characters
 # transformers lets these keys of tokenizer_config.json override a BertNormalizer's.
@@ -39,10 +40,9 @@ class EncoderTokenizer:
     def __init__(self, folder: Path, spec: EncoderSpec) -> None:
         path = folder / "tokenizer.json"
         settings = read_json(folder / "tokenizer_config.json", optional=True)
-        self._tokenizer = _read_without_cache(path)
+        self._tokenizer = read_without_cache(path)
         _adjust_normalizer(self._tokenizer, settings, lower_case=spec.lower_case)
         self._prompt = spec.prompt
-        self._cuts_the_start = settings.get("truncation_side") == "left"
         inputs = settings.get("model_input_names")
         omits_types = isinstance(inputs, list) and "token_type_ids" not in inputs
         self._has_types = spec.network.types.outputs > 1 and not omits_types
@@ -56,10 +56,8 @@ class EncoderTokenizer:
         if not self._tokenizer.num_special_tokens_to_add(False):
             raise SetupError(f"{path} adds no special tokens, which an encoder needs")
 
-    def encode(
-        self, text: str, pair: str | None = None, *, truncate_to: int | None = None
-    ) -> EncoderInput:
-        """`truncate_to` counts the special tokens, which are always kept."""
+    def encode(self, text: str, pair: str | None = None) -> EncoderInput:
+        """It never truncates: the library's own truncation is a setting that calls would share."""
         first = self._prompt + text
         if len(first) + len(pair or "") <= _SHORT_TEXT:
             encoding = self._tokenizer.encode(first, pair)
@@ -69,45 +67,7 @@ class EncoderTokenizer:
             (encoding,) = self._tokenizer.encode_batch_fast([whole])
         tokens = encoding.ids
         types = encoding.type_ids if self._has_types else [0] * len(tokens)
-        if truncate_to is not None and len(tokens) > truncate_to:
-            for cut in self._cuts(encoding.sequence_ids, truncate_to):
-                del tokens[cut], types[cut]
         return EncoderInput(tokens, types)
-
-    def _cuts(self, sources: list[int | None], limit: int) -> list[slice]:
-        """What to delete, last first. The library's own truncation is a setting that calls share.
-
-        `sources` tells which text each token is from, with None for those that were added.
-        """
-        counts = (sources.count(0), sources.count(1))
-        shares = _longest_first(*counts, room=max(0, limit - sources.count(None)))
-        cuts = []
-        for text in (1, 0):
-            if excess := counts[text] - shares[text]:
-                start = sources.index(text) + (0 if self._cuts_the_start else shares[text])
-                cuts.append(slice(start, start + excess))
-        return cuts
-
-
-def _longest_first(first: int, second: int, room: int) -> tuple[int, int]:
-    """The shorter text gets up to half of the room, and the longer one the rest."""
-    shorter = min(first, second, room // 2)
-    return (shorter, room - shorter) if first <= second else (room - shorter, shorter)
-
-
-def _read_without_cache(path: Path) -> tokenizers.Tokenizer:
-    if not path.exists():
-        raise SetupError(f"{path.parent} has no {path.name}")
-    try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
-        raise SetupError(f"cannot read {path}: {first_line(error)}") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    # Its cache of words is shared by all callers, and a hit is faster than a miss.
-    if resize_cache := getattr(tokenizer.model, "_resize_cache", None):
-        resize_cache(0)
-    return tokenizer
 
 
 def _adjust_normalizer(

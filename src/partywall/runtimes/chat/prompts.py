@@ -10,15 +10,13 @@ from datetime import date
 from functools import partial
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from partywall.engine.chat_template import read_template
-from partywall.engine.checkpoint import read_json
+from partywall.engine.checkpoint import read_json, validated
 from partywall.engine.sampling_params import SamplingDefaults
 from partywall.engine.special_tokens import SpecialTokenEscaper
 from partywall.engine.structured_output import GrammarCompiler
 from partywall.engine.tokenizer import Tokenizer
-from partywall.errors import RequestError, SetupError
+from partywall.errors import RequestError
 from partywall.runtimes.chat import tool_calls
 from partywall.runtimes.chat.reply_reader import THOUGHT_ENDS, THOUGHT_OPENS, Thinking
 from partywall.runtimes.job import Chat, Prompt, param_of
@@ -44,7 +42,8 @@ class PromptEncoder:
         self._native_style = tool_calls.native_style(self._source)
         self.call_style = self._native_style or tool_calls.TAGGED
         self.knows_developer = self._reads_developer_messages()
-        self.defaults = _defaults_in(folder)
+        path = folder / "generation_config.json"
+        self.defaults = validated(SamplingDefaults, read_json(path, optional=True), path)
         self._escaper = SpecialTokenEscaper(self.tokenizer.special_texts)
 
     def encode(self, prompt: Prompt, context: int, today: date | None = None) -> EncodedPrompt:
@@ -151,12 +150,3 @@ class PromptEncoder:
             message = "This model's chat template leaves out the message that is to be continued."
             raise RequestError(message, param="messages")
         return text.rpartition(_CUT)[0] if chat.is_continued else text
-
-
-def _defaults_in(folder: Path) -> SamplingDefaults:
-    path = folder / "generation_config.json"
-    try:
-        return SamplingDefaults.model_validate(read_json(path, optional=True))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise SetupError(f"{path}: {problem['loc'][0]} is unusable: {problem['msg']}") from error

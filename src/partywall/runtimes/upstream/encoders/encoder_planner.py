@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from partywall.engine.checkpoint import fetch_description
-from partywall.engine.pooling.encoder_tokenizer import _read_without_cache
+from partywall.engine.tokenizer import read_without_cache
 from partywall.errors import RequestError
 from partywall.runtimes.job import Generation
 from partywall.runtimes.pooling_limits import (
@@ -53,7 +53,7 @@ class LocalTokenizer:
     """Spares the engine a request for each input that has to be counted."""
 
     def __init__(self, source: str, executor: TenantExecutor) -> None:
-        self._tokenizer = _read_without_cache(fetch_description(source, None) / "tokenizer.json")
+        self._tokenizer = read_without_cache(fetch_description(source, None) / "tokenizer.json")
         self._executor = executor
 
     async def tokenize(self, tenant: str, text: str) -> list[int]:

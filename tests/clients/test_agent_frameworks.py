@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from tests.support.clients import PLAIN_HTTP
+from tests.support.marks import briefly
 from tests.support.scripted import THOUGHT, using_tools
 
 ASK = "Time in Oslo and Lima?"
@@ -35,7 +36,7 @@ def settings_for(server):
     }
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", briefly(True, False))
 @pytest.mark.parametrize("api", ["Responses", "ChatCompletions"])
 def test_the_agents_sdk(qwen, api, stream):
     import agents
@@ -79,7 +80,7 @@ def pydantic_model(server, api):
     return kind(server.model, provider=OpenAIProvider(openai_client=client))
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", briefly(True, False))
 @pytest.mark.parametrize("api", ["chat", "responses", "anthropic"])
 def test_pydantic_ai(qwen, api, stream):
     from pydantic_ai import Agent

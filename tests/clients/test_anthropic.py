@@ -149,8 +149,10 @@ def test_a_reply_is_held_to_a_schema(each):
 
 @pytest.mark.parametrize(
     "choice",
-    [{"type": "any", "disable_parallel_tool_use": True}, {"type": "tool", "name": "get_time"}],
-    ids=["any", "tool"],
+    briefly(
+        {"type": "tool", "name": "get_time"}, {"type": "any", "disable_parallel_tool_use": True}
+    ),
+    ids=["tool", "any"],
 )
 def test_a_call_can_be_required_and_its_result_sent_back(each, choice):
     message = both_ways(each, tools=TOOLS, tool_choice=choice)
@@ -259,7 +261,7 @@ def test_the_choice_of_tools(qwen):
     assert calls(type="none") == []
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", briefly(True, False))
 def test_the_sdk_s_own_loop_falls_back_from_its_thread(qwen, stream):
     from anthropic import beta_tool
 
@@ -327,8 +329,13 @@ def test_a_model_does_not_think_unasked(qwen, thinking):
 
 @pytest.mark.parametrize(
     ("thinking", "given"),
-    [(ENABLED, THOUGHT), ({"type": "adaptive"}, THOUGHT), (ENABLED | {"display": "omitted"}, "")],
-    ids=["enabled", "adaptive", "omitted"],
+    briefly(
+        (ENABLED | {"display": "omitted"}, ""),
+        ({"type": "adaptive"}, THOUGHT),
+        (ENABLED, THOUGHT),
+        count=2,
+    ),
+    ids=["omitted", "adaptive", "enabled"],
 )
 def test_a_thought_goes_back_to_the_model_even_if_it_was_omitted(qwen, thinking, given):
     fields = {"tools": TOOLS, "thinking": thinking, "max_tokens": 2000}

@@ -1,6 +1,7 @@
 """Cloudflare's SDK on ai/run, which answers in the older shape or as a chat completion."""
 
 import json
+from itertools import product
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.gateway.test_clients import workers_ai
 from tests.support.clients import events_in, user
 from tests.support.forms import ARGUMENTS, PLACE, TOOLS
 from tests.support.inside import served_in_process
+from tests.support.marks import briefly_only
 from tests.support.scripted import BOTH_CITIES, THOUGHT, using_tools
 
 ASK = user("Time in Oslo and Lima?")
@@ -117,18 +119,19 @@ def test_a_chunk_s_size_does_not_show_its_text_s(plain, tiny_folder):
     assert sizes("q") == sizes("\x01") != []
 
 
-@pytest.mark.parametrize("stream", [False, True])
+KINDS = {
+    "text": {"max_tokens": 9},
+    "json": {"response_format": AS_PLACE},
+    "call": {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False},
+}
+
+
 @pytest.mark.parametrize(
-    "fields",
-    [
-        {},
-        {"response_format": AS_PLACE},
-        {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False},
-    ],
-    ids=["text", "json", "call"],
+    ("kind", "stream"),
+    briefly_only([("json", False), ("call", True)], of=product(KINDS, [False, True])),
 )
-def test_what_the_sdk_gives_verifies_unless_it_was_changed(plain, fields, stream):
-    request = {"messages": ASK, "max_tokens": 150 if fields else 9, "seed": 1, **fields}
+def test_what_the_sdk_gives_verifies_unless_it_was_changed(plain, kind, stream):
+    request = {"messages": ASK, "max_tokens": 150, "seed": 1, **KINDS[kind]}
     request |= {"stream": True} if stream else {}
     sent = {"messages": ASK, "extra_body": request}  # the SDK lacks some of the fields
     response = events_in(streamed(plain, **sent)) if stream else whole(plain, **sent)

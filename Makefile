@@ -2,6 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find src/partywall/engine/native -type f)
+# Python compiles what is imported, once. Installers would compile ten times as much.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/pip install --quiet --no-compile
 
 .PHONY: serve test test-engines test-long test-peers lint bench system sglang
 
@@ -44,11 +47,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml $(NATIVE) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
-	@$(BIN)/python -m compileall -q src
+	$(INSTALL) --editable .
 	@touch $@
 
 .venv/installed-dev: pyproject.toml $(NATIVE) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	@$(BIN)/python -m compileall -q src
+	$(INSTALL) --editable '.[dev]'
 	@touch .venv/installed $@

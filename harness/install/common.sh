@@ -31,7 +31,7 @@ install_for_cpu() {
   local requirement=$1 unwanted=$2
   shift 2
   "$PYTHON" -m venv venv
-  venv/bin/pip install --quiet uv torch==2.13.0
+  venv/bin/pip install --quiet --no-compile uv torch==2.13.0
   venv/bin/pip download --quiet --no-deps --dest wheels "$requirement"
   venv/bin/python - "$unwanted" wheels/*.whl > requirements.txt <<'PY'
 import email, re, sys, zipfile
@@ -47,6 +47,4 @@ PY
   # It registers CUDA operators that the CPU's PyTorch lacks, and no text model needs them.
   : > "$SITE/torchvision/_meta_registrations.py"
   rm -r wheels
-  # uv leaves this out, and where bytecode may not be written, each start would pay for it.
-  venv/bin/python -m compileall -qq -j 0 "$SITE" || true
 }

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from partywall.config import Config, EmbeddedConfig, KnownBad, ModelConfig, UpstreamConfig, roles_of
+from partywall.engine.checkpoint import fetch_description
 from partywall.engine.host import available_memory
 from partywall.lifecycle.config_changes import Tables, drains_too_soon, keys_that_differ, own_table
 from partywall.lifecycle.config_source import ConfigReading, ConfigSource
@@ -60,9 +61,12 @@ class ModelLoader:
     ) -> Deployment:
         config = own_table(config)
         if isinstance(config, EmbeddedConfig):
-            if encoder := self._encoder(name, role, config):
+            self._host.require_kernels()  # before anything is downloaded
+            # Only once, since a branch may move between two fetches.
+            folder = fetch_description(config.source or name, config.revision)
+            if encoder := self._encoder(name, role, config, folder):
                 return encoder
-            loaded = self.load(name, config)
+            loaded = self.load(name, config, folder)
             runtime = EmbeddedRuntime(name, loaded)
             pool = loaded.scheduler.pool
             replay = ExactReplay(runtime)
@@ -79,8 +83,10 @@ class ModelLoader:
             verifier = Reencoding(upstream, task)
         return Deployment(name, role, upstream, verifier, config.replay, None, config, task)
 
-    def _encoder(self, name: str, role: str, config: EmbeddedConfig) -> Deployment | None:
-        if (loaded := load_encoder(name, config, self._host)) is None:
+    def _encoder(
+        self, name: str, role: str, config: EmbeddedConfig, folder: Path
+    ) -> Deployment | None:
+        if (loaded := load_encoder(name, config, self._host, folder)) is None:
             return None
         self._host = replace(self._host, memory=self._host.memory - loaded.memory)
         runtime = EncoderRuntime(name, loaded)
@@ -89,10 +95,11 @@ class ModelLoader:
             name, role, runtime, replay, config.replay, None, config, loaded.spec.task
         )
 
-    def load(self, name: str, config: EmbeddedConfig) -> LoadedModel:
+    def load(self, name: str, config: EmbeddedConfig, folder: Path | None = None) -> LoadedModel:
         tenants = self._store.tenants.snapshot().tenants.values()
         host = self._host
-        loaded = load_model(name, config, host, reserved_pages(t.cache_reserve for t in tenants))
+        reserved = reserved_pages(tenant.cache_reserve for tenant in tenants)
+        loaded = load_model(name, config, host, reserved, folder=folder)
         self._host = replace(host, memory=host.memory - loaded.memory)
         self.loaded.append((name, loaded))
         return loaded

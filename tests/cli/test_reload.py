@@ -45,11 +45,11 @@ from partywall.verification import exact_replay
 def is_set(name):
     return pathlib.Path(sys.argv[sys.argv.index("--data") + 1], name).exists()
 
-def load_model(name, *more, sound=assembly.load_model):
+def load_model(name, *more, sound=assembly.load_model, **options):
     os.write(1, f"loading {name}\\n".encode())
     while is_set("hold-loads"):
         time.sleep(0.02)
-    loaded = sound(name, *more)
+    loaded = sound(name, *more, **options)
     for part in (loaded.runner.backend, loaded.scheduler.pool.memory):
         weakref.finalize(part, os.write, 1, f"freed {name}\\n".encode())
     return loaded

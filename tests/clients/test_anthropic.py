@@ -175,9 +175,6 @@ def test_a_tenant_reads_only_its_own_cache(each):
 
 
 def test_counting_is_exact_and_free_and_recorded(each):
-    if each.runtime == "embedded":
-        pytest.skip("a gateway that holds its replies takes a count for one that failed its check")
-
     def used():
         rows = ok(call(each, "/v1/account/usage", key=1))["data"]
         return sum(row["prompt_tokens"] + row["completion_tokens"] for row in rows)
@@ -368,7 +365,10 @@ def test_a_key_may_go_in_x_api_key_as_older_versions_send_it(qwen):
 
 def test_the_models_are_listed(qwen):
     models = claude(qwen).models
-    assert [model.id for model in models.list()] == [models.retrieve(qwen.model).id] == [qwen.model]
+    (listed,) = models.list()
+    assert listed == models.retrieve(qwen.model)
+    assert (listed.id, listed.max_input_tokens) == (qwen.model, 8192)
+    type(listed).model_validate(listed.to_dict())
 
 
 def failure(server, key=0, **fields):

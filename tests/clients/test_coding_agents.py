@@ -12,9 +12,12 @@ import pytest
 
 from harness.peers import installed
 from partywall.gateway.gateway_app import GatewayApp
+from tests.support.admin_port import ok
 from tests.support.clients import call, events_in
 from tests.support.forms import FLAT_TOOLS, PLACE
-from tests.support.scripted import BOTH_CITIES, THOUGHT, using_tools
+from tests.support.inside import served_in_process
+from tests.support.scripted import BOTH_CITIES, THOUGHT, template_file, using_tools
+from tests.support.tiny import write_tiny_model
 
 CONTEXT = 2**18  # a token is a byte here
 ASK = "What is the time?"
@@ -190,3 +193,16 @@ def test_requests_as_claude_code_makes_them(qwen):
     # Neither the billing line nor an omitted thought may spoil the cache.
     assert qwen.prompts[-1].startswith(f"{qwen.prompts[-2]}<think>\n{THOUGHT}")
     assert ignored_in([first, second]) == CLAUDE_IGNORED
+
+
+def test_their_system_messages_suit_a_template_that_takes_only_one(tmp_path):
+    weights = write_tiny_model(tmp_path / "model", template=template_file("Qwen3.5-4B").read_text())
+
+    def size(*said):
+        messages = [{"role": role, "content": text} for role, text in said]
+        body = {"input": messages, "max_output_tokens": 1}
+        return ok(call(server, "/v1/responses", body))["usage"]["input_tokens"]
+
+    with served_in_process(weights, tmp_path) as server:
+        given = size(("developer", "A"), ("developer", "B"), ("user", "C"), ("system", "D"))
+        assert given == size(("system", "A\n\nB"), ("user", "C"), ("user", "D"))

@@ -264,6 +264,13 @@ def test_the_other_apis_are_translated(server, engine):
     assert completions_in(engine)[1].body["repetition_penalty"] == 1.5
 
 
+def test_the_system_messages_that_open_a_chat_reach_it_as_one(server, engine):
+    rules = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}]
+    assert chat(server, messages=[*rules, *user("C")]).is_success
+    sent = completions_in(engine)[-1].body["messages"]
+    assert sent == [{"role": "system", "content": "A\n\nB"}, *user("C")]
+
+
 def test_an_agents_fields_reach_it(server, engine):
     history = [*user("Hi"), {"role": "assistant", "content": "Hello", "reasoning": "Hm."}]
     options = {"enable_thinking": True, "clear_thinking": False}

@@ -59,7 +59,7 @@ class ReplyChecks:
 
     def _when_to_check(self, job: Job) -> CheckTime:
         deployment = self._catalog.deployment_of(job)
-        if deployment.verifier is None:
+        if deployment.verifier is None or job.generation.only_counts:  # a count has no reply
             return CheckTime.NEVER
         self._jobs[deployment] += 1
         if _is_awaited_by_a_probe(job):

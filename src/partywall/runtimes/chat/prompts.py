@@ -4,6 +4,7 @@ In a chat, only the template can write a special token. The same text in a messa
 """
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -140,13 +141,29 @@ class PromptEncoder:
         )
         if chat.is_continued:
             messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT}]
-        try:
-            text = render(messages)
-        except RequestError:
-            if (apart := tool_calls.one_call_at_a_time(messages)) == messages:
-                raise
-            text = render(apart)
+        text = _render_some_form(render, messages)
         if chat.is_continued and _CUT not in text:
             message = "This model's chat template leaves out the message that is to be continued."
             raise RequestError(message, param="messages")
         return text.rpartition(_CUT)[0] if chat.is_continued else text
+
+
+def _render_some_form(
+    render: Callable[[tool_calls.Messages], str], messages: tool_calls.Messages
+) -> str:
+    """Some templates refuse several calls in a message, or a second system message."""
+    try:
+        return render(messages)
+    except RequestError:
+        apart = tool_calls.one_call_at_a_time(messages)
+        for simpler in (apart, _one_system_message(messages), _one_system_message(apart)):
+            if simpler != messages:
+                with suppress(RequestError):
+                    return render(simpler)
+        raise
+
+
+def _one_system_message(messages: tool_calls.Messages) -> tool_calls.Messages:
+    """A later one stays in its place, as the user's, so that what came before stays cached."""
+    first, *rest = tool_calls.with_one_opening(messages)
+    return [first, *({**one, "role": "user"} if one["role"] == "system" else one for one in rest)]

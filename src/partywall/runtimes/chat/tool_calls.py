@@ -1,9 +1,10 @@
 """How a model is told of tools, and how it writes a call."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from pydantic_core import from_json
@@ -101,6 +102,15 @@ def one_call_at_a_time(messages: Messages) -> list[Json]:
             apart += [{**message}, *waiting[:1]]
             waiting = waiting[1:]
     return apart + waiting
+
+
+def with_one_opening(messages: Messages, roles: Collection[str] = ("system",)) -> Messages:
+    """Joins the system messages that open a chat. Agents send several, and templates take one."""
+    opening = list(takewhile(lambda message: message["role"] in roles, messages))
+    if len(opening) < 2:
+        return messages
+    text = "\n\n".join(message["content"] for message in opening)
+    return [{**opening[0], "content": text}, *messages[len(opening) :]]
 
 
 def _json(value: object) -> str:

@@ -30,13 +30,13 @@ class LoadedEncoder:
     memory: int  # bytes
 
 
-def load_encoder(name: str, config: EmbeddedConfig, host: Host) -> LoadedEncoder | None:
-    """None if the model is not an encoder."""
+def load_encoder(
+    name: str, config: EmbeddedConfig, host: Host, folder: Path | None = None
+) -> LoadedEncoder | None:
+    """None if the model is not an encoder. `folder` has its description, if that is fetched."""
     kernels = host.require_kernels()
     source = config.source or name
-    if typed_path(source).is_file():
-        return None
-    folder = fetch_description(source, config.revision)
+    folder = folder or fetch_description(source, config.revision)
     if (spec := read_encoder_spec(folder)) is None:
         return None
     if (context := config.context or spec.context) > spec.context:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from partywall.config import EmbeddedConfig
@@ -58,10 +59,12 @@ def load_model(
     host: Host,
     reserved_pages: int,
     clock: Callable[[], float] = time.monotonic,
+    folder: Path | None = None,
 ) -> LoadedModel:
+    """`folder` has its description, if that is fetched."""
     kernels = host.require_kernels()
     source = config.source or name
-    folder = fetch_description(source, config.revision)
+    folder = folder or fetch_description(source, config.revision)
     spec = read_model_spec(folder)
     encoder = PromptEncoder(folder, spec.vocabulary)
     prefixes = shared_prompts.read_shared_prompts(config.shared_prompts, encoder)

@@ -9,7 +9,7 @@ from partywall.engine.schema_sandbox import TOO_HEAVY, is_safe_to_compile
 from partywall.errors import RequestError
 from partywall.runtimes.chat.grammar import lark_for, unenforceable
 from partywall.runtimes.chat.reply_reader import Thinking
-from partywall.runtimes.chat.tool_calls import TAGGED
+from partywall.runtimes.chat.tool_calls import TAGGED, with_one_opening
 from partywall.runtimes.job import (
     Chat,
     CheckTime,
@@ -143,6 +143,9 @@ class RequestPlanner:
 def _as_it_takes(engine: AdmittedEngine, prompt: Prompt) -> Prompt:
     if isinstance(prompt, Chat) and engine.findings.takes_developer:
         prompt = replace(prompt, keeps_developer=True)
+    elif isinstance(prompt, Chat):
+        messages = with_one_opening(prompt.messages, ("system", "developer"))
+        prompt = prompt if messages is prompt.messages else replace(prompt, messages=messages)
     if isinstance(prompt, Chat) and not engine.findings.takes_tools:
         prompt = without_tools(prompt)
     return prompt

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 from partywall.gateway.apis.api_adapter import ModelCard
 from partywall.json_values import Json
+from partywall.times import timestamp
 
 
 def list_models(models: list[ModelCard], query: Mapping[str, str]) -> Json:
-    return {"object": "list", "data": list(map(_describe, models))}
+    return {"object": "list", "data": list(map(_describe, models)), "has_more": False}
 
 
 def get_model(models: list[ModelCard], query: Mapping[str, str]) -> Json:
@@ -22,4 +23,10 @@ def _describe(model: ModelCard) -> Json:
         "owned_by": "partywall",
         "max_model_len": model.context or None,
         "task": model.task,
+        # Anthropic's SDK calls the same route.
+        "type": "model",
+        "display_name": model.name,
+        "created_at": timestamp(model.created),
+        "lifecycle": "active",
+        "max_input_tokens": model.context or None,
     }

@@ -6,7 +6,7 @@ NATIVE := CMakeLists.txt $(shell find src/partywall/engine/native -type f)
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile
 
-.PHONY: serve test test-engines test-long test-peers lint bench system sglang
+.PHONY: serve test test-engines test-long test-peers lint bench system peers sglang llamacpp
 
 serve: .venv/installed
 	$(BIN)/partywall serve $(ARGS)
@@ -39,9 +39,15 @@ bench: .venv/installed-dev
 system:
 	@harness/install/system.sh
 
-# The tests install it on first use. This does so ahead of them.
+# The tests install these on first use. This does so ahead of them.
+peers: sglang llamacpp
+
 sglang: | $(BIN)/pip
 	@[ "$$(uname -m)" != x86_64 ] || harness/install/sglang.sh
+
+llamacpp: .venv/installed-dev
+	@harness/install/llamacpp-source.sh
+	@harness/install/llamacpp.sh
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

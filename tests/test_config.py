@@ -101,3 +101,13 @@ def test_an_awkward_value_is_read_or_refused_in_one_line(read, line, value):
 def test_nesting_that_is_too_deep_is_refused(read):
     with pytest.raises(SetupError, match="not valid TOML"):
         read("a = " + "[" * 5000)
+
+
+def test_origins_are_read_as_a_browser_writes_them(tmp_path):
+    file = tmp_path / "partywall.toml"
+    file.write_text('cors_origins = ["HTTPS://App.Example:443/", "tauri://localhost"]')
+    assert read_config(file).cors_origins == ["https://app.example", "tauri://localhost"]
+    for wrong in ("app.example", "https://*.example", "https://app.example/chat"):
+        file.write_text(f'cors_origins = ["{wrong}"]')
+        with pytest.raises(SetupError, match=r"cors_origins\[0\]: it should be like"):
+            read_config(file)

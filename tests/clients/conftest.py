@@ -12,12 +12,12 @@ from harness.peers import LLAMACPP_FLAGS, llamacpp, sglang, vllm
 from partywall.engine.tokenizer import Tokenizer
 from partywall.lab.engine_launch import flags_to_serve
 from tests.support.clients import call, eventually
+from tests.support.marks import briefly_only
 from tests.support.tiny import TEMPLATE, write_tiny_model_for_engines
 
 CONTEXT = 2048
 UNTHINKING = "Without a thought:"
 _SLOW = [pytest.mark.long, pytest.mark.engines]
-RUNTIMES = ["embedded", "llamacpp", *(pytest.param(one, marks=_SLOW) for one in ("sglang", "vllm"))]
 
 
 def _as_the_cases_need(folder):
@@ -49,9 +49,18 @@ def token(_tiny_weights):
     return id_of
 
 
-@pytest.fixture(scope="module", params=RUNTIMES)
-def each(request, _tiny_weights, tmp_path_factory):
-    """A gateway. Every reply that can be checked is, before it is sent."""
+def pytest_generate_tests(metafunc):
+    """A module may name the runtimes of its brief run, since each takes seconds to start."""
+    if "each" in metafunc.fixturenames:
+        brief = getattr(metafunc.module, "BRIEF_RUNTIMES", ["embedded"])
+        cases = briefly_only(brief, of=["embedded", "llamacpp"])
+        cases += [pytest.param(engine, marks=_SLOW) for engine in ("sglang", "vllm")]
+        metafunc.parametrize("each", cases, indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module")
+def each(request, _tiny_weights, tmp_path_factory, long):
+    """A gateway. On the embedded runtime, every reply is replayed before it is sent."""
     runtime = request.param
     with ExitStack() as stack:
         if runtime == "embedded":
@@ -72,6 +81,7 @@ def each(request, _tiny_weights, tmp_path_factory):
         server = stack.enter_context(gateway({"m": table}, "--threads", 1))
         eventually(lambda: call(server, "/ready").status_code == 200, patience=600)
         server.runtime = runtime
+        server.verifies_all = long
         yield server
         assert "Traceback" not in server.output()
         assert call(server, "/ready").status_code == 200, "an honest request stopped the model"

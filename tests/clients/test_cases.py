@@ -14,18 +14,21 @@ from partywall.api import verify
 from tests.support.clients import call, events_in, sdk, user
 from tests.support.forms import FLAT_TOOLS, GET_TIME, PLACE, TOOLS
 
+BRIEF_RUNTIMES = ["embedded", "llamacpp"]
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
 RESPONSES = "/v1/responses"
 HI = {"messages": user("Hi"), "max_tokens": 3}
+# A brief run verifies the receipts of only these, since each takes a load of the model.
+_RECORDED = {"chat_template_kwargs", "stop", "store", "client_metadata", "top_k"}
 
 
 def served(server, path, body, **options):
     reply = call(server, path, body, **options)
     assert reply.status_code == 200, reply.text
-    if server.runtime == "embedded" and not body.get("stream"):
-        request = {"model": server.model, **body}
-        assert verify(request, reply.json())["match"]
+    is_chosen = server.verifies_all or not _RECORDED.isdisjoint(body)
+    if server.runtime == "embedded" and is_chosen and not body.get("stream"):
+        assert verify({"model": server.model, **body}, reply.json())["match"]
     return reply
 
 
@@ -125,12 +128,13 @@ def test_what_can_be_enforced_of_a_loosened_schema_still_is(each):
     odd = {"type": "string", "pattern": "^(?!-)a(?<!b)$", "enum": ["a", "b"]}
     schema = PLACE | {"properties": PLACE["properties"] | {"odd": odd}, "required": ["city", "odd"]}
     as_it = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
-    reply = served(each, CHAT, HI | {"response_format": as_it, "max_tokens": 200})
+    reply = served(each, CHAT, HI | {"response_format": as_it, "max_tokens": 200, "top_k": 1})
     made = json.loads(reply.json()["choices"][0]["message"]["content"])
     jsonschema.validate(made["city"], PLACE["properties"]["city"])
     assert made["odd"] in ("a", "b")
     if each.runtime == "embedded":  # another engine may follow it whole, or loosen it unasked
         assert ignored(reply) == {"response_format"}
+        assert reply.json()["receipt"]["looseness"] == 1
         as_it["json_schema"]["strict"] = True
         assert call(each, CHAT, HI | {"response_format": as_it}).status_code == 400
 
@@ -296,7 +300,7 @@ def test_odd_biases(each, token):
 
 
 def test_odd_text_and_numbers(each):
-    assert prompt_tokens(each, messages=user("a\ud83d")) == prompt_tokens(
+    assert prompt_tokens(each, messages=user("a\ud83d"), top_k=1) == prompt_tokens(
         each, messages=user("a\ufffd")
     )
     for text in ("", " ", [], ["a"], "a\0b\x1b[0m\r\n\u2028\ufeff\ufdd0\ufdd1\U0010ffff{{ x }}"):

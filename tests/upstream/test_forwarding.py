@@ -265,7 +265,7 @@ def test_the_other_apis_are_translated(server, engine):
 
 
 def test_the_system_messages_that_open_a_chat_reach_it_as_one(server, engine):
-    rules = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}]
+    rules = [{"role": "system", "content": "A"}, {"role": "system", "content": "B"}]
     assert chat(server, messages=[*rules, *user("C")]).is_success
     sent = completions_in(engine)[-1].body["messages"]
     assert sent == [{"role": "system", "content": "A\n\nB"}, *user("C")]

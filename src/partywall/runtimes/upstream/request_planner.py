@@ -141,14 +141,12 @@ class RequestPlanner:
 
 
 def _as_it_takes(engine: AdmittedEngine, prompt: Prompt) -> Prompt:
-    if isinstance(prompt, Chat) and engine.findings.takes_developer:
-        prompt = replace(prompt, keeps_developer=True)
-    elif isinstance(prompt, Chat):
-        messages = with_one_opening(prompt.messages, ("system", "developer"))
-        prompt = prompt if messages is prompt.messages else replace(prompt, messages=messages)
-    if isinstance(prompt, Chat) and not engine.findings.takes_tools:
-        prompt = without_tools(prompt)
-    return prompt
+    if not isinstance(prompt, Chat):
+        return prompt
+    keeps = engine.findings.takes_developer
+    messages = with_one_opening(prompt.messages, ["system"] if keeps else ["system", "developer"])
+    chat = replace(prompt, messages=messages, keeps_developer=keeps)
+    return chat if engine.findings.takes_tools else without_tools(chat)
 
 
 def _is_streamed(job: Job, engine: AdmittedEngine, *, traced: bool) -> bool:

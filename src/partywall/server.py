@@ -104,7 +104,7 @@ class Server:
         last_pass: dict[tuple[str, str], float] = {}
         account = AccountRoutes(store, self.admin, self.pipeline, last_pass)
         self._gate = Gate(middleware(GatewayApp(self.pipeline, account.routes())))
-        self._api_app = CORSMiddleware(
+        self._gate_for_pages = CORSMiddleware(
             self._gate,
             allow_origins=config.cors_origins,
             allow_methods=["GET", "POST"],
@@ -297,7 +297,9 @@ class Server:
         elif self._gate.is_a_probe(scope):
             await self._gate(scope, receive, send)
         else:
-            await self._access_log.around(self._api_app, "api", scope, receive, send)
+            is_from_a_page = any(name == b"origin" for name, _ in scope["headers"])
+            app = self._gate_for_pages if is_from_a_page else self._gate
+            await self._access_log.around(app, "api", scope, receive, send)
 
     def _http_config(self) -> uvicorn.Config:
         return uvicorn.Config(

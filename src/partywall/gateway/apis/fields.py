@@ -105,18 +105,16 @@ class Fields(BaseModel):
     def passed_over(self) -> Iterator[str]:
         """As in `messages[].refusal`. A subclass adds the values that it passes over."""
         yield from self.__pydantic_extra__ or ()
-        for name, value in self.__dict__.items():
+        for name in sorted(self.model_fields_set & self.__dict__.keys()):
+            value = self.__dict__[name]
             kind = type(value)
             if kind is list:
                 if value and isinstance(value[0], Fields):
                     yield from (f"{name}[].{inner}" for one in value for inner in one.passed_over())
             elif kind is WithoutOutsideReferences:
                 yield f"{type(self).model_fields[name].alias or name}.$ref"
-            elif kind not in _SCALARS and isinstance(value, Fields):
+            elif isinstance(value, Fields):
                 yield from (f"{name}.{inner}" for inner in value.passed_over())
-
-
-_SCALARS = {str, int, float, bool, dict, type(None)}  # `isinstance` is slow for a pydantic model
 
 
 def _slips_of(name: str) -> list[str]:

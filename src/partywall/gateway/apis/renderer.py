@@ -6,7 +6,10 @@ A stream's chunks must say what the whole response does, and either must carry t
 import secrets
 import time
 from abc import ABC, abstractmethod
+from binascii import b2a_base64
 from collections.abc import Iterable
+from functools import cached_property
+from random import Random
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic_core import from_json, to_json
@@ -32,17 +35,6 @@ def new_id(prefix: str) -> str:
 
 def receipt_of(usage: Usage) -> Json:
     return {"receipt": usage.receipt} if usage.receipt else {}
-
-
-def padding_for(*pieces: object) -> str:
-    """Goes in a chunk beside the pieces, so that its size on the wire does not show theirs.
-
-    It is random, so that compression does not take it out again.
-    """
-    size = len(to_json(pieces))
-    step = min(max(_SHORTEST_PADDED, 1 << (size - 1).bit_length()), _PADDING_STEP)
-    missing = -size % step
-    return secrets.token_urlsafe(missing)[:missing]
 
 
 def arguments_of(text: str) -> object:
@@ -88,6 +80,21 @@ class ResponseRenderer(ABC, Generic[SomeBody]):
     def as_sent(saved: Any) -> Any:
         """A whole response, from the part of it that the API's SDK hands on."""
         return saved
+
+    def padding_for(self, *pieces: object) -> str:
+        """Goes in a chunk beside the pieces, so that its size on the wire does not show theirs.
+
+        It is random, so that compression does not take it out again.
+        """
+        size = len(to_json(pieces))
+        step = min(max(_SHORTEST_PADDED, 1 << (size - 1).bit_length()), _PADDING_STEP)
+        missing = -size % step
+        return b2a_base64(self._noise.randbytes(missing))[:missing].decode()
+
+    @cached_property
+    def _noise(self) -> Random:
+        """Its own, since a shared one would show how much others had drawn."""
+        return Random()
 
     def framed(self, chunk: Json) -> bytes:
         name = f"event: {chunk['type']}\n".encode() if self.names_events else b""

@@ -45,13 +45,18 @@ class EngineInstance:
         """From this engine alone."""
         return self.adapter.client.documents(route, body, self.rank)
 
-    async def complete(
+    def complete(
         self, domain: Domain, request: ChoiceRequest, *, probing: bool = False
     ) -> AsyncGenerator[Delta | ChoiceEnd, None]:
-        """Raises EngineError. Closing it hangs up on the engine.
+        """Raises EngineError. Closing it hangs up on the engine."""
+        wanted = request.described_tools or request.output_format
+        complete = self._complete_loosely if wanted else self._complete
+        return complete(domain, request, probing)
 
-        A schema that the engine refuses is loosened, unless it is strict.
-        """
+    async def _complete_loosely(
+        self, domain: Domain, request: ChoiceRequest, probing: bool
+    ) -> AsyncGenerator[Delta | ChoiceEnd, None]:
+        """A schema that the engine refuses is loosened, unless it is strict."""
         wanted = request.described_tools or request.output_format
         loosest = loosest_for(wanted)
         # vLLM may accept what it then cannot compile, and says only that it failed.

@@ -145,7 +145,8 @@ def _as_it_takes(engine: AdmittedEngine, prompt: Prompt) -> Prompt:
         return prompt
     keeps = engine.findings.takes_developer
     messages = with_one_opening(prompt.messages, ["system"] if keeps else ["system", "developer"])
-    chat = replace(prompt, messages=messages, keeps_developer=keeps)
+    is_same = messages is prompt.messages and not (keeps and prompt.has_developer)
+    chat = prompt if is_same else replace(prompt, messages=messages, keeps_developer=keeps)
     return chat if engine.findings.takes_tools else without_tools(chat)
 
 

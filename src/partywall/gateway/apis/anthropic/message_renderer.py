@@ -16,7 +16,6 @@ from partywall.gateway.apis.renderer import (
     ResponseRenderer,
     arguments_of,
     new_id,
-    padding_for,
     receipt_of,
 )
 from partywall.json_values import Json, at, items
@@ -143,14 +142,18 @@ class MessageRenderer(ResponseRenderer[MessageBody]):
     def _extend(self, block: _Block, piece: str) -> Iterator[Json]:
         block.pieces.append(piece)
         if not (block.kind == "thinking" and self._omits_thoughts):
-            yield _delta_event(block, *_DELTAS[block.kind], piece)
+            yield self._delta_event(block, *_DELTAS[block.kind], piece)
 
     def _stop(self) -> Iterator[Json]:
         for block in self._blocks[-1:]:
             if block.kind == "thinking":
                 signature = self._finished(block)["signature"]
-                yield _delta_event(block, "signature_delta", "signature", signature)
+                yield self._delta_event(block, "signature_delta", "signature", signature)
             yield {"type": "content_block_stop", "index": block.index}
+
+    def _delta_event(self, block: _Block, kind: str, name: str, piece: str) -> Json:
+        head = {"type": "content_block_delta", "index": block.index}
+        return head | {"delta": {"type": kind, name: piece}, "obfuscation": self.padding_for(piece)}
 
     def _finished(self, block: _Block) -> Json:
         text = "".join(block.pieces)
@@ -181,11 +184,6 @@ def _input_in(arguments: str) -> Json:
         if isinstance(parsed, dict):
             return parsed
     return {}
-
-
-def _delta_event(block: _Block, kind: str, name: str, piece: str) -> Json:
-    head = {"type": "content_block_delta", "index": block.index}
-    return head | {"delta": {"type": kind, name: piece}, "obfuscation": padding_for(piece)}
 
 
 def _usage(usage: Usage) -> Json:

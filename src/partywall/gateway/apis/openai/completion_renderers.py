@@ -9,7 +9,7 @@ from partywall.errors import RequestError
 from partywall.gateway.apis.claims import ResponseClaims
 from partywall.gateway.apis.openai.completion_bodies import ChatBody, OpenAiBody, TextBody
 from partywall.gateway.apis.openai.shapes import error_body, logprobs_of, token_text, usage_of
-from partywall.gateway.apis.renderer import ResponseRenderer, new_id, padding_for, receipt_of
+from partywall.gateway.apis.renderer import ResponseRenderer, new_id, receipt_of
 from partywall.json_values import Json, at, items
 from partywall.runtimes.events import Candidate, Delta, TokenLogprobs, ToolCall, Usage
 from partywall.runtimes.job import Generation
@@ -94,7 +94,7 @@ class _CompletionRenderer(ResponseRenderer[SomeBody]):
         chunk: Json = {**self._chunk_head, "choices": [choice]}
         if self.body.stream_options.include_obfuscation:
             said = choice.get("delta") or choice.get("text")
-            chunk["obfuscation"] = padding_for(said, choice["logprobs"])
+            chunk["obfuscation"] = self.padding_for(said, choice["logprobs"])
         return chunk
 
     @abstractmethod

@@ -13,7 +13,6 @@ from partywall.gateway.apis.renderer import (
     ResponseRenderer,
     arguments_of,
     new_id,
-    padding_for,
     receipt_of,
 )
 from partywall.gateway.apis.tools import name_within
@@ -197,7 +196,7 @@ class ResponsesRenderer(ResponseRenderer[ResponseBody]):
             self._unplaced = []
             item.logprobs += event["logprobs"]
         if self.body.stream_options.include_obfuscation:
-            event["obfuscation"] = padding_for(text, event.get("logprobs"))
+            event["obfuscation"] = self.padding_for(text, event.get("logprobs"))
         return event
 
     def _close_prose(self) -> Iterator[Json]:

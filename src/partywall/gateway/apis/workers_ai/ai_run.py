@@ -17,7 +17,6 @@ from partywall.gateway.apis.renderer import (
     ResponseRenderer,
     arguments_of,
     new_id,
-    padding_for,
     receipt_of,
 )
 from partywall.gateway.apis.workers_ai.envelope import enveloped, failure_in_a_stream
@@ -114,7 +113,7 @@ class RunRenderer(ResponseRenderer[RunBody]):
         if not (delta.text or delta.reasoning):
             return []
         prose = _prose(delta)
-        return [prose | {"p": padding_for(prose)}]
+        return [prose | {"p": self.padding_for(prose)}]
 
     def last_chunks(self, usage: Usage) -> Iterable[Json]:
         return [{"response": "", **_ending(join_deltas(self._held), usage)}]

@@ -25,8 +25,9 @@ from partywall.engine.detokenizer import Detokenizer
 from partywall.engine.sampling_params import SamplingParams
 from partywall.errors import RequestError, SetupError
 from partywall.gateway.apis.api_adapter import endpoint_for
-from partywall.gateway.apis.validation import decode_json, parse_body
+from partywall.gateway.apis.validation import decode_json, ignored_in, parse_body
 from partywall.runtimes.chat.grammar import lark_for
+from partywall.runtimes.chat.loosening import LOOSEST, loosened
 from partywall.runtimes.chat.prompts import PromptEncoder
 from partywall.runtimes.chat.reply_reader import ReplyReader, Thinking
 from partywall.runtimes.chat.tool_calls import BARE, TAGGED
@@ -72,6 +73,29 @@ REQUESTS = [
         "text": {"format": {"type": "json_object"}},
     },
     {"prompt": "a", "raw": False, "tools": FLAT_TOOLS},
+]
+SPAN = {"type": "object", "properties": {"end": {"$ref": "#/$defs/a"}, "start": {"type": "array"}}}
+SPAN |= {"required": ["start"], "$defs": {"a": {"type": "object", "properties": {"b": {}}}}}
+BLOCKS = [{"type": "thinking", "thinking": "a"}, {"type": "tool_use", "id": "1", "name": "f"}]
+RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "b"}]}
+BEGUN = [*user([{"type": "text", "text": "a"}]), {"role": "assistant", "content": "b"}]
+# Each with the `api` of its receipts.
+NAMED_REQUESTS = [
+    *(("", request) for request in REQUESTS),
+    ("", {"model": "m", "input": "a", "tools": [{"type": "namespace", "name": "n", "tools": []}]}),
+    ("", {"model": "m", "messages": user("a"), "structured_outputs": {"grammar": 'root ::= "a"'}}),
+    ("run_chat", {"messages": BEGUN, "continue_final_message": True, "guided_json": None}),
+    (
+        "messages",
+        {
+            "model": "m",
+            "max_tokens": 1,
+            "system": [{"type": "document", "source": {"type": "text", "data": "a"}}],
+            "messages": [*user("a"), {"role": "assistant", "content": BLOCKS}, *user([RESULT])],
+            "tools": [{"name": "f", "input_schema": SPAN}],
+            "tool_choice": {"type": "any"},
+        },
+    ),
 ]
 CALL = {"index": 0, "function": {"name": "f", "arguments": "{}"}}
 TOKEN = {"token": "a", "logprob": -1.0, "bytes": [97]}
@@ -124,14 +148,17 @@ def cut_anywhere(data, whole):
 
 def requests(data, encoder):
     """A body is refused by name, or else it can be encoded and its grammar written."""
-    request = data.draw(st.sampled_from(REQUESTS))
+    api, request = data.draw(st.sampled_from(NAMED_REQUESTS))
     text = json.dumps(mutated(data, request))
-    kind = endpoint_for(request, {}).body
+    kind = endpoint_for(request, {"api": api}).body
     with suppress(RequestError):
-        for prompt in parse_body(decode_json(text.encode()).usable, kind).generation().prompts:
+        body = parse_body(decode_json(text.encode()).usable, kind)
+        assert ignored_in(body).isascii()
+        for prompt in body.generation().prompts:
             assert all(type(token) is int for token in encoder.encode(prompt, 4096).tokens)
-            if form := output_format_of(prompt):
-                assert "start:" in lark_for(form, TAGGED, Thinking.MAYBE)
+            for looseness in range(LOOSEST + 1) if output_format_of(prompt) else ():
+                form = loosened(prompt.output_format, looseness)
+                assert "start:" in lark_for(form, TAGGED, Thinking.MAYBE, any_order=True)
 
 
 def replies(data, encoder):

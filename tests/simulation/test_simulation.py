@@ -80,7 +80,7 @@ PLANTED = {
 }
 
 # These are rare, so the search starts where it last ended.
-FIRST_SEEDS = {"a healthy model was quarantined": 88, "a prompt was sent after a quarantine": 19}
+FIRST_SEEDS = {"a healthy model was quarantined": 20, "a prompt was sent after a quarantine": 19}
 
 
 @pytest.mark.parametrize("wrong", PLANTED)

@@ -329,12 +329,14 @@ def test_the_model_s_own_defaults_fill_what_is_left_out(each):
     ],
     ids=["choice", "regex", "grammar", "json"],
 )
-def test_structured_outputs(each, constraint, pattern):
-    fields = {"structured_outputs": constraint, "max_tokens": 100}
+def test_structured_outputs(each, token, constraint, pattern):
+    # An engine's JSON may have any amount of space, so it is steered away from that.
+    steered = {"max_tokens": 100, "logit_bias": {token(mark): 100 for mark in '{":}'}}
+    fields = {"structured_outputs": constraint, **steered}
     if "regex" in constraint and lacks(each, "llamacpp", "structured_outputs", **fields):
         return
     older = {f"guided_{kind}": value for kind, value in constraint.items()}
-    text = served(each, TEXT, {"prompt": "a", "max_tokens": 100, **older}).json()
+    text = served(each, TEXT, {"prompt": "a", **steered, **older}).json()
     for made in (said(each, **fields), text["choices"][0]["text"]):
         assert re.fullmatch(pattern, made), made
 

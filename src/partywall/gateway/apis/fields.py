@@ -180,6 +180,10 @@ def schema_of(document: Json, strict: bool, param: str) -> Schema:
     return Schema(document, strict)
 
 
+def is_tokens(value: Any) -> bool:
+    return isinstance(value, list) and all(type(token) is int for token in value)
+
+
 def _checked_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_.:-]{1,128}", name):
         raise ValueError("it should be 1 to 128 letters, digits, dashes, dots or underscores")

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, WithJsonSchema
 from partywall.errors import RequestError
 from partywall.gateway.apis.chat_options import ChatOptions
 from partywall.gateway.apis.completion_body import Body, Choices, TopLogprobs
-from partywall.gateway.apis.fields import WHOLE, Fields, TokenCount, only
+from partywall.gateway.apis.fields import WHOLE, Fields, TokenCount, is_tokens, only
 from partywall.gateway.apis.messages import Messages
 from partywall.gateway.apis.structured_outputs import StructuredFields
 from partywall.runtimes.job import Generation, Prompt
@@ -19,9 +19,6 @@ _OTHER_NAMES = dict.fromkeys(["max_output_tokens", "max_new_tokens", "n_predict"
 
 
 def _prompts_of(value: Any) -> list[Prompt]:
-    def is_tokens(item: Any) -> bool:
-        return isinstance(item, list) and all(type(token) is int for token in item)
-
     if isinstance(value, str) or is_tokens(value):
         return [value]
     if isinstance(value, list) and all(isinstance(one, str) or is_tokens(one) for one in value):

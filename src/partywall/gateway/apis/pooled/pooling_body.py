@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from partywall.engine.sampling_params import SamplingParams
 from partywall.errors import RequestError
-from partywall.gateway.apis.fields import WHOLE, Fields, TokenCount, only
+from partywall.gateway.apis.fields import WHOLE, Fields, TokenCount, is_tokens, only
 from partywall.gateway.apis.request_body import RequestBody
 from partywall.runtimes.job import Generation, Prompt
 from partywall.runtimes.pooling_limits import MOST_INPUTS
@@ -31,9 +31,6 @@ def _lower_case(value: Any) -> Any:
 
 
 def _inputs_of(value: Any) -> list[Prompt]:
-    def is_tokens(item: Any) -> bool:
-        return isinstance(item, list) and all(type(token) is int for token in item)
-
     inputs = [value] if isinstance(value, str) or is_tokens(value) else value
     if not isinstance(inputs, list):
         inputs = [None]

@@ -12,7 +12,7 @@ from harness.models import LARGE, SMALL, folder_of
 from harness.partywall import partywall
 from partywall.engine.families import read_model_spec
 from partywall.engine.weight_loader import weight_bytes
-from partywall.isolation.memory import pages_for
+from partywall.isolation.layout import pages_for
 
 MB = 2**20
 STREAMS = 32
@@ -50,7 +50,7 @@ def report_memory(model, mode):
     """When it is ready, and after a full batch."""
     spec = read_model_spec(folder_of(model))
     weights = weight_bytes(spec, mode) // MB
-    cache = STREAMS * pages_for(24 + 8) * spec.f16_per_page * 2 // MB
+    cache = STREAMS * pages_for(24 + 8) * spec.layout.f16_per_page * 2 // MB
     with partywall(model, "--weights", mode) as server:
         loading = peak_memory(server) - weights
         loads.streams(server, STREAMS, 24, 8)

@@ -17,9 +17,10 @@ from partywall.engine.cpu_backend import CpuBackend
 from partywall.engine.families import read_model_spec
 from partywall.engine.host import choose_kernels, usable_cores
 from partywall.isolation.domain import passing_domain
+from partywall.isolation.layout import pages_for
 from partywall.isolation.lease import Chunk, Lease
 from partywall.isolation.logits import split_logits
-from partywall.isolation.memory import PageMemory, pages_for
+from partywall.isolation.memory import PageMemory
 from partywall.isolation.pool import PagePool
 from partywall.isolation.violations import IsolationError
 
@@ -117,7 +118,7 @@ def main():
     model = CpuBackend(folder, spec, choose_kernels(None), usable_cores(), "q8")
     print(f"| Load | {PAGES} | {SCRATCH} | {CHECKS} | All |\n" + "|---" * 5 + "|")
     for name, (streams, length, output) in LOADS.items():
-        memory = TimedMemory(streams * pages_for(length + output), spec.f16_per_page)
+        memory = TimedMemory(streams * pages_for(length + output), spec.layout.f16_per_page)
         memory.scratch = np.zeros(2**23, np.float32)
         pool = PagePool(memory, 600, time.monotonic)
         serve(model, pool, streams, length, output)

@@ -21,8 +21,9 @@ from hypothesis.stateful import (
 from partywall.engine.scheduler import StepError
 from partywall.engine.sequence import Failure
 from partywall.isolation.domain import NO_OWNER
+from partywall.isolation.layout import PAGE_TOKENS
 from partywall.isolation.lease import Chunk, Lease
-from partywall.isolation.memory import PAGE_TOKENS, PageMemory
+from partywall.isolation.memory import PageMemory
 from partywall.isolation.violations import IsolationError, PoolFullError
 from partywall.runtimes.embedded.shared_prompts import publish
 from tests.support.engine import (

@@ -19,8 +19,9 @@ from partywall.engine.sampling_params import SamplingParams
 from partywall.engine.scheduler import Scheduler, SchedulerConfig
 from partywall.engine.sequence import Sequence, Vocabulary
 from partywall.isolation.domain import derive_domain
+from partywall.isolation.layout import pages_for
 from partywall.isolation.lease import Chunk, Lease
-from partywall.isolation.memory import PageMemory, pages_for
+from partywall.isolation.memory import PageMemory
 from partywall.isolation.pool import PagePool
 
 ROOT = Path(__file__).parents[2]
@@ -58,7 +59,7 @@ class Clock:
 
 
 def new_pool(model, pages, memory=PageMemory, lifetime=600, clock=None):
-    return PagePool(memory(pages, model.spec.f16_per_page), lifetime, clock or Clock())
+    return PagePool(memory(pages, model.spec.layout.f16_per_page), lifetime, clock or Clock())
 
 
 def scheduler_over(model, pool, **limits):

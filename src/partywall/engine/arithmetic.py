@@ -25,6 +25,15 @@ OPERATION_VERSIONS = {
     "normalize": 2,
     "tanh": 2,
     "sigmoid": 2,
+    "multipliers": 3,
+    "sliding_window": 3,
+    "output_gate": 3,
+    "latent_attention": 3,
+    "delta_rule": 3,
+    "experts": 3,
+    "gelu_tanh_and_mul": 3,
+    "layer_inputs": 3,
+    "soft_cap": 3,
 }
 # Of the embedding and every product with weights.
 WEIGHTS_MODE_VERSIONS = {"bf16": 1, "q8": 1}
@@ -32,8 +41,7 @@ WEIGHTS_MODE_VERSIONS = {"bf16": 1, "q8": 1}
 
 def arithmetic_version(spec: ModelSpec, weights: WeightsMode) -> int:
     """The newest among those that shape this model's replies."""
-    operations = {"rms_norm", "sampling"}.union(*(layer.operations for layer in spec.layers))
-    return newest_version(operations, weights)
+    return newest_version(spec.operations, weights)
 
 
 def newest_version(operations: Iterable[str], weights: WeightsMode) -> int:

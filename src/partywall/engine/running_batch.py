@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 
 from partywall.engine.sequence import Sequence
 from partywall.fair_queue import FairQueue
+from partywall.isolation.layout import pages_for
 from partywall.isolation.lease import Lease
-from partywall.isolation.memory import pages_for
 from partywall.isolation.pool import PagePool
 from partywall.isolation.violations import PoolFullError
 

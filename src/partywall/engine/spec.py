@@ -1,88 +1,30 @@
 """A model as a declaration: a list of layers over shared operations, which a back end runs.
 
-It holds sizes and the names of the checkpoint's modules, and no weights. A layer normalises the
-residual stream, computes, and adds its result back. native/spec.hpp mirrors these classes.
+It holds sizes and the names of the checkpoint's modules, and no weights.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from functools import cached_property
+from typing import ClassVar, Protocol
 
-from partywall.isolation.memory import PAGE_TOKENS
+from partywall.engine.layers import GatedDeltaNet, Layer
+from partywall.engine.parameters import Linear, RmsNorm, TensorSpec, tensors_in
+from partywall.isolation.layout import PAGE_TOKENS, PageLayout
 
-
-class TensorSpec(NamedTuple):
-    """A tensor that the checkpoint must hold."""
-
-    name: str
-    shape: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Linear:
-    """A product with a weight matrix, and perhaps a bias."""
-
-    name: str
-    inputs: int
-    outputs: int
-    bias: bool = False
-
-    def tensors(self) -> Iterator[TensorSpec]:
-        yield TensorSpec(f"{self.name}.weight", (self.outputs, self.inputs))
-        if self.bias:
-            yield TensorSpec(f"{self.name}.bias", (self.outputs,))
+# Where every layer has a window, a sequence's own pages hold nothing, so they are made small.
+_MOST_PAGES_FOR_WINDOWS = 32
 
 
 @dataclass(frozen=True)
-class RmsNorm:
-    """Scales a vector to a root mean square of 1, and then by a weight for each element."""
+class LayerInputs:
+    """Gemma 4's per-layer embeddings: for each token, a small input to every block.
 
-    name: str
-    size: int
-    epsilon: float
+    Each is (norm(proj(embedding) / sqrt(hidden)) + table's row * sqrt(its size)) / sqrt(2).
+    """
 
-    def tensors(self) -> Iterator[TensorSpec]:
-        yield TensorSpec(f"{self.name}.weight", (self.size,))
-
-
-@dataclass(frozen=True)
-class Attention:
-    """A layer of causal grouped-query attention. Its state is each token's keys and values."""
-
-    operations: ClassVar = ("rms_norm", "rope", "attention")
-
-    norm: RmsNorm
-    q_proj: Linear
-    k_proj: Linear
-    v_proj: Linear
-    o_proj: Linear
-    head_size: int
-    rope_frequencies: tuple[float, ...]  # for each rotated pair, in revolutions for each position
-    # Applied to each head, before RoPE.
-    q_norm: RmsNorm | None = None
-    k_norm: RmsNorm | None = None
-
-    @property
-    def f16_per_token(self) -> int:
-        # In a page, a head is padded to whole vectors, which are as wide as a page is long.
-        padded_head = -(-self.head_size // PAGE_TOKENS) * PAGE_TOKENS
-        return 2 * self.k_proj.outputs // self.head_size * padded_head
-
-
-@dataclass(frozen=True)
-class GatedMlp:
-    """A feed-forward layer, down(silu(gate(x)) * up(x)). It keeps no state."""
-
-    operations: ClassVar = ("rms_norm", "silu_and_mul")
-    f16_per_token: ClassVar = 0
-
-    norm: RmsNorm
-    gate_proj: Linear
-    up_proj: Linear
-    down_proj: Linear
-
-
-Layer = Attention | GatedMlp
+    table: Linear
+    proj: Linear
+    norm: RmsNorm  # as wide as one block's input
 
 
 @dataclass(frozen=True)
@@ -96,20 +38,43 @@ class ModelSpec:
     norm: RmsNorm
     lm_head: Linear  # the embedding itself, if the two are tied
     context: int  # the most tokens that the model takes
+    embedding_multiplier: float = 1
+    logits_multiplier: float = 1
+    logits_cap: float | None = None  # cap * tanh(logit / cap)
+    layer_inputs: LayerInputs | None = None
 
     @property
     def vocabulary(self) -> int:
         return self.lm_head.outputs
 
     @property
-    def f16_per_page(self) -> int:
-        return PAGE_TOKENS * sum(layer.f16_per_token for layer in self.layers)
+    def operations(self) -> set[str]:
+        used = {"rms_norm", "sampling"}.union(*(layer.operations for layer in self.layers))
+        if self.embedding_multiplier != 1 or self.logits_multiplier != 1:
+            used.add("multipliers")
+        return used | ({"soft_cap"} if self.logits_cap else set())
+
+    @cached_property
+    def layout(self) -> PageLayout:
+        """Blocks fill side pages in the order of their layers, as the back end expects."""
+        blocks = [block for layer in self.layers for block in layer.side_blocks]
+        recurrent = any(isinstance(layer, GatedDeltaNet) for layer in self.layers)
+        size = max([PAGE_TOKENS * sum(layer.f16_per_token for layer in self.layers), *blocks])
+        if blocks and not recurrent:
+            size = max(size, -(-len(blocks) // _MOST_PAGES_FOR_WINDOWS) * max(blocks))
+        side_pages = 0
+        left = 0
+        for block in blocks:
+            if block > left:
+                side_pages += 1
+                left = size
+            left -= block
+        lookback = max(layer.lookback for layer in self.layers)
+        return PageLayout(size, side_pages, lookback, recurrent)
 
     def tensors(self) -> list[TensorSpec]:
-        parts = [self.embedding, self.norm, self.lm_head]
-        parts += [part for layer in self.layers for part in vars(layer).values()]
-        weighted = (part for part in parts if isinstance(part, Linear | RmsNorm))
-        return list(dict.fromkeys(tensor for part in weighted for tensor in part.tensors()))
+        parts = (self.embedding, self.norm, self.lm_head, self.layers, self.layer_inputs)
+        return list(dict.fromkeys(tensors_in(parts)))
 
     def declared_name(self, stored: str) -> str:
         return stored

@@ -18,7 +18,8 @@ from safetensors import SafetensorError, safe_open
 from partywall.engine import _native
 from partywall.engine.arithmetic import WeightsMode
 from partywall.engine.checkpoint import read_json
-from partywall.engine.spec import TensorSpec, WeightedSpec
+from partywall.engine.parameters import TensorSpec
+from partywall.engine.spec import WeightedSpec
 from partywall.errors import SetupError, first_line
 
 _NUMBER_FORMATS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}

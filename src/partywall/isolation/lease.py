@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from partywall.isolation.domain import Domain
-from partywall.isolation.memory import PAGE_TOKENS, pages_for
+from partywall.isolation.layout import PAGE_TOKENS, pages_for
 from partywall.isolation.pool import PagePool
 from partywall.isolation.prefix_tree import Edge, Page, edge_from
 from partywall.isolation.violations import IsolationError, PoolFullError

@@ -14,12 +14,6 @@ from numpy.typing import NDArray
 from partywall.isolation.domain import NO_OWNER
 from partywall.isolation.violations import IsolationError
 
-PAGE_TOKENS = 16
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
 
 class PageMemory:
     def __init__(self, pages: int, f16_per_page: int) -> None:

@@ -6,8 +6,8 @@ import numpy as np
 
 from partywall.engine.sequence import Sequence
 from partywall.isolation.domain import derive_domain
+from partywall.isolation.layout import PAGE_TOKENS
 from partywall.isolation.lease import Chunk, Lease, Window
-from partywall.isolation.memory import PAGE_TOKENS
 from partywall.lab.engine_parts import (
     EngineFault,
     UnwipedMemory,

@@ -13,8 +13,9 @@ from partywall.engine.model_runner import Backend, ModelRunner
 from partywall.engine.running_batch import RunningBatch
 from partywall.engine.scheduler import Scheduler, SchedulerConfig
 from partywall.isolation.domain import PUBLIC_OWNER, Domain
+from partywall.isolation.layout import PAGE_TOKENS
 from partywall.isolation.lease import Chunk, Lease, Window
-from partywall.isolation.memory import PAGE_TOKENS, PageMemory
+from partywall.isolation.memory import PageMemory
 from partywall.isolation.pool import PagePool
 from partywall.isolation.prefix_tree import PrefixTree
 from partywall.lab.fault import Fault
@@ -51,7 +52,7 @@ class EngineFault(Fault):
         spec = sound.runner.spec
         self.context = sound.plan.context
         self.layers = sum(layer.f16_per_token > 0 for layer in spec.layers)
-        self.memory = self.memory_type(sound.plan.pages, spec.f16_per_page)
+        self.memory = self.memory_type(sound.plan.pages, spec.layout.f16_per_page)
         self.pool = _HookedPool(self)
         self.prepare()
         runner = ModelRunner(spec, _HookedBackend(sound.runner.backend, self))

@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import Any
 
 from partywall.audit.canaries import WORDS
-from partywall.isolation.memory import PAGE_TOKENS
+from partywall.isolation.layout import PAGE_TOKENS
 from partywall.json_values import Json
 from partywall.lab.lab_server import Lab
 

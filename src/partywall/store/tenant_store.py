@@ -14,7 +14,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from partywall.errors import ConflictError, SetupError
-from partywall.isolation.memory import PAGE_TOKENS, pages_for
+from partywall.isolation.layout import PAGE_TOKENS, pages_for
 from partywall.store import schema
 from partywall.store.changes import ChangeLog, from_and_to
 from partywall.store.credential_store import Credential, CredentialStore, credentials_in

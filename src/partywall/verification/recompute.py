@@ -9,8 +9,9 @@ from collections.abc import Generator, Iterator, Mapping
 from partywall.engine.sequence import Failure
 from partywall.engine.structured_output import GrammarError
 from partywall.isolation.domain import derive_domain
+from partywall.isolation.layout import pages_for
 from partywall.isolation.lease import Lease
-from partywall.isolation.memory import PageMemory, pages_for
+from partywall.isolation.memory import PageMemory
 from partywall.isolation.pool import PagePool
 from partywall.runtimes.embedded.choice import Choice, count_prompt_tokens
 from partywall.runtimes.embedded.loading import LoadedModel
@@ -54,7 +55,9 @@ class Recomputation:
         """
         pages = pages_for(self.longest) + 1
         # Choices of one request may share their prompt's pages.
-        pool = PagePool(PageMemory(pages, self._loaded.runner.spec.f16_per_page), 1, lambda: 0)
+        pool = PagePool(
+            PageMemory(pages, self._loaded.runner.spec.layout.f16_per_page), 1, lambda: 0
+        )
         deltas: list[Delta] = []
         for choice, tokens in self._inputs.items():
             deltas += yield from self._run_choice(pool, choice, tokens)

@@ -6,7 +6,9 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from partywall.engine.families.rope import RopeSettings, find_rope_settings, rope_frequencies
-from partywall.engine.spec import Attention, GatedMlp, Layer, Linear, ModelSpec, RmsNorm
+from partywall.engine.layers import Attention, Expert, GatedMlp, Layer, Rope
+from partywall.engine.parameters import Linear, RmsNorm
+from partywall.engine.spec import ModelSpec
 
 
 class DecoderFamily(BaseModel):
@@ -68,7 +70,7 @@ class DecoderFamily(BaseModel):
             v_proj=Linear(f"{block}.self_attn.v_proj", self.hidden_size, keys, qkv_bias),
             o_proj=Linear(f"{block}.self_attn.o_proj", queries, self.hidden_size, o_bias),
             head_size=self.head_size,
-            rope_frequencies=rope_frequencies(self.rope, self.head_size),
+            rope=Rope(rope_frequencies(self.rope, self.head_size)),
         )
 
     def mlp(self, index: int, *, bias: bool = False) -> GatedMlp:
@@ -76,9 +78,11 @@ class DecoderFamily(BaseModel):
         hidden = self.hidden_size
         return GatedMlp(
             norm=self.norm(f"{block}.post_attention_layernorm", hidden),
-            gate_proj=Linear(f"{block}.mlp.gate_proj", hidden, self.intermediate_size, bias),
-            up_proj=Linear(f"{block}.mlp.up_proj", hidden, self.intermediate_size, bias),
-            down_proj=Linear(f"{block}.mlp.down_proj", self.intermediate_size, hidden, bias),
+            expert=Expert(
+                gate_proj=Linear(f"{block}.mlp.gate_proj", hidden, self.intermediate_size, bias),
+                up_proj=Linear(f"{block}.mlp.up_proj", hidden, self.intermediate_size, bias),
+                down_proj=Linear(f"{block}.mlp.down_proj", self.intermediate_size, hidden, bias),
+            ),
         )
 
     @model_validator(mode="before")

@@ -1,7 +1,7 @@
 """Llama, and models such as SmolLM2 that are published under its architecture."""
 
 from partywall.engine.families.decoder import DecoderFamily
-from partywall.engine.spec import Layer
+from partywall.engine.layers import Layer
 
 
 class LlamaForCausalLM(DecoderFamily):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from partywall.engine.families.decoder import DecoderFamily
-from partywall.engine.spec import Layer
+from partywall.engine.layers import Layer
 
 
 class Qwen2ForCausalLM(DecoderFamily):

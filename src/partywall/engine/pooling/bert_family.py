@@ -4,13 +4,13 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
+from partywall.engine.parameters import Linear
 from partywall.engine.pooling.encoder_layers import (
     Classifier,
     EncoderBlock,
     EncoderNetwork,
     LayerNorm,
 )
-from partywall.engine.spec import Linear
 
 EncoderType = Literal["bert", "roberta", "xlm-roberta"]
 

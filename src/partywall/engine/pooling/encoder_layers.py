@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from partywall.engine.spec import Linear, TensorSpec
+from partywall.engine.parameters import Linear, TensorSpec
 
 _MODEL_PREFIX = re.compile(r"^(bert|roberta)\.")
 _TENSORFLOW_NAMES = {"gamma": "weight", "beta": "bias"}

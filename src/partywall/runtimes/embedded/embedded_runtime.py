@@ -18,7 +18,7 @@ from partywall.engine.scheduler import Scheduler
 from partywall.engine.sequence import Failure, Sequence, SequenceOutput
 from partywall.errors import RequestError, describe_without_content
 from partywall.isolation.domain import PUBLIC, era_of
-from partywall.isolation.memory import pages_for
+from partywall.isolation.layout import pages_for
 from partywall.isolation.violations import IsolationError
 from partywall.runtimes.chat.grammar import INVALID_SCHEMA
 from partywall.runtimes.embedded.choice import Choice, count_prompt_tokens, make_choices

@@ -73,7 +73,7 @@ def load_model(
     plan = sizing.plan_pool(
         name,
         cache=cache,
-        page_bytes=2 * spec.f16_per_page,
+        page_bytes=2 * spec.layout.f16_per_page,
         context=config.context,
         model_context=spec.context,
         shared_pages=shared_prompts.count_pages(prefixes),
@@ -87,7 +87,7 @@ def load_model(
     fetch_weights(source, folder)
     try:
         backend = CpuBackend(folder, spec, kernels, host.threads, config.weights)
-        pool = PagePool(PageMemory(plan.pages, spec.f16_per_page), config.cache_ttl, clock)
+        pool = PagePool(PageMemory(plan.pages, spec.layout.f16_per_page), config.cache_ttl, clock)
     except (MemoryError, OSError) as error:
         raise SetupError(f"not enough memory for {name}: {first_line(error)}") from error
     except RuntimeError as error:

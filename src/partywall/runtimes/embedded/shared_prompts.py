@@ -8,8 +8,8 @@ from partywall.engine.model_runner import ModelRunner
 from partywall.errors import RequestError, SetupError
 from partywall.files import read_text
 from partywall.isolation.domain import PUBLIC
+from partywall.isolation.layout import PAGE_TOKENS
 from partywall.isolation.lease import Chunk, Lease
-from partywall.isolation.memory import PAGE_TOKENS
 from partywall.isolation.pool import PagePool
 from partywall.runtimes.chat.prompts import PromptEncoder
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from partywall.errors import SetupError
-from partywall.isolation.memory import PAGE_TOKENS, pages_for
+from partywall.isolation.layout import PAGE_TOKENS, pages_for
 
 MB = 2**20
 _DEFAULT_CACHE = 2048 * MB

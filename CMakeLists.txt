@@ -26,15 +26,24 @@ find_package(Threads REQUIRED)
 add_library(arithmetic STATIC
   ${NATIVE}/encoder/encoder.cpp
   ${NATIVE}/encoder/encoder_block.cpp
+  ${NATIVE}/encoder/encoder_spec.cpp
   ${NATIVE}/encoder/pooling.cpp
   ${NATIVE}/kernels/choose.cpp
   ${NATIVE}/kernels/portable.cpp
+  ${NATIVE}/layers/gated_delta_net.cpp
   ${NATIVE}/layers/gated_mlp.cpp
+  ${NATIVE}/layers/kv_cache.cpp
+  ${NATIVE}/layers/latent_attention.cpp
+  ${NATIVE}/layers/layer.cpp
+  ${NATIVE}/layers/layer_inputs.cpp
+  ${NATIVE}/layers/mixture_of_experts.cpp
   ${NATIVE}/layers/paged_attention.cpp
+  ${NATIVE}/layers/router.cpp
   ${NATIVE}/matrix.cpp
   ${NATIVE}/model.cpp
   ${NATIVE}/pages.cpp
   ${NATIVE}/sampling.cpp
+  ${NATIVE}/spec.cpp
   ${NATIVE}/step.cpp
   ${NATIVE}/thread_pool.cpp
   ${NATIVE}/weights.cpp)

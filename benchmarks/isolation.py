@@ -118,7 +118,7 @@ def main():
     model = CpuBackend(folder, spec, choose_kernels(None), usable_cores(), "q8")
     print(f"| Load | {PAGES} | {SCRATCH} | {CHECKS} | All |\n" + "|---" * 5 + "|")
     for name, (streams, length, output) in LOADS.items():
-        memory = TimedMemory(streams * pages_for(length + output), spec.layout.f16_per_page)
+        memory = TimedMemory(streams * pages_for(length + output), spec.layout)
         memory.scratch = np.zeros(2**23, np.float32)
         pool = PagePool(memory, 600, time.monotonic)
         serve(model, pool, streams, length, output)

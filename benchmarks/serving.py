@@ -22,7 +22,7 @@ from benchmarks.machine import Limits, cpu_name, measure_limits
 from benchmarks.plot import draw
 from harness.models import LARGE, SMALL, folder_of
 from partywall.engine.families import read_model_spec
-from partywall.engine.spec import Attention
+from partywall.engine.layers import Attention
 from partywall.engine.weight_loader import weight_bytes
 
 ONE_SLOT = ("--cache-ram", 0, "--parallel", 1, "--ctx-size", CONTEXT)

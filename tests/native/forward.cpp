@@ -31,42 +31,14 @@ std::string read_name() {
   return {letters.begin(), letters.end()};
 }
 
-// Braces evaluate from left to right, so fields are read in the order in which they are declared.
-LinearSpec read_linear() { return {read_name(), read_int(), read_int(), read_int() != 0}; }
-
-NormSpec read_norm() { return {read_name(), read_int(), float(read<double>(1)[0])}; }
-
-std::optional<NormSpec> read_optional_norm() {
-  return read_int() ? std::optional(read_norm()) : std::nullopt;
-}
-
-std::vector<LayerSpec> read_layers() {
-  std::vector<LayerSpec> layers(read_int());
-  for (LayerSpec& layer : layers) {
-    if (read_name() == "Attention") {
-      layer = AttentionSpec{read_norm(),
-                            read_linear(),
-                            read_linear(),
-                            read_linear(),
-                            read_linear(),
-                            read_int(),
-                            read<double>(read_int()),
-                            read_optional_norm(),
-                            read_optional_norm()};
-    } else {
-      layer = GatedMlpSpec{read_norm(), read_linear(), read_linear(), read_linear()};
-    }
+Spec read_spec() {
+  // Braces evaluate from left to right.
+  Spec spec{read_int() != 0, read<double>(1)[0], read_name()};
+  for (int count = read_int(); count > 0; count--) {
+    spec.names.push_back(read_name());
+    spec.items.push_back(read_spec());
   }
-  return layers;
-}
-
-std::vector<EncoderBlockSpec> read_blocks() {
-  std::vector<EncoderBlockSpec> blocks(read_int());
-  for (EncoderBlockSpec& block : blocks) {
-    block = {read_linear(), read_linear(), read_linear(), read_linear(), read_norm(),
-             read_linear(), read_linear(), read_norm(),   read_int()};
-  }
-  return blocks;
+  return spec;
 }
 
 void read_weights(Weights& weights) {
@@ -79,10 +51,7 @@ void read_weights(Weights& weights) {
 }
 
 void run_encoder(const Kernels& kernels, ThreadPool& threads, bool byte_weights) {
-  EncoderSpec spec{read_linear(), read_linear(), read_linear(), read_norm(), read_blocks(), {}, {}};
-  if (read_int()) spec.classifier = {read_linear(), read_linear()};
-  if (read_int()) spec.padding_token = read_int();
-  Encoder encoder(spec, kernels, byte_weights);
+  Encoder encoder(encoder_from(read_spec()), kernels, byte_weights);
   read_weights(encoder.weights());
 
   const EncoderBatch batch{read<int32_t>(read_int()), read<int32_t>(read_int()),
@@ -98,11 +67,12 @@ void run_encoder(const Kernels& kernels, ThreadPool& threads, bool byte_weights)
 }
 
 void run_decoder(const Kernels& kernels, ThreadPool& threads, bool byte_weights) {
-  const ModelSpec spec{read_linear(), read_layers(), read_norm(), read_linear()};
-  Model model(spec, kernels, byte_weights);
+  const size_t f16_per_page = read_int();
+  Model model(read_spec(), f16_per_page, kernels, byte_weights);
   read_weights(model.weights());
 
-  const size_t pages = read_int();
+  const size_t parts = 1 + model.side_layout().pages;
+  const size_t pages = read_int() * parts;
   const size_t vocabulary = model.vocabulary();
   const uint64_t owner = 2;
   std::vector<uint16_t> data(pages * model.f16_per_page(), 0x7e00);
@@ -114,10 +84,13 @@ void run_decoder(const Kernels& kernels, ThreadPool& threads, bool byte_weights)
 
   for (int start = 0, count; (count = read_int()) > 0; start += count) {
     const int rows = count % 2 ? count : count / 2;  // the others leave the last layer early
-    Segment segment{owner, {}, {}, start, read<int32_t>(count), rows};
-    for (int page = 0; page * kLanes < start + count; page++) {
-      segment.pages.push_back(page);
+    Segment segment{owner, {}, {}, {}, start, read<int32_t>(count), rows};
+    for (int index = 0; index * kLanes < start + count; index++) {
+      segment.pages.push_back(index * parts);
       segment.incarnations.push_back(0);
+      for (size_t part = 1; part < parts; part++) {
+        segment.side_pages[index].push_back({index * parts + part, 0});
+      }
     }
     std::vector<float> scratch(model.scratch_size(count, threads.size()));
     std::vector<float> logits(rows * vocabulary);

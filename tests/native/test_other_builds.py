@@ -13,7 +13,6 @@ from harness.models import folder_of
 from partywall.engine import _native
 from partywall.engine.pooling.encoder_model import normalized, relevance
 from partywall.engine.pooling.encoder_spec import read_encoder_spec
-from partywall.engine.spec import Layer
 from partywall.engine.weight_loader import find_slices
 from tests.support import tiny_encoder
 from tests.support.engine import ROOT, all_logits, load, random_tokens
@@ -31,28 +30,24 @@ def ints(*values):
 
 
 def packed(value):
-    """A spec as forward.cpp reads it: field by field, with a length before a name or a list."""
-    match value:
-        case str():
-            return ints(len(value)) + value.encode()
-        case float():
-            return struct.pack("<d", value)
-        case int():
-            return ints(value)
-        case tuple():
-            return ints(len(value)) + b"".join(map(packed, value))
-    parts = [packed(type(value).__name__)] if isinstance(value, Layer) else []
-    for field in dataclasses.fields(value):
-        inner = getattr(value, field.name)
-        if field.default is None:
-            parts.append(ints(inner is not None))
-        if inner is not None and field.name != "context":
-            parts.append(packed(inner))
-    return b"".join(parts)
+    """A name or a list of integers, as forward.cpp reads it: its length comes first."""
+    return ints(len(value)) + (value.encode() if isinstance(value, str) else ints(*value))
+
+
+def packed_spec(value):
+    """As the fields of a native Spec."""
+    text = value if isinstance(value, str) else ""
+    items = [("", item) for item in value] if isinstance(value, tuple) else []
+    if dataclasses.is_dataclass(value):
+        text = type(value).__name__
+        items = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    number = struct.pack("<d", value if isinstance(value, int | float) else 0)
+    inner = b"".join(packed(name) + packed_spec(item) for name, item in items)
+    return ints(value is None) + number + packed(text) + ints(len(items)) + inner
 
 
 def with_weights(folder, spec):
-    yield packed(spec)
+    yield packed_spec(spec)
     for rows in find_slices(folder, spec):
         values = rows.read()
         yield from (packed(rows.tensor.name), ints(rows.first, *values.shape), values.tobytes())
@@ -76,7 +71,12 @@ def encoder_job_and_answer(folder, lengths, weights):
 def job_and_answer(folder, chunks, weights):
     model = load(folder, weights=weights)
     tokens = random_tokens(sum(chunks), 0)
-    job = [packed("decoder"), *with_weights(folder, model.spec), ints(len(tokens) // 16 + 1)]
+    job = [
+        packed("decoder"),
+        ints(model.spec.layout.f16_per_page),
+        *with_weights(folder, model.spec),
+        ints(len(tokens) // 16 + 1),
+    ]
     logits = all_logits(model, tokens)
     answer = []
     for count in chunks:

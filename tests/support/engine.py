@@ -13,6 +13,7 @@ from partywall.engine.detokenizer import Detokenizer
 from partywall.engine.families import read_model_spec
 from partywall.engine.host import choose_kernels
 from partywall.engine.model_runner import ModelRunner
+from partywall.engine.page_budget import most_pages
 from partywall.engine.running_batch import RunningBatch
 from partywall.engine.sampler import Sampler
 from partywall.engine.sampling_params import SamplingParams
@@ -59,7 +60,7 @@ class Clock:
 
 
 def new_pool(model, pages, memory=PageMemory, lifetime=600, clock=None):
-    return PagePool(memory(pages, model.spec.layout.f16_per_page), lifetime, clock or Clock())
+    return PagePool(memory(pages, model.spec.layout), lifetime, clock or Clock())
 
 
 def scheduler_over(model, pool, **limits):
@@ -80,7 +81,7 @@ def write(model, pool, lease, count=None, rows=0):
 
 def all_logits(model, tokens, chunk=512):
     """A row for every position, in fresh memory."""
-    pool = new_pool(model, pages_for(len(tokens)))
+    pool = new_pool(model, pages_for(len(tokens)) * (1 + model.spec.layout.side_pages))
     lease = Lease(pool, domain_of("alone"), tokens, reuse=0)
     counts = [min(chunk, len(tokens) - start) for start in range(0, len(tokens), chunk)]
     return np.concatenate([write(model, pool, lease, count, rows=count) for count in counts])
@@ -127,5 +128,5 @@ def solo(model, sequence):
     """The outcome of the same request on an empty engine."""
     prompt, max_tokens, seed, options = sequence.recipe
     twin = Recorded(model, domain_of("alone"), prompt, max_tokens, seed, **options)
-    run(new_scheduler(model, pages_for(len(prompt) + max_tokens)), twin)
+    run(new_scheduler(model, most_pages(model.spec.layout, len(prompt) + max_tokens)), twin)
     return twin.outcome

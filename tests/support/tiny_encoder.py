@@ -56,7 +56,7 @@ def write_tiny_encoder(folder, task="embed", pooling="mean", normalizes=True, **
     base = "bert." if family == "Bert" else "roberta."
     generator = np.random.default_rng(0)
     tensors = {}
-    for name, shape in read_encoder_spec(folder).network.tensors():
+    for name, shape, *_ in read_encoder_spec(folder).network.tensors():
         noise = generator.standard_normal(shape)
         values = name.endswith("weight") + noise / 8 if noise.ndim == 1 else noise / shape[1] ** 0.5
         is_under_base = task == "rank" and not name.startswith("classifier")

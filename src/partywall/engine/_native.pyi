@@ -48,6 +48,7 @@ class Segment:
         owner: int,
         pages: list[int],
         incarnations: list[int],
+        side_pages: dict[int, list[tuple[int, int]]],
         start: int,
         tokens: list[int],
         logit_rows: int,

@@ -34,8 +34,10 @@ class CpuBackend:
 
     def run(self, memory: PageMemory, batch: Sequence[Chunk]) -> NDArray[np.float32]:
         segments = [
-            _native.Segment(w.owner, w.pages, w.incarnations, w.start, w.tokens, logit_rows)
-            for w, logit_rows in batch
+            _native.Segment(
+                w.owner, w.pages, w.incarnations, w.side_pages, w.start, w.tokens, wanted
+            )
+            for w, wanted in batch
         ]
         rows = sum(len(chunk.window.tokens) for chunk in batch)
         logit_rows = sum(chunk.logit_rows for chunk in batch)

@@ -1,4 +1,4 @@
-"""The kinds of layer that a model is declared in. native/spec.hpp mirrors these classes.
+"""The kinds of layer that a model is declared in. native/layers/ computes them.
 
 A layer normalises the residual stream, computes, and adds its result back. Each says which
 operations it uses, and what state it keeps.

@@ -5,11 +5,12 @@ the running sequences always come before the waiting ones. A sequence stops runn
 `_stop`, whether it finished, failed, was cancelled or was preempted.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
+from partywall.engine.page_budget import checkpoints_for, most_pages, most_side_pages
 from partywall.engine.sequence import Sequence
 from partywall.fair_queue import FairQueue
-from partywall.isolation.layout import pages_for
 from partywall.isolation.lease import Lease
 from partywall.isolation.pool import PagePool
 from partywall.isolation.violations import PoolFullError
@@ -23,6 +24,7 @@ class RunningBatch:
 
     def __init__(self, pool: PagePool, most_running: int) -> None:
         self.pool = pool
+        self._layout = pool.memory.layout
         self.queue = FairQueue[Sequence]()  # running or waiting
         self._leases: dict[str, dict[Sequence, Lease]] = {}  # by tenant, oldest first
         self._admitted_at: dict[Sequence, int] = {}  # its length when it last began to run
@@ -52,11 +54,23 @@ class RunningBatch:
         """Finds room for the token that each running sequence last made."""
         self._borrowing_limit = None
         for sequence, lease in list(self.running()):
-            while sequence in self._admitted_at and lease.length < len(sequence.tokens):
-                try:
-                    lease.extend(sequence.tokens[lease.length :])
-                except PoolFullError:
-                    self._preempt(self._largest_borrower(or_else=sequence.domain.tenant))
+            if lease.length < len(sequence.tokens):
+                self._find_room(sequence, partial(lease.extend, sequence.tokens[lease.length :]))
+
+    def prepare(self, counts: Mapping[Sequence, int]) -> None:
+        """Finds side pages for the tokens that a step will compute. That may preempt some."""
+        for sequence, lease in list(self.running()):
+            if sequence in counts and self._layout.side_pages:
+                self._find_room(sequence, partial(lease.prepare, counts[sequence]))
+
+    def _find_room(self, sequence: Sequence, take_pages: Callable[[], None]) -> None:
+        while sequence in self._admitted_at:
+            try:
+                take_pages()
+            except PoolFullError:
+                self._preempt(self._largest_borrower(or_else=sequence.domain.tenant))
+            else:
+                return
 
     def admit(self, tenant: str) -> tuple[Sequence, Lease] | None:
         """Starts the tenant's next waiting sequence, if that is possible and fair."""
@@ -66,7 +80,7 @@ class RunningBatch:
             return None
         sequence = line[running]
         borrowed = self._borrowed(tenant)
-        wanted = borrowed + pages_for(len(sequence.tokens))
+        wanted = borrowed + most_pages(self._layout, len(sequence.tokens))
         limit = self._borrowing_limit
         if limit is not None and wanted > 0 and max(0, borrowed) >= limit:
             return None
@@ -78,6 +92,7 @@ class RunningBatch:
         self._free_places -= 1
         self._leases.setdefault(tenant, {})[sequence] = lease
         self._admitted_at[sequence] = len(sequence.tokens)
+        lease.checkpoints = checkpoints_for(sequence.prompt_length, lease.matched)
         sequence.note_cache_hit(lease.written)
         return sequence, lease
 
@@ -91,9 +106,11 @@ class RunningBatch:
 
     def _lease(self, sequence: Sequence, wanted: int) -> Lease | None:
         tenant = sequence.domain.tenant
+        tokens = sequence.tokens
+        side_room = most_side_pages(self._layout, len(tokens))
         while True:
             try:
-                return Lease(self.pool, sequence.domain, sequence.tokens, sequence.wanted_from)
+                return Lease(self.pool, sequence.domain, tokens, sequence.wanted_from, side_room)
             except PoolFullError:
                 victim = self._largest_borrower(or_else=tenant)
                 if victim == tenant or not self._should_give_way(victim, wanted):

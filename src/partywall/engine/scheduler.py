@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from partywall.engine.model_runner import ModelRunner
+from partywall.engine.page_budget import LONGEST_CHUNK
 from partywall.engine.recent_load import RecentLoad
 from partywall.engine.running_batch import RunningBatch
 from partywall.engine.sequence import Failure, Sequence, SequenceOutput
@@ -27,7 +28,7 @@ _SEQUENCES_WEIGHED = 128
 class SchedulerConfig:
     """The sizes that shape a step. They change speed and fairness, and never a result."""
 
-    step_tokens: int = 288
+    step_tokens: int = LONGEST_CHUNK
     # What one tenant gets of a step before the next has its turn.
     turn_tokens: int = 48
     # What heavy tenants get of a step between them. RecentLoad says who is heavy.
@@ -66,6 +67,7 @@ class Scheduler:
         """
         self.batch.begin_step()
         counts = self._plan()
+        self.batch.prepare(counts)
         self._steps += 1
         scheduled = [(one, lease) for one, lease in self.batch.running() if one in counts]
         if not scheduled:

@@ -5,7 +5,7 @@ the native writer advances. So the scheduler can choose how much to compute, but
 cannot file a page under tokens that the page does not hold.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from partywall.isolation.domain import Domain
 from partywall.isolation.layout import PAGE_TOKENS, pages_for
 from partywall.isolation.pool import PagePool
 from partywall.isolation.prefix_tree import Edge, Page, edge_from
+from partywall.isolation.side_pages import SidePages
 from partywall.isolation.violations import IsolationError, PoolFullError
 
 
@@ -23,6 +24,7 @@ class Window:
     owner: int
     pages: list[int]
     incarnations: list[int]
+    side_pages: dict[int, list[tuple[int, int]]]  # with their incarnations, by place in `pages`
     start: int
     tokens: list[int] = field(repr=False)  # from `start` on
     context: list[int] = field(repr=False)  # from position 0 to the same end
@@ -36,11 +38,14 @@ class Chunk(NamedTuple):
 
 
 class Lease:
-    def __init__(self, pool: PagePool, domain: Domain, tokens: Sequence[int], reuse: int) -> None:
+    def __init__(
+        self, pool: PagePool, domain: Domain, tokens: Sequence[int], reuse: int, side_room: int = 0
+    ) -> None:
         """Take pages for `tokens`, from the cache for at most the first `reuse` of them.
 
-        Raises PoolFullError with nothing taken.
+        Raises PoolFullError with nothing taken, unless `side_room` side pages would fit too.
         """
+        self.checkpoints: Container[int] = ()  # the positions whose recurrent state is cached
         self._pool = pool
         self._domain = domain
         self._tree = pool.open_tree(domain)
@@ -51,16 +56,21 @@ class Lease:
             if (cached := pool.find(self._tree, self._edge_to(index))) is None:
                 break
             self._pages.append(cached)
-        self._full_pages = len(self._pages)
+        self.matched = len(self._pages) * PAGE_TOKENS
+        self._side = SidePages(pool, self._tree, self._pages)
+        self._full_pages = self._side.find_cached()
+        del self._pages[self._full_pages :]
         self.written = self._full_pages * PAGE_TOKENS
 
-        in_use = sum(page.holders > 0 for page in self._pages)
+        beside = [page for pages in self._side.held.values() for page in pages]
+        in_use = sum(page.holders > 0 for page in self._pages + beside)
+        needed = pages_for(len(tokens)) + max(side_room, len(beside))
         try:
-            pool.require_room(self._tree, pages_for(len(tokens)) - in_use)
+            pool.require_room(self._tree, needed - in_use)
         except PoolFullError:
             pool.leave_tree(self._tree)
             raise
-        for page in self._pages:
+        for page in self._pages + beside:
             pool.hold(page, domain)
         self._allocate()
 
@@ -75,17 +85,27 @@ class Lease:
         self._tokens += tokens
         self._allocate()
 
+    def prepare(self, count: int) -> None:
+        """Take side pages for the next `count` tokens. Raises PoolFullError with nothing taken."""
+        self._require_open()
+        if not 0 < count <= self.length - self.written:
+            raise IsolationError("bounds: a step reaches past the tokens of its lease")
+        self._side.allocate(self.written, self.written + count, self.checkpoints)
+
     def window(self, count: int) -> Window:
         """The next `count` tokens that are not yet written."""
-        self._require_open()
+        self.prepare(count)
         end = self.written + count
-        if not self.written < end <= self.length:
-            raise IsolationError("bounds: a step reaches past the tokens of its lease")
         pages = self._pages[: pages_for(end)]
         return Window(
             owner=self._domain.owner,
             pages=[page.index for page in pages],
             incarnations=[page.incarnation for page in pages],
+            side_pages={
+                place: [(page.index, page.incarnation) for page in beside]
+                for place, beside in self._side.held.items()
+                if place < len(pages)
+            },
             start=self.written,
             tokens=self._tokens[self.written : end],
             context=self._tokens[:end],
@@ -105,10 +125,12 @@ class Lease:
                 break
             self._cache(self._full_pages)
             self._full_pages += 1
+        self._side.advance(self.written, self.checkpoints)
 
     def release(self) -> None:
         self._require_open()
         self._open = False
+        self._side.release(self.written)
         while self._pages:
             self._pool.let_go(self._pages.pop())
         self._pool.leave_tree(self._tree)

@@ -12,16 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partywall.isolation.domain import NO_OWNER
+from partywall.isolation.layout import PageLayout
 from partywall.isolation.violations import IsolationError
 
 
 class PageMemory:
-    def __init__(self, pages: int, f16_per_page: int) -> None:
+    def __init__(self, pages: int, layout: PageLayout) -> None:
+        self.layout = layout
         # A private mapping takes memory only as its pages are written.
-        self._mapping = mmap.mmap(-1, pages * f16_per_page * 2, flags=mmap.MAP_PRIVATE)
+        self._mapping = mmap.mmap(-1, pages * layout.f16_per_page * 2, flags=mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):
             self._mapping.madvise(mmap.MADV_HUGEPAGE)
-        self.data = np.frombuffer(self._mapping, np.uint16).reshape(pages, f16_per_page)
+        self.data = np.frombuffer(self._mapping, np.uint16).reshape(pages, layout.f16_per_page)
         self.owners = np.full(pages, NO_OWNER, np.uint64)
         self.incarnations = np.zeros(pages, np.uint64)
         self.written = np.zeros(pages, np.int32)

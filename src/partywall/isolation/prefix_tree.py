@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from partywall.isolation.domain import Domain
 
-Edge = tuple["Page | None", bytes]
+Edge = tuple["Page | None", bytes | int]  # a number is that of one of the parent's side pages
 
 
 def edge_from(parent: "Page | None", tokens: Sequence[int]) -> Edge:

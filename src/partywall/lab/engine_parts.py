@@ -52,7 +52,7 @@ class EngineFault(Fault):
         spec = sound.runner.spec
         self.context = sound.plan.context
         self.layers = sum(layer.f16_per_token > 0 for layer in spec.layers)
-        self.memory = self.memory_type(sound.plan.pages, spec.layout.f16_per_page)
+        self.memory = self.memory_type(sound.plan.pages, spec.layout)
         self.pool = _HookedPool(self)
         self.prepare()
         runner = ModelRunner(spec, _HookedBackend(sound.runner.backend, self))

@@ -6,10 +6,10 @@ wrong anywhere differs from what comes out.
 
 from collections.abc import Generator, Iterator, Mapping
 
+from partywall.engine.page_budget import checkpoints_for, most_pages
 from partywall.engine.sequence import Failure
 from partywall.engine.structured_output import GrammarError
 from partywall.isolation.domain import derive_domain
-from partywall.isolation.layout import pages_for
 from partywall.isolation.lease import Lease
 from partywall.isolation.memory import PageMemory
 from partywall.isolation.pool import PagePool
@@ -53,11 +53,9 @@ class Recomputation:
         Raises GrammarError if a grammar reaches a limit. Unlike the arithmetic, those limits are
         not known to fall in the same place each time, so that says nothing of the claim.
         """
-        pages = pages_for(self.longest) + 1
+        layout = self._loaded.runner.spec.layout
         # Choices of one request may share their prompt's pages.
-        pool = PagePool(
-            PageMemory(pages, self._loaded.runner.spec.layout.f16_per_page), 1, lambda: 0
-        )
+        pool = PagePool(PageMemory(most_pages(layout, self.longest) + 1, layout), 1, lambda: 0)
         deltas: list[Delta] = []
         for choice, tokens in self._inputs.items():
             deltas += yield from self._run_choice(pool, choice, tokens)
@@ -74,6 +72,8 @@ class Recomputation:
     ) -> Generator[None, None, list[Delta]]:
         sequence = choice.sequence
         lease = Lease(pool, _ALONE, tokens, sequence.wanted_from)
+        if len(self._inputs) > 1:
+            lease.checkpoints = checkpoints_for(sequence.prompt_length, lease.matched)
         deltas = []
         while lease.written < lease.length and not sequence.finished:
             count = min(_CHUNK_TOKENS, lease.length - lease.written)

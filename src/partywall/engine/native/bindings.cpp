@@ -1,7 +1,8 @@
 // The Python face of the arithmetic. _native.pyi documents it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -11,6 +12,7 @@
 #include "encoder/encoder.hpp"
 #include "kernels/choose.hpp"
 #include "model.hpp"
+#include "python_spec.hpp"
 #include "sampling.hpp"
 
 namespace nb = nanobind;
@@ -29,74 +31,6 @@ std::span<const float> finite(const Logits& logits) {
   for (const float logit : row) others += !std::isfinite(logit);
   if (others > 0) throw std::invalid_argument("the logits are not finite");
   return row;
-}
-
-// From the dataclasses of spec.py and encoder_layers.py, whose fields have the same names.
-
-template <class Value>
-Value field(nb::handle spec, const char* name) {
-  return nb::cast<Value>(spec.attr(name));
-}
-
-LinearSpec linear_from(nb::handle spec) {
-  return {field<std::string>(spec, "name"), field<int>(spec, "inputs"), field<int>(spec, "outputs"),
-          field<bool>(spec, "bias")};
-}
-
-NormSpec norm_from(nb::handle spec) {
-  return {field<std::string>(spec, "name"), field<int>(spec, "size"),
-          field<float>(spec, "epsilon")};
-}
-
-std::optional<NormSpec> optional_norm_from(nb::handle spec) {
-  return spec.is_none() ? std::nullopt : std::optional(norm_from(spec));
-}
-
-LayerSpec layer_from(nb::handle spec) {
-  const std::string kind = field<std::string>(spec.type(), "__name__");
-  if (kind == "Attention") {
-    return AttentionSpec{norm_from(spec.attr("norm")),
-                         linear_from(spec.attr("q_proj")),
-                         linear_from(spec.attr("k_proj")),
-                         linear_from(spec.attr("v_proj")),
-                         linear_from(spec.attr("o_proj")),
-                         field<int>(spec, "head_size"),
-                         field<std::vector<double>>(spec, "rope_frequencies"),
-                         optional_norm_from(spec.attr("q_norm")),
-                         optional_norm_from(spec.attr("k_norm"))};
-  }
-  require(kind == "GatedMlp", "the CPU back end has no such kind of layer");
-  return GatedMlpSpec{norm_from(spec.attr("norm")), linear_from(spec.attr("gate_proj")),
-                      linear_from(spec.attr("up_proj")), linear_from(spec.attr("down_proj"))};
-}
-
-ModelSpec model_from(nb::handle spec) {
-  std::vector<LayerSpec> layers;
-  for (const nb::handle layer : spec.attr("layers")) layers.push_back(layer_from(layer));
-  return {linear_from(spec.attr("embedding")), std::move(layers), norm_from(spec.attr("norm")),
-          linear_from(spec.attr("lm_head"))};
-}
-
-EncoderSpec encoder_from(nb::handle spec) {
-  std::vector<EncoderBlockSpec> blocks;
-  for (const nb::handle block : spec.attr("blocks")) {
-    blocks.push_back({linear_from(block.attr("q_proj")), linear_from(block.attr("k_proj")),
-                      linear_from(block.attr("v_proj")), linear_from(block.attr("o_proj")),
-                      norm_from(block.attr("attention_norm")), linear_from(block.attr("up_proj")),
-                      linear_from(block.attr("down_proj")), norm_from(block.attr("mlp_norm")),
-                      field<int>(block, "head_size")});
-  }
-  std::optional<ClassifierSpec> classifier;
-  if (const nb::object head = spec.attr("classifier"); !head.is_none()) {
-    classifier = {linear_from(head.attr("dense")), linear_from(head.attr("out_proj"))};
-  }
-  return {linear_from(spec.attr("words")),
-          linear_from(spec.attr("positions")),
-          linear_from(spec.attr("types")),
-          norm_from(spec.attr("norm")),
-          std::move(blocks),
-          std::move(classifier),
-          field<std::optional<int>>(spec, "padding_token")};
 }
 
 template <class Network>
@@ -159,14 +93,16 @@ NB_MODULE(_native, m) {
   nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>());
 
   nb::class_<Segment>(m, "Segment")
-      .def(nb::init<uint64_t, std::vector<int64_t>, std::vector<uint64_t>, int,
-                    std::vector<int32_t>, int>(),
-           "owner"_a, "pages"_a, "incarnations"_a, "start"_a, "tokens"_a, "logit_rows"_a);
+      .def(nb::init<uint64_t, std::vector<int64_t>, std::vector<uint64_t>,
+                    std::map<size_t, std::vector<PageClaim>>, int, std::vector<int32_t>, int>(),
+           "owner"_a, "pages"_a, "incarnations"_a, "side_pages"_a, "start"_a, "tokens"_a,
+           "logit_rows"_a);
 
   nb::class_<Model>(m, "Model")
       .def("__init__",
            [](Model* model, nb::handle spec, const Kernels& kernels, bool byte_weights) {
-             new (model) Model(model_from(spec), kernels, byte_weights);
+             const auto f16_per_page = nb::cast<size_t>(spec.attr("layout").attr("f16_per_page"));
+             new (model) Model(spec_from(spec), f16_per_page, kernels, byte_weights);
            })
       .def("load", load<Model>)
       .def("scratch_size", &Model::scratch_size)
@@ -178,7 +114,7 @@ NB_MODULE(_native, m) {
   nb::class_<Encoder>(m, "Encoder")
       .def("__init__",
            [](Encoder* encoder, nb::handle spec, const Kernels& kernels, bool byte_weights) {
-             new (encoder) Encoder(encoder_from(spec), kernels, byte_weights);
+             new (encoder) Encoder(encoder_from(spec_from(spec)), kernels, byte_weights);
            })
       .def("load", load<Encoder>)
       .def("scratch_size", &Encoder::scratch_size)

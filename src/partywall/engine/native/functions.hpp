@@ -47,6 +47,10 @@ inline double sigmoid(double x) {
   return (x < 0 ? small : 1) / (1 + small);
 }
 
+inline double growth(double x) { return x > 0 ? 1 / decay(-x) : decay(x); }
+
+inline double softplus(double x) { return (x > 0 ? x : 0) + logarithm(1 + decay(-std::abs(x))); }
+
 inline double hyperbolic_tangent(double x) { return 2 * sigmoid(2 * x) - 1; }
 
 // Another library in the process may have changed the rounding mode or turned denormals off.

@@ -1,9 +1,11 @@
 // The native half of the cache's protection. Python owns the memory and the page table. A step
 // gets the address of a page only from here, after its owner, incarnation and length are checked.
+// isolation/layout.py says what side pages are. They pass the same checks as the page beside them.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <stdexcept>
 #include <vector>
 
@@ -25,20 +27,32 @@ struct PageTable {
   int32_t* written;  // rows of each page that hold a token; only a finished step raises it
 };
 
+// What a model's layers will read and write of side pages.
+struct SideLayout {
+  size_t pages = 0;
+  int lookback = 0;
+  bool recurrent = false;
+};
+
+using PageClaim = std::pair<int64_t, uint64_t>;  // a page, and its incarnation
+
 // One sequence's share of a step.
 struct Segment {
   uint64_t owner;
   std::vector<int64_t> pages;  // from position 0 to the last of `tokens`
   std::vector<uint64_t> incarnations;
-  int start;  // the position of tokens[0]
+  std::map<size_t, std::vector<PageClaim>> side_pages;  // by the index in `pages` that they go with
+  int start;                                            // the position of tokens[0]
   std::vector<int32_t> tokens;
   int logit_rows;  // how many of the last tokens need logits
 };
 
-using PageAddresses = std::vector<uint16_t*>;
+// [part][index]. Part 0 is a sequence's pages, and the rest their side pages, null where absent.
+using PageAddresses = std::vector<std::vector<uint16_t*>>;
 
 // Returns each segment's pages, or throws Violation.
-std::vector<PageAddresses> open_pages(const PageTable& table, const std::vector<Segment>& segments);
+std::vector<PageAddresses> open_pages(const PageTable& table, const SideLayout& layout,
+                                      const std::vector<Segment>& segments);
 
 void mark_written(const PageTable& table, const std::vector<Segment>& segments);
 

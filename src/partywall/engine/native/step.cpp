@@ -4,12 +4,13 @@
 
 namespace partywall {
 
-StepBuffers::StepBuffers(Arena& arena, int rows, int threads, int hidden, int widest_input,
-                         int rope_pairs)
-    : residual(arena.take(rows, hidden)),
-      operands(arena.take(rows, slots_for(widest_input))),
-      rope_table(arena.take(rows, 2 * rope_pairs)),
-      per_thread(arena.take(threads, std::max(hidden, std::min(rows, kTaskRows) * kTaskColumns))) {}
+StepBuffers::StepBuffers(Arena& arena, int rows, int threads, StepShape shape)
+    : residual(arena.take(rows, shape.hidden)),
+      operands(arena.take(rows, slots_for(shape.widest_input))),
+      rope_table(arena.take(rows, 2 * shape.rope_pairs)),
+      layer_inputs(arena.take(rows, shape.layer_inputs)),
+      per_thread(arena.take(
+          threads, std::max(shape.widest_input, std::min(rows, kTaskRows) * kTaskColumns))) {}
 
 void Step::embed(const Matrix& embedding, std::span<const double> rope_frequencies) {
   rope_pairs_ = rope_frequencies.size();
@@ -21,6 +22,13 @@ void Step::embed(const Matrix& embedding, std::span<const double> rope_frequenci
       table[pair] = rotation.cosine;
       table[rope_pairs_ + pair] = rotation.sine;
     }
+  });
+}
+
+void Step::scale_residual(float multiplier, int columns) {
+  for_each_row([&](int row, int) {
+    float* residual = row_of(buffers_.residual, row);
+    for (int i = 0; i < columns; i++) residual[i] *= multiplier;
   });
 }
 
@@ -46,22 +54,38 @@ void Step::layer_norm(const Norm& norm) {
 void Step::take_input(Rows in, int columns) {
   for_each_row([&](int row, int) {
     float* values = row_of(in, row);
-    std::fill(values + columns, values + padded(columns), 0.0f);
+    zero_padding(values, columns);
     kernels.to_fixed_point(values, columns, Operand::activation, row_of(buffers_.operands, row));
   });
 }
 
-void Step::linear_into(const Matrix& matrix, Rows out) {
-  linear(matrix, [&](Strip strip) {
-    std::copy_n(strip.values, strip.columns, row_of(out, strip.row) + strip.column);
-  });
+float* Step::padded_copy(const float* values, int count, int thread) const {
+  float* copy = row_of(buffers_.per_thread, thread);
+  std::copy_n(values, count, copy);
+  zero_padding(copy, count);
+  return copy;
 }
 
-void Step::add_to_residual(Rows in, const Matrix& matrix) {
+void Step::rms_norm_in_place(const Norm& norm, float* values, int thread) const {
+  float* copy = padded_copy(values, norm.size, thread);
+  kernels.rms_norm(copy, norm.norm_weight, norm.size, norm.epsilon, copy);
+  std::copy_n(copy, norm.size, values);
+}
+
+void Step::to_operand(const float* values, int count, float* slots, int thread) const {
+  kernels.to_fixed_point(padded_copy(values, count, thread), count, Operand::activation, slots);
+}
+
+void Step::linear_into(const Matrix& matrix, Rows out) {
+  linear(matrix,
+         [&](Strip strip) { std::copy_n(strip.values, strip.columns, strip.place_in(out)); });
+}
+
+void Step::add_to_residual(Rows in, const Matrix& matrix, float multiplier) {
   take_input(in, matrix.inputs);
   linear(matrix, [&](Strip strip) {
-    float* residual = row_of(buffers_.residual, strip.row) + strip.column;
-    for (int i = 0; i < strip.columns; i++) residual[i] += strip.values[i];
+    float* residual = strip.place_in(buffers_.residual);
+    for (int i = 0; i < strip.columns; i++) residual[i] += strip.values[i] * multiplier;
   });
 }
 
@@ -70,13 +94,27 @@ void Step::keep_only_logit_rows(Rows buffer) {
   for (int row = 0; row < rows(); row++) {
     if (!tokens_[row].wants_logits) continue;
     if (kept < row) {
-      for (const Rows moved : {buffers_.residual, buffer}) {
+      for (const Rows moved :
+           {buffers_.residual, buffers_.rope_table, buffers_.layer_inputs, buffer}) {
         std::copy_n(row_of(moved, row), moved.stride, row_of(moved, kept));
       }
     }
     kept++;
   }
   std::erase_if(tokens_, [](const BatchRow& token) { return !token.wants_logits; });
+}
+
+std::vector<RowRange> Step::ranges(int longest) const {
+  std::vector<RowRange> ranges;
+  for (int row = 0; row < rows(); row++) {
+    const bool same_sequence = row > 0 && tokens_[row].pages == tokens_[row - 1].pages;
+    if (same_sequence && ranges.back().count < longest) {
+      ranges.back().count++;
+    } else {
+      ranges.push_back({row, 1});
+    }
+  }
+  return ranges;
 }
 
 }  // namespace partywall

@@ -19,6 +19,10 @@ constexpr int kElementwiseRows = 8;
 
 inline float* row_of(Rows rows, int row) { return rows.data + size_t(row) * rows.stride; }
 
+inline void zero_padding(float* values, int count) {
+  std::fill(values + count, values + padded(count), 0.0f);
+}
+
 // Cuts buffers out of scratch memory. With a null base it only measures.
 class Arena {
  public:
@@ -30,6 +34,10 @@ class Arena {
     used_ += rows * taken.stride;
     return taken;
   }
+  template <class Element>
+  Element* take_array(int count) {
+    return reinterpret_cast<Element*>(take(1, blocks_of(count * sizeof(Element), 4)).data);
+  }
   size_t used() const { return used_; }
 
  private:
@@ -37,21 +45,30 @@ class Arena {
   size_t used_ = 0;
 };
 
+// The widths of a step's rows.
+struct StepShape {
+  int hidden;
+  int widest_input;
+  int rope_pairs = 0;
+  int layer_inputs = 0;
+};
+
 // The scratch that lasts for a whole step. Each layer cuts its own from what follows.
 struct StepBuffers {
-  StepBuffers(Arena& arena, int rows, int threads, int hidden, int widest_input, int rope_pairs);
+  StepBuffers(Arena& arena, int rows, int threads, StepShape shape);
 
-  Rows residual;    // [row][hidden]
-  Rows operands;    // [row][slots], the input of the next product, in fixed point
-  Rows rope_table;  // [row][2][rope pair], cosines and then sines
-  Rows per_thread;  // [thread][hidden], or [thread][kTaskRows][kTaskColumns]
+  Rows residual;      // [row][hidden]
+  Rows operands;      // [row][slots], the input of the next product, in fixed point
+  Rows rope_table;    // [row][2][rope pair], cosines and then sines
+  Rows layer_inputs;  // [row][block][input], if the model has those
+  Rows per_thread;    // [thread][widest input], or [thread][kTaskRows][kTaskColumns]
 };
 
 // One token of the batch.
 struct BatchRow {
   int32_t id;
   int position;
-  uint16_t* const* pages;  // its sequence's, already checked
+  const PageAddresses* pages;  // its sequence's, already checked
   bool wants_logits;
 };
 
@@ -63,10 +80,18 @@ struct RowRange {
 
 // Some finished columns of one row of a product.
 struct Strip {
-  const float* values;
+  float* values;
   int row;
   int column;
   int columns;
+
+  float* place_in(Rows out) const { return row_of(out, row) + column; }
+};
+
+// One of several products of the same size: some rows of the operands, and their matrix.
+struct Product {
+  RowRange rows;
+  const Matrix* matrix;
 };
 
 class Step {
@@ -80,6 +105,8 @@ class Step {
   Rows residual_from(int row) const {
     return {row_of(buffers_.residual, row), buffers_.residual.stride};
   }
+  Rows operands() const { return buffers_.operands; }
+  Rows layer_inputs() const { return buffers_.layer_inputs; }
   const float* cosines(int row) const { return row_of(buffers_.rope_table, row); }
   const float* sines(int row) const { return cosines(row) + rope_pairs_; }
 
@@ -97,6 +124,8 @@ class Step {
     });
   }
 
+  void scale_residual(float multiplier, int columns);
+
   // Makes the normalised residual stream the input of the next product.
   void rms_norm(const Norm& norm);
 
@@ -106,26 +135,33 @@ class Step {
   // Makes `in`, [row][columns], the input of the next product.
   void take_input(Rows in, int columns);
 
+  // These two take values that need no padding, such as one head among a row's, and run in a task.
+  void rms_norm_in_place(const Norm& norm, float* values, int thread) const;
+  void to_operand(const float* values, int count, float* slots, int thread) const;
+
   // Multiplies that input by a matrix, and calls finish(Strip) on each part of the result while
   // it is still in the nearest cache.
   template <class Finish>
   void linear(const Matrix& matrix, const Finish& finish) {
     const int row_blocks = blocks_of(rows(), kTaskRows);
-    const int column_blocks = blocks_of(matrix.panel_count(), kTaskPanels);
-    threads.run(row_blocks * column_blocks, [&](int task, int thread) {
-      const int first_row = task % row_blocks * kTaskRows;
-      const int height = std::min(kTaskRows, rows() - first_row);
-      const int column = task / row_blocks * kTaskColumns;
-      const int columns = std::min(kTaskColumns, matrix.outputs - column);
-      const Rows out{row_of(buffers_.per_thread, thread), kTaskColumns};
-      kernels.matmul({row_of(buffers_.operands, first_row), buffers_.operands.stride}, height,
-                     matrix.panels(column / kLanes, blocks_of(columns, kLanes)), out);
-      for (int r = 0; r < height; r++) {
-        float* values = row_of(out, r);
-        if (matrix.bias) {
-          for (int i = 0; i < columns; i++) values[i] += matrix.bias[column + i];
-        }
-        finish(Strip{values, first_row + r, column, columns});
+    threads.run(row_blocks * column_blocks(matrix), [&](int task, int thread) {
+      const int first = task % row_blocks * kTaskRows;
+      const Product part{{first, std::min(kTaskRows, rows() - first)}, &matrix};
+      multiply(buffers_.operands, part, task / row_blocks, thread, finish);
+    });
+  }
+
+  // The same for several matrices at once. None may have more rows of `operands` than the step.
+  template <class Finish>
+  void grouped_linear(Rows operands, std::span<const Product> products, const Finish& finish) {
+    if (products.empty()) return;
+    const int blocks = column_blocks(*products[0].matrix);
+    threads.run(int(products.size()) * blocks, [&](int task, int thread) {
+      auto [left, matrix] = products[task / blocks];
+      for (int parts = blocks_of(left.count, kTaskRows); parts > 0; parts--) {
+        const int height = blocks_of(left.count, parts);
+        multiply(operands, {{left.first, height}, matrix}, task % blocks, thread, finish);
+        left = {left.first + height, left.count - height};
       }
     });
   }
@@ -134,10 +170,13 @@ class Step {
   void linear_into(const Matrix& matrix, Rows out);
 
   // Adds the product of `in`, [row][matrix.inputs], and the matrix to the residual stream.
-  void add_to_residual(Rows in, const Matrix& matrix);
+  void add_to_residual(Rows in, const Matrix& matrix, float multiplier = 1);
 
   // Drops the rows that give no logits, from the step and from one buffer of the caller's.
   void keep_only_logit_rows(Rows buffer);
+
+  // The rows of each sequence, cut into ranges of at most `longest`.
+  std::vector<RowRange> ranges(int longest) const;
 
   // Calls work(row, thread) for every row.
   template <class Work>
@@ -152,6 +191,29 @@ class Step {
   ThreadPool& threads;
 
  private:
+  static int column_blocks(const Matrix& matrix) {
+    return blocks_of(matrix.panel_count(), kTaskPanels);
+  }
+
+  template <class Finish>
+  void multiply(Rows operands, Product part, int column_block, int thread, const Finish& finish) {
+    const Matrix& matrix = *part.matrix;
+    const int column = column_block * kTaskColumns;
+    const int columns = std::min(kTaskColumns, matrix.outputs - column);
+    const Rows out{row_of(buffers_.per_thread, thread), kTaskColumns};
+    kernels.matmul({row_of(operands, part.rows.first), operands.stride}, part.rows.count,
+                   matrix.panels(column / kLanes, blocks_of(columns, kLanes)), out);
+    for (int r = 0; r < part.rows.count; r++) {
+      float* values = row_of(out, r);
+      if (matrix.bias) {
+        for (int i = 0; i < columns; i++) values[i] += matrix.bias[column + i];
+      }
+      finish(Strip{values, part.rows.first + r, column, columns});
+    }
+  }
+
+  float* padded_copy(const float* values, int count, int thread) const;
+
   std::vector<BatchRow> tokens_;
   const StepBuffers buffers_;
   size_t rope_pairs_ = 0;

@@ -19,19 +19,32 @@ void require_moderate(std::span<const float> values) {
 
 }  // namespace
 
-void require(bool condition, const char* problem) {
-  if (!condition) throw std::invalid_argument(problem);
-}
-
 void Weights::Unmap::operator()(void* address) const { munmap(address, bytes); }
 
 Weights::Weights(const Kernels& kernels, bool byte_weights)
     : kernels_(kernels), byte_weights_(byte_weights), memory_(nullptr, Unmap{0}) {}
 
 Norm Weights::add_norm(const NormSpec& spec) {
-  float* norm_weight = add_vector(spec.size);
-  place(spec.name + ".weight", {nullptr, norm_weight, spec.size, 0, false});
-  return {norm_weight, spec.size, spec.epsilon};
+  if (spec.name.empty()) return add_constant_norm(spec.size, spec.epsilon, 1);
+  const std::string tensor = spec.name + ".weight";
+  if (!placements_.contains(tensor)) {
+    place(tensor, {nullptr, add_vector(spec.size), spec.size, 0, false});
+  }
+  const Placement& placed = placements_.at(tensor);
+  widest_input_ = std::max(widest_input_, spec.size);
+  require(placed.vector && placed.size == spec.size, "two layers name the same tensor");
+  return {placed.vector, spec.size, spec.epsilon};
+}
+
+std::optional<Norm> Weights::add_optional_norm(const Spec& spec) {
+  return spec ? std::optional(add_norm(spec)) : std::nullopt;
+}
+
+Norm Weights::add_constant_norm(int size, float epsilon, float weight) {
+  float* norm_weight = add_vector(size);
+  std::fill_n(norm_weight, size, weight);
+  widest_input_ = std::max(widest_input_, size);
+  return {norm_weight, size, epsilon};
 }
 
 Norm Weights::add_layer_norm(const NormSpec& spec) {
@@ -45,7 +58,7 @@ Norm Weights::add_layer_norm(const NormSpec& spec) {
 const Matrix& Weights::add_stacked(std::initializer_list<LinearSpec> parts) {
   int outputs = 0;
   for (const LinearSpec& part : parts) outputs += part.outputs;
-  Matrix& matrix = add_matrix(outputs, parts.begin()->inputs);
+  Matrix& matrix = add_matrix(outputs, *parts.begin());
   int offset = 0;
   for (const LinearSpec& part : parts) {
     place_linear(part, matrix, offset, false);
@@ -56,10 +69,22 @@ const Matrix& Weights::add_stacked(std::initializer_list<LinearSpec> parts) {
 
 const Matrix& Weights::add_interleaved(const LinearSpec& first, const LinearSpec& second) {
   require(first.outputs == second.outputs, "a gate and its values differ in size");
-  Matrix& matrix = add_matrix(2 * padded(first.outputs), first.inputs);
+  Matrix& matrix = add_matrix(2 * padded(first.outputs), first);
   place_linear(first, matrix, 0, true);
   place_linear(second, matrix, kLanes, true);
   return matrix;
+}
+
+const float* Weights::add_floats(const Spec& spec, int size) {
+  float* vector = add_vector(size);
+  place(spec["name"].text, {nullptr, vector, size, 0, false});
+  return vector;
+}
+
+const float* Weights::add_transposed(const Spec& spec, int rows, int columns) {
+  float* vector = add_vector(columns * padded(rows));
+  place(spec["name"].text, {nullptr, vector, rows, 0, false, columns});
+  return vector;
 }
 
 float* Weights::add_vector(int size) {
@@ -67,10 +92,11 @@ float* Weights::add_vector(int size) {
   return vectors_.emplace_back(padded(size)).data();
 }
 
-Matrix& Weights::add_matrix(int outputs, int inputs) {
-  require(inputs > 0, "a matrix is empty");
-  widest_input_ = std::max(widest_input_, inputs);
-  return matrices_.emplace_back(Matrix{nullptr, outputs, inputs, byte_weights_});
+Matrix& Weights::add_matrix(int outputs, const LinearSpec& first) {
+  require(first.inputs > 0, "a matrix is empty");
+  widest_input_ = std::max(widest_input_, first.inputs);
+  const bool bytes = byte_weights_ && !first.keeps_16_bits;
+  return matrices_.emplace_back(Matrix{nullptr, outputs, first.inputs, bytes});
 }
 
 void Weights::place(const std::string& tensor, Placement placement) {
@@ -108,6 +134,15 @@ void Weights::load(const std::string& tensor, int first_row, const float* values
   const auto found = placements_.find(tensor);
   require(found != placements_.end(), "no layer uses it");
   const Placement& placement = found->second;
+  const bool rows_fit = first_row >= 0 && rows <= placement.size - first_row;
+  if (placement.transposed_columns) {
+    require(rows_fit && columns == placement.transposed_columns, "its shape is wrong");
+    require_moderate({values, size_t(rows) * columns});
+    for (int i = 0; i < rows * columns; i++) {
+      placement.vector[i % columns * padded(placement.size) + first_row + i / columns] = values[i];
+    }
+    return;
+  }
   if (placement.vector) {
     require(first_row == 0 && rows == 1 && columns == placement.size, "its shape is wrong");
     require_moderate({values, size_t(columns)});
@@ -115,9 +150,8 @@ void Weights::load(const std::string& tensor, int first_row, const float* values
     return;
   }
   Matrix& matrix = *placement.matrix;
-  require(first_row >= 0 && rows <= placement.size - first_row && columns == matrix.inputs,
-          "its shape is wrong");
-  const Operand operand = byte_weights_ ? Operand::byte_weight : Operand::weight;
+  require(rows_fit && columns == matrix.inputs, "its shape is wrong");
+  const Operand operand = matrix.bytes ? Operand::byte_weight : Operand::weight;
   std::vector<float> row(padded(columns));
   std::vector<float> slots(slots_for(columns));
   for (int r = 0; r < rows; r++) {

@@ -6,20 +6,20 @@
 #include <initializer_list>
 #include <map>
 #include <memory>
+#include <optional>
 
 #include "matrix.hpp"
 #include "spec.hpp"
 
 namespace partywall {
 
-// Throws std::invalid_argument unless the condition holds.
-void require(bool condition, const char* problem);
-
 struct Norm {
   const float* norm_weight;  // [padded size]
   int size;
   float epsilon;
   const float* bias = nullptr;  // [padded size], which only a LayerNorm has
+
+  bool operator==(const Norm&) const = default;
 };
 
 // First everything is declared, then allocated, then loaded.
@@ -27,12 +27,21 @@ class Weights {
  public:
   Weights(const Kernels& kernels, bool byte_weights);
 
+  // Several layers may name one norm.
   Norm add_norm(const NormSpec& spec);
+  std::optional<Norm> add_optional_norm(const Spec& spec);
+  // A norm whose weights are all `weight`, and come from no checkpoint.
+  Norm add_constant_norm(int size, float epsilon, float weight);
   Norm add_layer_norm(const NormSpec& spec);
   // One matrix for projections of the same input, whose outputs follow one another.
   const Matrix& add_stacked(std::initializer_list<LinearSpec> parts);
   // One matrix for two projections, whose outputs alternate in panels of kLanes.
   const Matrix& add_interleaved(const LinearSpec& first, const LinearSpec& second);
+  // A Floats of this size.
+  const float* add_floats(const Spec& spec, int size);
+  // A Floats of [rows][columns], which is kept as [columns][padded rows].
+  const float* add_transposed(const Spec& spec, int rows, int columns);
+  // Of a product or a norm.
   int widest_input() const { return widest_input_; }
 
   void allocate();
@@ -49,6 +58,7 @@ class Weights {
     int size;
     int offset;
     bool interleaved;
+    int transposed_columns = 0;
 
     int place_of(int index) const {
       return offset + index + (interleaved ? index / kLanes * kLanes : 0);
@@ -60,7 +70,7 @@ class Weights {
   };
 
   float* add_vector(int size);
-  Matrix& add_matrix(int outputs, int inputs);
+  Matrix& add_matrix(int outputs, const LinearSpec& first);
   void place(const std::string& tensor, Placement placement);
   void place_linear(const LinearSpec& spec, Matrix& matrix, int offset, bool interleaved);
 

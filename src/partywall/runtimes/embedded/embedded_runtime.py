@@ -14,6 +14,7 @@ from importlib.metadata import version
 
 from partywall.engine.background import BackgroundWork
 from partywall.engine.engine_core import EngineCore
+from partywall.engine.page_budget import pages_for_a_reserved_page
 from partywall.engine.scheduler import Scheduler
 from partywall.engine.sequence import Failure, Sequence, SequenceOutput
 from partywall.errors import RequestError, describe_without_content
@@ -149,6 +150,7 @@ class EmbeddedRuntime:
         self._secrets = current
         reserves = {n: pages_for(t.cache_reserve) for n, t in tenants.items() if t.cache_reserve}
         fit = sum(reserves.values()) <= self.loaded.plan.reservable_pages
+        rate = pages_for_a_reserved_page(self.loaded.runner.spec.layout)
         if not fit:
             _log.error("the cache of %s cannot hold the new reserves; it keeps the old", self._name)
 
@@ -157,7 +159,7 @@ class EmbeddedRuntime:
                 scheduler.pool.end_era(era_of(secret))
                 scheduler.pool.purge(tenant)
             if fit:
-                scheduler.pool.set_reserves(reserves)
+                scheduler.pool.set_reserves({name: rate * n for name, n in reserves.items()})
 
         self._core.send(apply)
 

@@ -69,14 +69,16 @@ def load_model(
     encoder = PromptEncoder(folder, spec.vocabulary)
     prefixes = shared_prompts.read_shared_prompts(config.shared_prompts, encoder)
     weights = weight_bytes(spec, config.weights)
-    cache = sizing.cache_bytes(name, config.cache_mb, weights, host.memory)
+    cache = sizing.cache_bytes(
+        name, config.cache_mb, weights, host.memory, weight_bytes(spec, "q8")
+    )
     plan = sizing.plan_pool(
         name,
         cache=cache,
-        page_bytes=2 * spec.layout.f16_per_page,
+        layout=spec.layout,
         context=config.context,
         model_context=spec.context,
-        shared_pages=shared_prompts.count_pages(prefixes),
+        shared_pages=shared_prompts.count_pages(prefixes, spec.layout),
         reserved_pages=reserved_pages,
     )
     if (longest := max(map(len, prefixes), default=0)) >= plan.context:
@@ -87,7 +89,7 @@ def load_model(
     fetch_weights(source, folder)
     try:
         backend = CpuBackend(folder, spec, kernels, host.threads, config.weights)
-        pool = PagePool(PageMemory(plan.pages, spec.layout.f16_per_page), config.cache_ttl, clock)
+        pool = PagePool(PageMemory(plan.pages, spec.layout), config.cache_ttl, clock)
     except (MemoryError, OSError) as error:
         raise SetupError(f"not enough memory for {name}: {first_line(error)}") from error
     except RuntimeError as error:

@@ -8,7 +8,7 @@ from partywall.engine.model_runner import ModelRunner
 from partywall.errors import RequestError, SetupError
 from partywall.files import read_text
 from partywall.isolation.domain import PUBLIC
-from partywall.isolation.layout import PAGE_TOKENS
+from partywall.isolation.layout import PAGE_TOKENS, PageLayout
 from partywall.isolation.lease import Chunk, Lease
 from partywall.isolation.pool import PagePool
 from partywall.runtimes.chat.prompts import PromptEncoder
@@ -44,20 +44,31 @@ def _forms(text: str, encoder: PromptEncoder) -> Iterator[list[int]]:
                 yield encoder.tokenizer.encode(chat, add_special_tokens=False)
 
 
-def count_pages(prefixes: Sequence[list[int]]) -> int:
+def count_pages(prefixes: Sequence[list[int]], layout: PageLayout) -> int:
+    """With their side pages: all of a window's, and each prompt's checkpoints."""
     pages: dict[tuple[int, tuple[int, ...]], int] = {}
+    with_side_pages = set()
     for tokens in prefixes:
         parent = -1
+        checkpoints = _checkpoints(tokens)
         for start in range(0, len(tokens), PAGE_TOKENS):
             edge = parent, tuple(tokens[start : start + PAGE_TOKENS])
             parent = pages.setdefault(edge, len(pages))
-    return len(pages)
+            if not layout.recurrent or start + PAGE_TOKENS in checkpoints:
+                with_side_pages.add(parent)
+    return len(pages) + len(with_side_pages) * layout.side_pages
+
+
+def _checkpoints(tokens: list[int]) -> set[int]:
+    """At its end, and a page before: what follows a text can change its last few tokens."""
+    return {len(tokens), len(tokens) - PAGE_TOKENS}
 
 
 def publish(prefixes: Sequence[list[int]], runner: ModelRunner, pool: PagePool) -> None:
     """The leases are never released, so these pages are neither evicted nor expired."""
     for tokens in prefixes:
         lease = Lease(pool, PUBLIC, tokens, reuse=len(tokens))
+        lease.checkpoints = _checkpoints(tokens)
         while left := lease.length - lease.written:
             runner.step(pool.memory, [Chunk(lease.window(min(left, _STEP_TOKENS)), 0)])
             lease.commit()

@@ -1,10 +1,13 @@
 """Divides memory so that the shared prompts, every reserve and one full context always fit."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
+from partywall.engine.page_budget import most_pages, pages_for_a_reserved_page
 from partywall.errors import SetupError
-from partywall.isolation.layout import PAGE_TOKENS, pages_for
+from partywall.isolation.layout import PAGE_TOKENS, PageLayout, pages_for
 
 MB = 2**20
 _DEFAULT_CACHE = 2048 * MB
@@ -16,30 +19,44 @@ _OVERHEAD = 200 * MB
 class PoolPlan:
     pages: int
     context: int
-    reservable_pages: int
+    reservable_pages: int  # each with its share of side pages
 
 
 def reserved_pages(reserves: Iterable[int]) -> int:
     return sum(map(pages_for, reserves))
 
 
-def cache_bytes(name: str, cache_mb: int | None, weights: int, available: int) -> int:
+def cache_bytes(
+    name: str, cache_mb: int | None, weights: int, available: int, weights_in_q8: int
+) -> int:
     spare = available - weights - _OVERHEAD
     cache = min(_DEFAULT_CACHE, spare // 2) if cache_mb is None else cache_mb * MB
-    if not 0 < cache <= spare:
-        caching = f", {cache_mb} MB of cache" if cache_mb else ""
-        raise SetupError(
-            f"not enough memory for {name}: it needs {weights // MB} MB of weights{caching} and "
-            f"{_OVERHEAD // MB} MB to work in, and {max(0, available) // MB} MB is available"
+    if 0 < cache <= spare:
+        return cache
+    spare_in_q8 = spare + weights - weights_in_q8
+    if spare >= MB:
+        remedy = f"it would fit with --cache-mb {spare // MB} or less"
+    elif spare_in_q8 >= MB:
+        remedy = f"it would fit with --weights q8 and a cache of {spare_in_q8 // MB} MB or less"
+    else:
+        least = (weights_in_q8 + _OVERHEAD) // MB
+        remedy = (
+            f"even with --weights q8 it needs more than {least} MB, so choose a model of under "
+            f"{max(0, available - _OVERHEAD) // 2 // 10**6} million parameters, or an upstream "
+            "runtime"
         )
-    return cache
+    caching = f", {cache_mb} MB of cache" if cache_mb else ""
+    raise SetupError(
+        f"not enough memory for {name}: it needs {weights // MB} MB of weights{caching} and "
+        f"{_OVERHEAD // MB} MB to work in, and {max(0, available) // MB} MB is available; {remedy}"
+    )
 
 
 def plan_pool(
     name: str,
     *,
     cache: int,
-    page_bytes: int,
+    layout: PageLayout,
     context: int | None,
     model_context: int,
     shared_pages: int,
@@ -48,18 +65,23 @@ def plan_pool(
     """Without a stated context, offer as much of the model's as the pool can hold."""
     if context is not None and context > model_context:
         raise SetupError(f"a context of {context} is more than {name} has: {model_context} tokens")
+    page_bytes = 2 * layout.f16_per_page
     pages = cache // page_bytes
-    open_pages = pages - shared_pages - reserved_pages
-    offered = context or min(model_context, max(1, open_pages) * PAGE_TOKENS)
-    if pages_for(offered) > open_pages:
-        needed = (pages_for(offered) + shared_pages + reserved_pages) * page_bytes
+    rate = pages_for_a_reserved_page(layout)
+    set_aside = shared_pages + reserved_pages * rate
+    lengths = range(1, model_context + 1)
+    fitting = bisect_right(lengths, pages - set_aside, key=partial(most_pages, layout))
+    offered = context or fitting or min(model_context, PAGE_TOKENS)
+    if offered > fitting:
+        needed = (most_pages(layout, offered) + set_aside) * page_bytes
         needs = [f"a context of {offered} tokens"]
         if shared_pages:
-            needs.append(f"shared prompts of {shared_pages * PAGE_TOKENS}")
+            needs.append(f"shared prompts of {shared_pages * page_bytes / MB:.1f} MB")
         if reserved_pages:
             needs.append(f"tenants' reserves of {reserved_pages * PAGE_TOKENS}")
+        shorter = f", or lower --context to {fitting}" if fitting else ""
         raise SetupError(
             f"a cache of {cache // MB} MB is too small for {name}: it takes {-(-needed // MB)} MB "
-            f"to hold {' and '.join(needs)}; raise --cache-mb"
+            f"to hold {' and '.join(needs)}; raise --cache-mb{shorter}"
         )
-    return PoolPlan(pages, offered, pages - shared_pages - pages_for(offered))
+    return PoolPlan(pages, offered, (pages - shared_pages - most_pages(layout, offered)) // rate)

@@ -31,7 +31,7 @@ Encoder::Encoder(const EncoderSpec& spec, const Kernels& kernels, bool byte_weig
 }
 
 StepBuffers Encoder::take_buffers(Arena& arena, int rows, int threads) const {
-  return StepBuffers(arena, rows, threads, hidden_, weights_.widest_input(), 0);
+  return StepBuffers(arena, rows, threads, {hidden_, weights_.widest_input()});
 }
 
 size_t Encoder::scratch_size(int rows, int threads) const {

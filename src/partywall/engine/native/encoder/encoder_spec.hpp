@@ -1,6 +1,8 @@
 // An encoder's declaration, as engine/pooling/encoder_layers.py makes it.
 #pragma once
 
+#include <optional>
+
 #include "spec.hpp"
 
 namespace partywall {
@@ -24,5 +26,7 @@ struct EncoderSpec {
   std::optional<ClassifierSpec> classifier;
   std::optional<int> padding_token;  // if there is one, positions are counted from after its id
 };
+
+EncoderSpec encoder_from(const Spec& spec);
 
 }  // namespace partywall

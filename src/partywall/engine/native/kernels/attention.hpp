@@ -19,7 +19,7 @@ PARTYWALL_INLINE void add_f16(Tile<Floats, RowCount, PanelCount>& sums, Rows in,
 struct KeyProduct {
   uint16_t* const* pages;
   size_t offset;
-  int head_size;
+  int key_size;
   int page_count;
 
   template <int RowCount, int PanelCount>
@@ -31,7 +31,7 @@ struct KeyProduct {
       next[p] = pages[smaller(panel + PanelCount + p, page_count - 1)] + offset;
     }
     Tile<Floats, RowCount, PanelCount> sums{};
-    for (size_t k = 0; k < size_t(head_size); k++) {
+    for (size_t k = 0; k < size_t(key_size); k++) {
       // Pages lie far apart, so the hardware cannot guess the next one.
       PARTYWALL_UNROLL
       for (int p = 0; p < PanelCount; p++) __builtin_prefetch(next[p] + k * kLanes);
@@ -41,18 +41,18 @@ struct KeyProduct {
   }
 };
 
-// The inputs are positions `begin` to `end` of a span; no other row of a page is touched. Unless
-// `begin` is zero, each chain goes on from the value that is in `out`.
+// The inputs are positions `begin` to `end` of a span; no other row of a page is touched.
 struct ValueProduct {
   uint16_t* const* pages;
   size_t offset;
   int row_size;
   int begin, end;
+  bool goes_on;  // whether each chain starts from the value that is in `out`
 
   template <int RowCount, int PanelCount>
   PARTYWALL_TILE void run(Rows in, int panel, Rows out) const {
     Tile<Floats, RowCount, PanelCount> sums{};
-    if (begin > 0) sums.each(out, [](Floats& sum, float* at, int, int, int) { sum = load(at); });
+    if (goes_on) sums.each(out, [](Floats& sum, float* at, int, int, int) { sum = load(at); });
     for (int k = begin; k < end;) {
       const size_t within = offset + k % kLanes * row_size + panel * kLanes;
       const int stop = smaller(end, (k / kLanes + 1) * kLanes);
@@ -96,45 +96,60 @@ void merge_span(RowState& state, const float* span, int size, bool first, float*
 }
 
 void attend_span(const AttentionTask& task, int start, Rows scores, Rows sums) {
-  const int panels = panels_for(task.head_size);
-  const int size = panels * kLanes;
-  const auto visible = [&](int row) {
-    return smaller(kSpan, task.first_position + row / task.group + 1 - start);
-  };
-  const int first = start > task.first_position ? (start - task.first_position) * task.group : 0;
-  const int end = task.tokens * task.group;
+  // Each row sees the span's positions from begin_of(row) to end_of(row).
+  const auto position_of = [&](int row) { return task.first_position + row / task.group - start; };
+  const auto begin_of = [&](int row) { return larger(0, position_of(row) + 1 - task.window); };
+  const auto end_of = [&](int row) { return smaller(kSpan, position_of(row) + 1); };
+  // Rows `first` to `last` see some of it.
+  const int first = larger(0, -position_of(0)) * task.group;
+  const int last = smaller(task.tokens, kSpan - 1 + task.window - position_of(0)) * task.group - 1;
   uint16_t* const* pages = task.pages + start / kLanes;
 
-  const int page_count = panels_for(visible(end - 1));
-  multiply(from_row(task.queries, first), end - first,
-           KeyProduct{pages, task.offset, task.head_size, page_count}, page_count,
-           from_row(scores, first));
-  for (int row = first; row < end; row++) {
+  const int first_page = begin_of(first) / kLanes;
+  const int page_count = panels_for(end_of(last)) - first_page;
+  multiply(from_row(task.queries, first), last + 1 - first,
+           KeyProduct{pages + first_page, task.offset, task.key_size, page_count}, page_count,
+           {from_row(scores, first).data + first_page * kLanes, scores.stride});
+  for (int row = first; row <= last; row++) {
     RowState& state = state_of(scores, row);
-    state.span_sum = exponentiate_with(from_row(scores, row).data, visible(row), &state.span_max,
+    // From the start of a page, so that a position always joins the same lane of the sum.
+    const int from = begin_of(row) / kLanes * kLanes;
+    float* weights = from_row(scores, row).data;
+    for (int k = from; k < begin_of(row); k++) weights[k] = -kInfinity;
+    state.span_sum = exponentiate_with(weights + from, end_of(row) - from, &state.span_max,
                                        [](Floats x) { return shortened(exponential(x)); });
   }
 
-  // All rows share the positions that the first one sees; later tokens then go on alone.
-  ValueProduct values{pages, task.offset + size * kLanes, size, 0, visible(first)};
-  multiply(from_row(scores, first), end - first, values, panels, from_row(sums, first));
-  values.begin = values.end;
-  for (int row = first + task.group; row < end && values.begin < kSpan; row += task.group) {
-    values.end = visible(row);
-    multiply(from_row(scores, row), task.group, values, panels, from_row(sums, row));
+  const int panels = panels_for(task.value_size);
+  const size_t offset = task.offset + panels_for(task.key_size) * kLanes * kLanes;
+  const auto add_values = [&](int row, int rows, int begin, int end, bool goes_on) {
+    const ValueProduct values{pages, offset, panels * kLanes, begin, end, goes_on};
+    multiply(from_row(scores, row), rows, values, panels, from_row(sums, row));
+  };
+  // All rows go together over the positions that they all see, and alone before and after those.
+  const bool staggered = begin_of(first) < begin_of(last);
+  for (int row = first; row <= last && staggered; row += task.group) {
+    add_values(row, task.group, begin_of(row), begin_of(last), false);
   }
-  for (int row = first; row < end; row++) {
-    merge_span(state_of(scores, row), from_row(sums, row).data, size, start == 0,
+  add_values(first, last + 1 - first, begin_of(last), end_of(first), staggered);
+  for (int row = first + task.group; row <= last && end_of(first) < kSpan; row += task.group) {
+    add_values(row, task.group, end_of(first), end_of(row), true);
+  }
+  for (int row = first; row <= last; row++) {
+    const bool sees_earlier = start > 0 && position_of(row) + 1 < task.window;
+    merge_span(state_of(scores, row), from_row(sums, row).data, panels * kLanes, !sees_earlier,
                from_row(task.out, row).data);
   }
 }
 
 void attend(const AttentionTask& task) {
   const int rows = task.tokens * task.group;
-  const int size = panels_for(task.head_size) * kLanes;
+  const int size = panels_for(task.value_size) * kLanes;
   const Rows scores{task.scratch, kAttentionRowScratch};       // [rows][kSpan], then a RowState
-  const Rows sums{from_row(scores, rows).data, size_t(size)};  // [rows][head_size], of one span
-  for (int start = 0; start < task.first_position + task.tokens; start += kSpan) {
+  const Rows sums{from_row(scores, rows).data, size_t(size)};  // [rows][value_size], of one span
+  const int oldest = larger(0, task.first_position + 1 - task.window);
+  const int end = task.first_position + task.tokens;
+  for (int start = oldest / kSpan * kSpan; start < end; start += kSpan) {
     attend_span(task, start, scores, sums);
   }
   for (int row = 0; row < rows; row++) {

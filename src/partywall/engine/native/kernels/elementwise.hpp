@@ -116,13 +116,24 @@ void rms_norm(const float* in, const float* norm_weight, int count, float epsilo
   }
 }
 
-void silu_and_mul(const float* in, int count, float* out) {
+// Each is a factor times a sigmoid. For GELU, (1 + tanh(u)) / 2 is the sigmoid of 2u.
+PARTYWALL_INLINE Floats activated(Activation activation, Floats x) {
+  const Floats factor = activation == Activation::sigmoid ? splat(1) : x;
+  if (activation == Activation::gelu_tanh) x *= x * x * 0.0713548163f + 1.59576912f;
+  const Floats decay = exponential(Floats(Words(x) | kSignBit));
+  return select(x < 0.0f, factor * decay, factor) / (decay + 1.0f);
+}
+
+void activate(Activation activation, float* values, int count) {
+  for (int i = 0; i < panels_for(count) * kLanes; i += kWidth) {
+    store(values + i, activated(activation, load(values + i)));
+  }
+}
+
+void activate_and_mul(Activation activation, const float* in, int count, float* out) {
   for (int i = 0; i < count; i += kWidth) {
     const float* gates = in + i + i / kLanes * kLanes;
-    const Floats x = load(gates);
-    const Floats decay = exponential(Floats(Words(x) | kSignBit));
-    const Floats silu = select(x < 0.0f, x * decay, x) / (decay + 1.0f);
-    store(out + i, silu * load(gates + kLanes));
+    store(out + i, activated(activation, load(gates)) * load(gates + kLanes));
   }
 }
 

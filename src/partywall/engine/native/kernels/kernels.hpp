@@ -35,23 +35,41 @@ struct Panels {
   bool bytes;
 };
 
+constexpr int kNoWindow = 1 << 30;
+
 // Consecutive tokens of one sequence, attending through one key-value head.
 struct AttentionTask {
-  Rows queries;  // [tokens * group][head_size]
-  int tokens;
-  int group;  // query heads that share the key-value head
-  int head_size;
+  Rows queries;  // [tokens * group][key_size]
+  int tokens;    // no more than the window
+  int group;     // query heads that share the key-value head
+  int key_size;
+  int value_size;
+  int window;  // the positions that a token sees, with its own
   int first_position;
-  // Each page's keys, [padded head_size][kLanes], then its values, [kLanes][padded head_size],
-  // both f16, start at pages[i] + offset.
+  // Each page's keys, [padded key_size][kLanes], then its values, [kLanes][padded value_size],
+  // both f16, start at pages[i] + offset. A page that no token sees is never touched.
   uint16_t* const* pages;
   size_t offset;
-  Rows out;        // [tokens * group][head_size]
-  float* scratch;  // [tokens * group][kAttentionRowScratch + padded head_size]
+  Rows out;        // [tokens * group][value_size]
+  float* scratch;  // [tokens * group][kAttentionRowScratch + padded value_size]
 };
 
-// Floats of AttentionTask::scratch for each query row, beyond its padded head size.
+// Floats of AttentionTask::scratch for each query row, beyond its padded value size.
 constexpr int kAttentionRowScratch = kSpan + kLanes;
+
+// Consecutive tokens of one sequence, passing through one head's recurrent state.
+struct DeltaRuleTask {
+  Rows queries;  // [tokens][key_size]
+  Rows keys;     // [tokens][key_size]
+  Rows gates;    // [tokens][2]: the share of the state that is kept, and the strength of the write
+  Rows values;   // [tokens][padded value_size], which the outputs replace
+  int tokens;
+  int key_size;
+  int value_size;
+  float* state;  // [panel of values][key_size][kLanes]
+};
+
+enum class Activation { silu, gelu_tanh, sigmoid };
 
 // Where a `count` is not a multiple of kLanes, the padding is read and written too.
 struct Kernels {
@@ -59,14 +77,17 @@ struct Kernels {
   // `in` is [rows][slots], in fixed point, and `out` is [rows][weights.count * kLanes].
   void (*matmul)(Rows in, int rows, Panels weights, Rows out);
   void (*attend)(const AttentionTask& task);
+  void (*delta_rule)(const DeltaRuleTask& task);
   // The padding of `in` must be zero.
   void (*to_fixed_point)(const float* in, int count, Operand operand, float* slots);
   void (*to_f16)(const float* in, int count, uint16_t* out);
   // Rounds in place to 13 significant bits, whose product with an f16 is exact in a float.
   void (*shorten)(float* values, int count);
   void (*rms_norm)(const float* in, const float* norm_weight, int count, float epsilon, float* out);
-  // `in` alternates kLanes gates with kLanes values; `out` gets `count` of silu(gate) * value.
-  void (*silu_and_mul)(const float* in, int count, float* out);
+  // In place.
+  void (*activate)(Activation activation, float* values, int count);
+  // `in` alternates kLanes gates with kLanes values; `out` gets `count` of f(gate) * value.
+  void (*activate_and_mul)(Activation activation, const float* in, int count, float* out);
   // In place. The padding must be zero, and stays so.
   void (*layer_norm)(float* values, const float* norm_weight, const float* bias, int count,
                      float epsilon);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/attention.hpp"
+#include "kernels/delta_rule.hpp"
 #include "kernels/elementwise.hpp"
 #include "kernels/fixed_point.hpp"
 
@@ -10,8 +11,8 @@ namespace partywall {
 namespace {
 
 constexpr Kernels kernel_set(const char* name) {
-  return {name,     matmul,       attend,     to_fixed_point, to_f16,      shorten,
-          rms_norm, silu_and_mul, layer_norm, gelu,           exponentiate};
+  return {name,     matmul,   attend,           delta_rule, to_fixed_point, to_f16,      shorten,
+          rms_norm, activate, activate_and_mul, layer_norm, gelu,           exponentiate};
 }
 
 }  // namespace

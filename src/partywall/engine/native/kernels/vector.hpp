@@ -49,6 +49,7 @@ PARTYWALL_INLINE Vector select(Ints mask, Vector yes, Vector no) {
 }
 
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
+constexpr int larger(int a, int b) { return a > b ? a : b; }
 constexpr int panels_for(int count) { return (count + kLanes - 1) / kLanes; }
 
 }  // namespace

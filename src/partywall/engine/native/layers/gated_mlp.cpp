@@ -1,46 +1,47 @@
-// residual += down(silu(gate(x)) * up(x)), where x is the normalised residual. It keeps no state.
-#include "layers/layer.hpp"
+#include "layers/gated_mlp.hpp"
 
 namespace partywall {
-namespace {
 
-class GatedMlp final : public Layer {
- public:
-  GatedMlp(const GatedMlpSpec& spec, Weights& weights)
-      : norm_(weights.add_norm(spec.norm)),
-        gate_up_(weights.add_interleaved(spec.gate_proj, spec.up_proj)),
-        down_(weights.add_stacked({spec.down_proj})) {}
+Expert::Expert(const Spec& spec, LayerResources& resources)
+    : gate_up(resources.weights.add_interleaved(spec["gate_proj"], spec["up_proj"])),
+      down(resources.weights.add_stacked({spec["down_proj"]})) {
+  resources.require_hidden({gate_up.inputs, down.outputs});
+  require(down.inputs == LinearSpec(spec["up_proj"]).outputs, "an MLP's projections do not fit");
+}
 
-  size_t scratch_size(int rows, int) const override {
-    Arena arena(nullptr);
-    arena.take(rows, down_.inputs);
-    return arena.used();
-  }
+GatedMlp::GatedMlp(const Spec& spec, LayerResources& resources)
+    : norm_(resources.weights.add_norm(spec["norm"])),
+      expert_(spec["expert"], resources),
+      activation_(activation_of(spec)),
+      output_(spec, resources) {
+  resources.require_hidden({norm_.size});
+}
 
-  void run(Step& step, Arena arena, bool) const override {
-    const Rows gated = arena.take(step.rows(), down_.inputs);  // [row][intermediate]
-    step.rms_norm(norm_);
-    step.linear(gate_up_, [&](Strip strip) {
-      step.kernels.silu_and_mul(strip.values, strip.columns / 2,
-                                row_of(gated, strip.row) + strip.column / 2);
-    });
-    step.add_to_residual(gated, down_);
-  }
+void GatedMlp::measure(Arena& arena, int rows, int) const {
+  arena.take(rows, expert_.down.inputs);
+  output_.take_buffer(arena, rows);
+}
 
- private:
-  const Norm norm_;
-  const Matrix& gate_up_;
-  const Matrix& down_;
-};
+Rows GatedMlp::run_gate(Step& step, Arena& arena) const {
+  const Rows gated = arena.take(step.rows(), expert_.down.inputs);
+  step.rms_norm(norm_);
+  step.linear(expert_.gate_up, [&](Strip strip) { gate_strip(step, activation_, strip, gated); });
+  return gated;
+}
 
-}  // namespace
+void GatedMlp::run(Step& step, Arena arena, bool) const {
+  const Rows gated = run_gate(step, arena);
+  output_.add_product(step, gated, expert_.down, output_.take_buffer(arena, step.rows()));
+}
 
-std::unique_ptr<Layer> make_layer(const GatedMlpSpec& spec, LayerResources& resources) {
-  for (const int size : {spec.norm.size, spec.gate_proj.inputs, spec.down_proj.outputs}) {
-    require(size == resources.hidden, "an MLP does not fit the hidden size");
-  }
-  require(spec.down_proj.inputs == spec.up_proj.outputs, "an MLP's projections do not fit");
-  return std::make_unique<GatedMlp>(spec, resources.weights);
+void GatedMlp::run_into(Step& step, Arena arena, Rows out) const {
+  step.take_input(run_gate(step, arena), expert_.down.inputs);
+  step.linear_into(expert_.down, out);
+  step.for_each_row([&](int row, int thread) { output_.finish(step, row_of(out, row), thread); });
+}
+
+std::unique_ptr<Layer> make_gated_mlp(const Spec& spec, LayerResources& resources) {
+  return std::make_unique<GatedMlp>(spec, resources);
 }
 
 }  // namespace partywall

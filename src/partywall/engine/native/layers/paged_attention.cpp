@@ -1,35 +1,71 @@
 // Causal grouped-query attention with RoPE. Its state is each token's keys and values, which it
-// appends to the sequence's pages before it attends to them.
+// appends to the sequence's pages before it attends to them. With a window, those are side pages.
 #include <cmath>
 
-#include "layers/layer.hpp"
+#include "layers/kv_cache.hpp"
+#include "layers/rope.hpp"
 
 namespace partywall {
 namespace {
 
-std::optional<Norm> add_optional(const std::optional<NormSpec>& spec, Weights& weights) {
-  return spec ? std::optional(weights.add_norm(*spec)) : std::nullopt;
+HeadShape shape_of(const Spec& spec) {
+  const int size = spec["head_size"].integer();
+  require(size > 0, "a head is empty");
+  const int heads = LinearSpec(spec["o_proj"]).inputs / size;
+  return {heads, size, size, spec["window"] ? spec["window"].integer() : kNoWindow};
+}
+
+const Matrix& add_projections(const Spec& spec, Weights& weights) {
+  if (spec["borrows_cache"].flag()) return weights.add_stacked({spec["q_proj"]});
+  if (!spec["v_proj"]) return weights.add_stacked({spec["q_proj"], spec["k_proj"]});
+  return weights.add_stacked({spec["q_proj"], spec["k_proj"], spec["v_proj"]});
+}
+
+std::vector<StatePlace> claim_cache(const Spec& spec, HeadShape shape, LayerResources& resources) {
+  const LinearSpec keys = spec["k_proj"];
+  // The shape is part of the name, so that a borrower reads only what its lender wrote.
+  const std::string name =
+      keys.name + " " + std::to_string(shape.key_size) + " " + std::to_string(shape.window);
+  std::vector<StatePlace>& places = resources.caches[name];
+  if (spec["borrows_cache"].flag()) return places;
+  for (int head = 0; head < keys.outputs / shape.key_size; head++) {
+    const size_t block = shape.f16_per_block();
+    places.push_back(spec["window"] ? resources.claim_side_state(block, shape.window - 1, false)
+                                    : resources.claim_state(block));
+  }
+  return places;
 }
 
 class PagedAttention final : public Layer {
  public:
-  PagedAttention(const AttentionSpec& spec, LayerResources& resources)
-      : head_size_(spec.head_size),
-        heads_(spec.q_proj.outputs / head_size_),
-        kv_heads_(spec.k_proj.outputs / head_size_),
-        group_(heads_ / kv_heads_),
-        norm_(resources.weights.add_norm(spec.norm)),
-        q_norm_(add_optional(spec.q_norm, resources.weights)),
-        k_norm_(add_optional(spec.k_norm, resources.weights)),
-        qkv_(resources.weights.add_stacked({spec.q_proj, spec.k_proj, spec.v_proj})),
-        out_(resources.weights.add_stacked({spec.o_proj})),
-        first_rope_pair_(resources.claim_rope(spec.rope_frequencies)),
-        state_offset_(resources.claim_state(kv_heads_ * f16_per_head())) {}
+  PagedAttention(const Spec& spec, LayerResources& resources)
+      : shape_(shape_of(spec)),
+        head_size_(shape_.key_size),
+        gated_(spec["gated"].flag()),
+        appends_(!spec["borrows_cache"].flag()),
+        values_are_keys_(!spec["v_proj"]),
+        scale_(spec["scale"] ? spec["scale"].real() : 1.0f / std::sqrt(float(head_size_))),
+        norm_(resources.weights.add_norm(spec["norm"])),
+        q_norm_(resources.weights.add_optional_norm(spec["q_norm"])),
+        k_norm_(resources.weights.add_optional_norm(spec["k_norm"])),
+        v_norm_(resources.weights.add_optional_norm(spec["v_norm"])),
+        qkv_(add_projections(spec, resources.weights)),
+        out_(resources.weights.add_stacked({spec["o_proj"]})),
+        rope_(spec["rope"], head_size_, resources),
+        cache_(shape_, claim_cache(spec, shape_, resources)),
+        output_(spec, resources) {
+    resources.require_hidden({norm_.size, qkv_.inputs, out_.outputs});
+    const int kv_heads = appends_ ? cache_.kv_heads() * (values_are_keys_ ? 1 : 2) : 0;
+    require(qkv_.outputs == (first_key_head() + kv_heads) * head_size_ &&
+                out_.inputs == shape_.heads * head_size_,
+            "an attention layer's projections do not fit its heads");
+    for (const auto& norm : {q_norm_, k_norm_, v_norm_}) {
+      require(!norm || norm->size == head_size_, "a norm does not fit a head");
+    }
+  }
 
-  size_t scratch_size(int rows, int threads) const override {
-    Arena arena(nullptr);
+  void measure(Arena& arena, int rows, int threads) const override {
     take_buffers(arena, rows, threads);
-    return arena.used();
   }
 
   void run(Step& step, Arena arena, bool is_last_with_state) const override {
@@ -37,171 +73,93 @@ class PagedAttention final : public Layer {
     step.rms_norm(norm_);
     step.linear_into(qkv_, buffers.projected);
     step.for_each_row([&](int row, int thread) {
-      float* scratch = row_of(buffers.per_thread, thread);
-      prepare_queries(step, buffers, row, scratch);
-      append_to_pages(step, buffers, row, scratch);
+      prepare_queries(step, buffers, row, thread);
+      if (appends_) append_to_pages(step, buffers, row, thread);
     });
-    const std::vector<RowRange> ranges = ranges_to_attend(step, is_last_with_state);
-    step.threads.run(int(ranges.size()) * kv_heads_, [&](int task, int thread) {
-      attend(step, buffers, ranges[task / kv_heads_], task % kv_heads_,
-             row_of(buffers.per_thread, thread));
-    });
-    if (is_last_with_state) step.keep_only_logit_rows(buffers.attended);
-    step.add_to_residual(buffers.attended, out_);
+    cache_.attend(step, buffers.cache, is_last_with_state);
+    if (gated_) {
+      step.for_each_row([&](int row, int thread) {
+        const bool wanted = !is_last_with_state || step.token(row).wants_logits;
+        if (wanted) gate_outputs(step, buffers, row, thread);
+      });
+    }
+    if (is_last_with_state) step.keep_only_logit_rows(buffers.cache.attended);
+    output_.add_product(step, buffers.cache.attended, out_, buffers.result);
   }
 
  private:
   struct Buffers {
-    Rows projected;   // [row][head][head_size]: query heads, then key heads, then value heads
-    Rows attended;    // [row][query head][head_size]
-    Rows queries;     // [kv head][row][group], each [padded head_size]
-    Rows per_thread;  // [thread], for one head or one range
+    Rows projected;  // [row][head][head_size]: queries with their gates, then keys, then values
+    Rows head;       // [thread][head_size]
+    KvCache::Buffers cache;
+    Rows result;
   };
 
   Buffers take_buffers(Arena& arena, int rows, int threads) const {
-    const int range_queries = std::min(rows, rows_per_range()) * group_;
-    return {arena.take(rows, qkv_.outputs), arena.take(rows, out_.inputs),
-            arena.take(rows * heads_, head_size_),
-            arena.take(threads, range_queries * (kAttentionRowScratch + 2 * padded(head_size_)))};
+    return {arena.take(rows, qkv_.outputs), arena.take(threads, head_size_),
+            cache_.take_buffers(arena, rows, threads), output_.take_buffer(arena, rows)};
   }
 
-  int rows_per_range() const { return std::max(1, kTaskRows / group_); }
-
-  // One key-value head's part of a page: its keys, and then its values.
-  size_t f16_per_head() const { return size_t(2) * kLanes * padded(head_size_); }
-  size_t page_offset(int kv_head) const { return state_offset_ + kv_head * f16_per_head(); }
+  int first_key_head() const { return gated_ ? 2 * shape_.heads : shape_.heads; }
 
   float* projected_head(const Buffers& buffers, int row, int head) const {
     return row_of(buffers.projected, row) + head * head_size_;
   }
 
-  float* queries_of(const Step& step, const Buffers& buffers, int kv_head, int row) const {
-    return row_of(buffers.queries, (kv_head * step.rows() + row) * group_);
-  }
-
-  void pad_head(float* head) const {
-    std::fill(head + head_size_, head + padded(head_size_), 0.0f);
-  }
-
-  void rms_norm_head(const Step& step, const Norm& norm, float* head, float* scratch) const {
-    std::copy_n(head, head_size_, scratch);
-    pad_head(scratch);
-    step.kernels.rms_norm(scratch, norm.norm_weight, head_size_, norm.epsilon, scratch);
-    std::copy_n(scratch, head_size_, head);
-  }
-
-  void apply_rope(const Step& step, int row, const float* in, float scale,
-                  float* __restrict out) const {
-    const int half = head_size_ / 2;
-    const float* cosines = step.cosines(row) + first_rope_pair_;
-    const float* sines = step.sines(row) + first_rope_pair_;
-    for (int i = 0; i < half; i++) {
-      out[i] = (in[i] * cosines[i] - in[half + i] * sines[i]) * scale;
-      out[half + i] = (in[half + i] * cosines[i] + in[i] * sines[i]) * scale;
-    }
-    pad_head(out);
-  }
-
-  void prepare_queries(const Step& step, const Buffers& buffers, int row, float* scratch) const {
-    const float scale = 1.0f / std::sqrt(float(head_size_));
-    for (int head = 0; head < heads_; head++) {
-      float* projected = projected_head(buffers, row, head);
-      if (q_norm_) rms_norm_head(step, *q_norm_, projected, scratch);
-      float* query =
-          queries_of(step, buffers, head / group_, row) + head % group_ * buffers.queries.stride;
-      apply_rope(step, row, projected, scale, query);
-      step.kernels.shorten(query, head_size_);
+  void prepare_queries(const Step& step, const Buffers& buffers, int row, int thread) const {
+    for (int head = 0; head < shape_.heads; head++) {
+      float* projected = projected_head(buffers, row, gated_ ? 2 * head : head);
+      if (q_norm_) step.rms_norm_in_place(*q_norm_, projected, thread);
+      float* query = cache_.query(step, buffers.cache, row, head);
+      rope_.apply(step, row, projected, scale_, query);
+      cache_.finish_query(step, query);
     }
   }
 
-  void append_to_pages(const Step& step, const Buffers& buffers, int row, float* scratch) const {
-    const BatchRow& token = step.token(row);
-    const int size = padded(head_size_);
-    const int slot = token.position % kLanes;
-    for (int kv_head = 0; kv_head < kv_heads_; kv_head++) {
-      uint16_t* keys = token.pages[token.position / kLanes] + page_offset(kv_head);
-      uint16_t* value = keys + (kLanes + slot) * size;
-      float* key = projected_head(buffers, row, heads_ + kv_head);
-      if (k_norm_) rms_norm_head(step, *k_norm_, key, scratch);
-      apply_rope(step, row, key, 1.0f, scratch);
-      // A key is a column of its page, so it passes through the value's row on the way.
-      step.kernels.to_f16(scratch, size, value);
-      for (int i = 0; i < size; i++) keys[i * kLanes + slot] = value[i];
-      std::copy_n(projected_head(buffers, row, heads_ + kv_heads_ + kv_head), head_size_, scratch);
-      step.kernels.to_f16(scratch, size, value);
+  void append_to_pages(const Step& step, const Buffers& buffers, int row, int thread) const {
+    float* value = row_of(buffers.head, thread);
+    float* rotated = cache_.key(buffers.cache, thread);
+    for (int kv_head = 0; kv_head < cache_.kv_heads(); kv_head++) {
+      float* key = projected_head(buffers, row, first_key_head() + kv_head);
+      std::copy_n(values_are_keys_ ? key : key + cache_.kv_heads() * head_size_, head_size_, value);
+      if (k_norm_) step.rms_norm_in_place(*k_norm_, key, thread);
+      if (v_norm_) step.rms_norm_in_place(*v_norm_, value, thread);
+      rope_.apply(step, row, key, 1.0f, rotated);
+      cache_.append(step, row, kv_head, rotated, value);
     }
   }
 
-  std::vector<RowRange> ranges_to_attend(const Step& step, bool only_for_logits) const {
-    std::vector<RowRange> ranges;
-    for (int row = 0; row < step.rows(); row++) {
-      const bool same_sequence = row > 0 && step.token(row).pages == step.token(row - 1).pages;
-      if (same_sequence && ranges.back().count < rows_per_range()) {
-        ranges.back().count++;
-      } else {
-        ranges.push_back({row, 1});
-      }
-    }
-    // The rows that give logits are the last of their sequence.
-    std::erase_if(ranges, [&](RowRange range) {
-      return only_for_logits && !step.token(range.first + range.count - 1).wants_logits;
-    });
-    // Longest first, so that the threads finish together.
-    std::ranges::sort(ranges, std::greater(), [&](RowRange range) {
-      return int64_t(range.count) * (step.token(range.first).position + range.count);
-    });
-    return ranges;
-  }
-
-  void attend(const Step& step, const Buffers& buffers, RowRange range, int kv_head,
-              float* scratch) const {
-    const BatchRow& first = step.token(range.first);
-    const Rows out{scratch, size_t(padded(head_size_))};  // [row][group][padded head_size]
-    step.kernels.attend(
-        {.queries = {queries_of(step, buffers, kv_head, range.first), buffers.queries.stride},
-         .tokens = range.count,
-         .group = group_,
-         .head_size = head_size_,
-         .first_position = first.position,
-         .pages = first.pages,
-         .offset = page_offset(kv_head),
-         .out = out,
-         .scratch = row_of(out, range.count * group_)});
-    for (int r = 0; r < range.count * group_; r++) {
-      float* attended = row_of(buffers.attended, range.first + r / group_);
-      std::copy_n(row_of(out, r), head_size_,
-                  attended + (kv_head * group_ + r % group_) * head_size_);
+  void gate_outputs(const Step& step, const Buffers& buffers, int row, int thread) const {
+    float* gate = row_of(buffers.head, thread);
+    float* attended = row_of(buffers.cache.attended, row);
+    for (int head = 0; head < shape_.heads; head++, attended += head_size_) {
+      std::copy_n(projected_head(buffers, row, 2 * head + 1), head_size_, gate);
+      zero_padding(gate, head_size_);
+      step.kernels.activate(Activation::sigmoid, gate, head_size_);
+      for (int i = 0; i < head_size_; i++) attended[i] *= gate[i];
     }
   }
 
+  const HeadShape shape_;
   const int head_size_;
-  const int heads_;
-  const int kv_heads_;
-  const int group_;  // query heads for each key-value head
+  const bool gated_;
+  const bool appends_;
+  const bool values_are_keys_;
+  const float scale_;
   const Norm norm_;
   const std::optional<Norm> q_norm_;
   const std::optional<Norm> k_norm_;
+  const std::optional<Norm> v_norm_;
   const Matrix& qkv_;
   const Matrix& out_;
-  const size_t first_rope_pair_;
-  const size_t state_offset_;
+  const Rope rope_;
+  const KvCache cache_;
+  const LayerOutput output_;
 };
 
 }  // namespace
 
-std::unique_ptr<Layer> make_layer(const AttentionSpec& spec, LayerResources& resources) {
-  for (const int size : {spec.norm.size, spec.q_proj.inputs, spec.o_proj.outputs}) {
-    require(size == resources.hidden, "an attention layer does not fit the hidden size");
-  }
-  const int head = spec.head_size;
-  const int keys = spec.k_proj.outputs;
-  require(head > 0 && spec.rope_frequencies.size() * 2 == size_t(head), "RoPE does not fit a head");
-  require(keys > 0 && keys % head == 0 && spec.q_proj.outputs % keys == 0 &&
-              spec.v_proj.outputs == keys && spec.o_proj.inputs == spec.q_proj.outputs,
-          "an attention layer's projections do not fit its heads");
-  for (const auto& norm : {spec.q_norm, spec.k_norm}) {
-    require(!norm || norm->size == head, "a norm does not fit a head");
-  }
+std::unique_ptr<Layer> make_attention(const Spec& spec, LayerResources& resources) {
   return std::make_unique<PagedAttention>(spec, resources);
 }
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from partywall_guard import paged_memory, pools, self_test
-from partywall_guard.paged_memory import Layer, PagedMemory, UncoveredError
+from partywall_guard.paged_memory import LayerView, PagedMemory, UncoveredError
 from partywall_guard.pools import KVPool, StatePool
 from partywall_guard.self_test import require_sound
 from partywall_guard.step import Span, owner_of, shortfalls
@@ -29,7 +29,7 @@ class Engine:
     def __init__(self, layout="one tensor", window=None, ranks=None):
         torch.manual_seed(0)
         self.layers = LAYOUTS[layout]()
-        paged = PagedMemory(self.layers, [Layer.token_major(layer) for layer in self.layers])
+        paged = PagedMemory(self.layers, [LayerView.token_major(layer) for layer in self.layers])
         self.pool = KVPool("paged", paged, PAGE, window=window)
         self.guard = WorkerGuard([self.pool], ranks)
 

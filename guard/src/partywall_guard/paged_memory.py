@@ -28,14 +28,14 @@ def as_integers(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
-class Layer(NamedTuple):
+class LayerView(NamedTuple):
     """Where one layer's rows are sampled."""
 
     pages: Tensor  # [pages, ...]
     offsets: Tensor  # [page size, elements in a sample], in elements from a page's first one
 
     @classmethod
-    def token_major(cls, pages: Tensor) -> "Layer":
+    def token_major(cls, pages: Tensor) -> "LayerView":
         """For [pages, page size, ..., features]. The sample is a row's last features."""
         width = SAMPLE_BYTES // pages.element_size()
         last = sum((n - 1) * s for n, s in zip(pages.shape[2:], pages.stride()[2:], strict=True))
@@ -46,7 +46,7 @@ class Layer(NamedTuple):
 class _Layout:
     """Layers whose samples lie alike. Those in one allocation are read in one operation."""
 
-    def __init__(self, layers: Sequence[Layer]) -> None:
+    def __init__(self, layers: Sequence[LayerView]) -> None:
         pages, offsets = layers[0]
         starts = torch.tensor([layer.pages.storage_offset() for layer in layers])
         width = offsets.shape[1]
@@ -87,7 +87,7 @@ class _Layout:
 class PagedMemory:
     """`buffers` are all that a page holds, each as [pages, ...]. `layers` lie within them."""
 
-    def __init__(self, buffers: Sequence[Tensor], layers: Sequence[Layer] = ()) -> None:
+    def __init__(self, buffers: Sequence[Tensor], layers: Sequence[LayerView] = ()) -> None:
         self.buffers = [as_integers(buffer) for buffer in buffers]
         self.device = buffers[0].device
         self.pages = min(len(buffer) for buffer in buffers)

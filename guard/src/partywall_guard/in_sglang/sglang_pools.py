@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from partywall_guard.hooks import refuse_features
-from partywall_guard.paged_memory import Layer, PagedMemory, UncoveredError
+from partywall_guard.paged_memory import LayerView, PagedMemory, UncoveredError
 from partywall_guard.pools import KVPool, StatePool
 
 
@@ -63,7 +63,7 @@ def kv_pool(cache: Any, window: int | None = None, drafts: Sequence[KVPool] = ()
         refuse_features({"a draft pool that has slots of its own": not fits})
         others += draft.memory.buffers
     name += "+draft" if drafts else ""
-    memory = PagedMemory(sampled + others, [Layer.token_major(pages) for pages in sampled])
+    memory = PagedMemory(sampled + others, [LayerView.token_major(pages) for pages in sampled])
     return KVPool(name if window is None else "window", memory, cache.page_size, window=window)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from partywall_guard.hooks import refuse_features
 from partywall_guard.paged_memory import (
     SAMPLE_BYTES,
-    Layer,
+    LayerView,
     PagedMemory,
     UncoveredError,
     as_integers,
@@ -82,7 +82,9 @@ def _by_block(cache: Tensor, blocks: int) -> Tensor:
     return cache.view(blocks, len(cache) // blocks, *cache.shape[1:])
 
 
-def _sampled(modules: list[Any], blocks: int, block_size: int, dtype: torch.dtype) -> list[Layer]:
+def _sampled(
+    modules: list[Any], blocks: int, block_size: int, dtype: torch.dtype
+) -> list[LayerView]:
     offsets: dict[object, Tensor] = {}
     layers = []
     for module in modules:
@@ -92,7 +94,7 @@ def _sampled(modules: list[Any], blocks: int, block_size: int, dtype: torch.dtyp
         layout = (type(module.impl), pages.shape, pages.stride())
         if layout not in offsets:
             offsets[layout] = _find_rows(module, pages, block_size, dtype)
-        layers.append(Layer(pages, offsets[layout]))
+        layers.append(LayerView(pages, offsets[layout]))
     return layers
 
 

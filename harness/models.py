@@ -8,6 +8,8 @@ from partywall.engine.checkpoint import fetch_description, fetch_weights
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"  # of experts
+GRANITE = "ibm-granite/granite-4.0-350m"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 E5 = "intfloat/e5-small-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

@@ -18,7 +18,12 @@ EXAMPLE = re.compile(
     r"```diff\n # registry.py\n (?P<table>\w+) = .\n\+(?P<line>[^\n]+)\n```",
     re.DOTALL,
 )
-MISTRAL = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": None}
+SEED = {
+    "architectures": ["SeedOssForCausalLM"],
+    "model_type": "seed_oss",
+    "head_dim": 8,
+    "attention_bias": False,
+}
 
 
 @pytest.fixture(scope="module")
@@ -39,12 +44,12 @@ def copy(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def extended(copy, tiny, tiny_folder, tmp_path_factory):
-    mistral = tmp_path_factory.mktemp("mistral")
-    write_tiny_model(mistral)
-    config = mistral / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | MISTRAL))
+    seed = tmp_path_factory.mktemp("seed")
+    write_tiny_model(seed)
+    config = seed / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | SEED))
     models = {
-        "mistral": {"source": mistral},
+        "seed": {"source": seed},
         "behind": upstream("partywall", tiny, tokenizer=tiny_folder),
     }
     with pytest.MonkeyPatch.context() as patch:
@@ -63,14 +68,14 @@ def test_the_new_api_runs_the_new_family_and_the_new_engine(extended, tiny):
     # The family has the layers and the weights of the tiny Llama, so it must say the same.
     same = {"prompt": "Once", "temperature": 0, "max_tokens": 8}
     expected = call(tiny, "/v1/completions", same).json()["choices"][0]["text"]
-    for model in ("mistral", "behind"):
+    for model in ("seed", "behind"):
         assert plain(extended, model)[1].json()["text"] == expected
         chunks = events_in(plain(extended, model, stream=True)[1].text)
         assert "".join(chunk.get("text", "") for chunk in chunks) == expected
 
 
 def test_the_new_api_has_its_own_errors_and_is_documented(extended):
-    assert plain(extended, "mistral", inputs=None)[1].json() == {"error": "`inputs` is required."}
+    assert plain(extended, "seed", inputs=None)[1].json() == {"error": "`inputs` is required."}
     assert "/plain/{model}" in call(extended, "/openapi.json").json()["paths"]
 
 
@@ -81,7 +86,7 @@ def test_the_new_apis_receipts_verify(copy, extended, tmp_path):
         command = [*copy.python, "-m", "partywall", "verify", file]
         return subprocess.run(command, env=os.environ | copy.env, check=False).returncode
 
-    request, reply = plain(extended, "mistral")
+    request, reply = plain(extended, "seed")
     assert [status(reply.json()), status(reply.json() | {"text": "forged"})] == [0, 1]
 
 

@@ -101,7 +101,7 @@ def replay_receipt(
     claims = endpoint.renderer.claims_in(parts)
     saved = _SavedExchange(body, endpoint.renderer, receipt, claims, is_in_chunks)
     # A recomputation has memory of its own, as much as it needs. So the cache can be a token one.
-    load = partial(load_model, reserved_pages=0)
+    load = partial(load_model, reserved_pages=0, as_first_read=receipt.arithmetic == 1)
     loaded = _load(load, receipt, host, source, context=2, cache_mb=32)
     loaded = replace(loaded, receipt_format=receipt.format)
     try:

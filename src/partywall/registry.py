@@ -20,9 +20,28 @@ ENGINES = {
 
 # By the `model_type` in a checkpoint's config.json. Each class has its architecture's name.
 MODEL_FAMILIES = {
+    "gemma3": "partywall.engine.families.gemma3:Gemma3ForConditionalGeneration",
+    "gemma3_text": "partywall.engine.families.gemma3:Gemma3ForCausalLM",
+    "gemma4": "partywall.engine.families.gemma4:Gemma4ForConditionalGeneration",
+    "gemma4_text": "partywall.engine.families.gemma4:Gemma4ForCausalLM",
+    "gemma4_unified": "partywall.engine.families.gemma4:Gemma4UnifiedForConditionalGeneration",
+    "gemma4_unified_text": "partywall.engine.families.gemma4:Gemma4UnifiedForCausalLM",
+    "glm4_moe_lite": "partywall.engine.families.glm4_moe_lite:Glm4MoeLiteForCausalLM",
+    "granite": "partywall.engine.families.granite:GraniteForCausalLM",
+    "granitemoe": "partywall.engine.families.granite:GraniteMoeForCausalLM",
+    "granitemoehybrid": "partywall.engine.families.granite:GraniteMoeHybridForCausalLM",
+    "granitemoeshared": "partywall.engine.families.granite:GraniteMoeSharedForCausalLM",
     "llama": "partywall.engine.families.llama:LlamaForCausalLM",
+    "ministral": "partywall.engine.families.mistral:MinistralForCausalLM",
+    "mistral": "partywall.engine.families.mistral:MistralForCausalLM",
     "qwen2": "partywall.engine.families.qwen:Qwen2ForCausalLM",
     "qwen3": "partywall.engine.families.qwen:Qwen3ForCausalLM",
+    "qwen3_5": "partywall.engine.families.qwen3_5:Qwen3_5ForConditionalGeneration",
+    "qwen3_5_moe": "partywall.engine.families.qwen3_5:Qwen3_5MoeForConditionalGeneration",
+    "qwen3_5_moe_text": "partywall.engine.families.qwen3_5:Qwen3_5MoeForCausalLM",
+    "qwen3_5_text": "partywall.engine.families.qwen3_5:Qwen3_5ForCausalLM",
+    "qwen3_moe": "partywall.engine.families.qwen:Qwen3MoeForCausalLM",
+    "smollm3": "partywall.engine.families.smollm3:SmolLM3ForCausalLM",
 }
 
 # In the order in which an audit runs them.

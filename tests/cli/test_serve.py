@@ -87,7 +87,7 @@ def configure(**changes):
         ("config.json", truncate, "config.json"),
         ("config.json", lambda file: file.unlink(), "has no config.json"),
         ("config.json", configure(model_type="mamba"), "unsupported architecture"),
-        ("config.json", configure(rope_scaling={"type": "yarn"}), "unsupported rope_type"),
+        ("config.json", configure(rope_scaling={"type": "dynamic"}), "unsupported rope_type"),
         ("config.json", configure(hidden_size=64), "config.json implies"),
         ("config.json", configure(num_hidden_layers=3), "lack the tensor"),
         ("config.json", configure(hidden_size=2**15, intermediate_size=2**20), "not enough memory"),

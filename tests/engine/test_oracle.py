@@ -11,6 +11,7 @@ from harness.models import folder_of
 from partywall.runtimes.chat.prompts import PromptEncoder
 from partywall.runtimes.job import Chat
 from tests.support.engine import all_logits, digest_of, load, random_tokens
+from tests.support.oracle import oracle
 from tests.support.tiny import AWKWARD, BIASED, QWEN2, QWEN3, write_tiny_model
 
 LLAMA3_ROPE = {
@@ -25,12 +26,6 @@ CONVERSATIONS = [
     [("system", "Be brief."), ("user", "  Grüße, 世界 🌍\r\n\ttabs  and   spaces ")],
     [("user", "One"), ("assistant", ""), ("user", "1234567.89 {{ x }} {% y %}")],
 ]
-
-
-def oracle(folder, tokens, dtype):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    with torch.inference_mode():
-        return model(torch.tensor([tokens])).logits[0].float()
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ from partywall.engine.sampler import Sampler
 from partywall.engine.sampling_params import SamplingParams
 from partywall.engine.scheduler import Scheduler, SchedulerConfig
 from partywall.engine.sequence import Sequence, Vocabulary
+from partywall.engine.weight_loader import with_stored_head
 from partywall.isolation.domain import derive_domain
 from partywall.isolation.layout import pages_for
 from partywall.isolation.lease import Chunk, Lease
@@ -35,7 +36,7 @@ class RunnerWithKernels(ModelRunner):
 
 
 def load(folder, isa=None, threads=2, weights="bf16"):
-    spec = read_model_spec(folder)
+    spec = with_stored_head(folder, read_model_spec(folder))
     kernels = choose_kernels(isa)
     return RunnerWithKernels(spec, CpuBackend(folder, spec, kernels, threads, weights), kernels)
 

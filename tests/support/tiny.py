@@ -1,4 +1,4 @@
-"""A Llama checkpoint with random weights and one token for each byte."""
+"""A checkpoint with random weights and one token for each byte. By default it is a Llama."""
 
 import json
 import shutil
@@ -51,9 +51,11 @@ def write_tiny_model(folder, dtype=ml_dtypes.bfloat16, shards=1, template=TEMPLA
     _write_tokenizer(folder, template)
     random = np.random.default_rng(0)
     tensors = {}
-    for place in read_model_spec(folder).tensors():
-        noise = random.standard_normal(place.shape)
-        values = 1 + noise / 8 if noise.ndim == 1 else noise * 1.5 / np.sqrt(place.shape[1])
+    for tensor in read_model_spec(folder).tensors():
+        place = tensor.source
+        if place.name in tensors:
+            continue
+        values = random_values(random, place.name, place.shape) - tensor.plus
         # Seven bits survive in every format, so all formats hold the same model.
         values = values.astype(ml_dtypes.bfloat16).astype(np.float16).astype(ml_dtypes.bfloat16)
         tensors[place.name] = values.astype(dtype)
@@ -65,6 +67,14 @@ def write_tiny_model(folder, dtype=ml_dtypes.bfloat16, shards=1, template=TEMPLA
         save_file({n: t for n, t in tensors.items() if files[n] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     return folder
+
+
+def random_values(random, name, shape):
+    """Such that every part of a model has a say in its logits."""
+    noise = random.standard_normal(shape)
+    if name.endswith("A_log"):  # some heads forget within a few tokens, and some over hundreds
+        return np.linspace(-6, -1, *shape) + noise / 8
+    return 1 + noise / 8 if noise.ndim == 1 else noise * 1.5 / np.sqrt(shape[-1])
 
 
 def write_tiny_model_for_engines(folder):

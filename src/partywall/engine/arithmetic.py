@@ -34,6 +34,8 @@ OPERATION_VERSIONS = {
     "gelu_tanh_and_mul": 3,
     "layer_inputs": 3,
     "soft_cap": 3,
+    # Of a checkpoint's files, where that gives another model than the first did.
+    "second_reading": 3,
 }
 # Of the embedding and every product with weights.
 WEIGHTS_MODE_VERSIONS = {"bf16": 1, "q8": 1}

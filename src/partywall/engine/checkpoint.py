@@ -4,9 +4,11 @@ The weights are fetched last, so that a model that cannot be served costs no lon
 All of a model's files come from one commit, even if its branch moves meanwhile.
 """
 
+import glob
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,11 +19,10 @@ from partywall.files import typed_path
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
-_ALWAYS_NEEDED = "tokenizer.json"
 _DESCRIPTION_FILES = [
     "config.json",
     "generation_config.json",
-    _ALWAYS_NEEDED,
+    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -31,7 +32,12 @@ _DESCRIPTION_FILES = [
     "sentence_*_config.json",
     "*Pooling/config.json",
 ]
-_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+_SINGLE_FILE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+
+
+class UnsupportedModelError(SetupError):
+    """The checkpoint may be sound, but the embedded engine cannot run it."""
 
 
 def fetch_description(source: str, revision: str | None) -> Path:
@@ -50,20 +56,41 @@ def fetch_description(source: str, revision: str | None) -> Path:
 
 def fetch_weights(source: str, folder: Path) -> None:
     """Complete the folder that fetch_description gave."""
-    if not typed_path(source).is_dir():
-        _download(source, folder.name, _WEIGHT_FILES, show_progress=True)
+    if typed_path(source).is_dir():
+        return
+    _download(source, folder.name, [_SINGLE_FILE, _INDEX], show_progress=True)
+    # Only the index knows what the shards are called.
+    if shards := [glob.escape(path.name) for path in weight_files(folder) if not path.exists()]:
+        _download(source, folder.name, shards, show_progress=True)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    single = folder / _SINGLE_FILE
+    index = folder / _INDEX
+    if single.exists():
+        return [single]
+    if not index.exists():
+        raise SetupError(f"{folder} has neither {single.name} nor {index.name}")
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise SetupError(f"{index} has no weight_map")
+    return sorted({folder / str(name) for name in shards.values()})
 
 
 def _commit_of(repo: str, revision: str | None) -> str:
     """Asked of a file, as transformers does: a mirror can list a commit before it has its files."""
     # Imported late: a model in a folder should not wait for it.
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import errors, hf_hub_download
 
     from partywall.engine.download_progress import download_bar
 
     with _explained(repo, revision):
         bar = download_bar(repo, enabled=False)
-        file = hf_hub_download(repo, _ALWAYS_NEEDED, revision=revision, tqdm_class=bar)
+        download = partial(hf_hub_download, repo, revision=revision, tqdm_class=bar)
+        try:
+            file = download("tokenizer.json")  # an upstream model's `tokenizer` needs no other
+        except errors.RemoteEntryNotFoundError:
+            file = download("config.json")  # which may show a better reason to refuse it
     return Path(file).parent.name
 
 
@@ -90,7 +117,7 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise SetupError(f"{repo} is neither a folder nor a model on the hub") from error
     except errors.RemoteEntryNotFoundError as error:
-        raise SetupError(f"{repo} has no {_ALWAYS_NEEDED}") from error
+        raise SetupError(f"{repo} has no config.json and no tokenizer.json") from error
     except Exception as error:  # the client lets its transport's errors through
         raise SetupError(
             f"{repo} is not a folder, and cannot be downloaded: {first_line(error)}"
@@ -121,6 +148,6 @@ def validated(kind: type[Settings], contents: Any, path: Path) -> Settings:
         return kind.model_validate(contents)
     except ValidationError as error:
         problem = error.errors()[0]
-        key = problem["loc"][-1] if problem["loc"] else "setting"
+        key = next((part for part in problem["loc"][::-1] if isinstance(part, str)), "setting")
         reason = problem["msg"].removeprefix("Value error, ")
-        raise SetupError(f"{path}: unsupported {key}: {reason}") from error
+        raise UnsupportedModelError(f"{path}: unsupported {key}: {reason}") from error

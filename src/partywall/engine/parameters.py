@@ -23,6 +23,7 @@ class TensorSpec(NamedTuple):
     # Each value becomes value * times + plus, in float32.
     times: float = 1
     plus: float = 0
+    keeps_16_bits: bool = False
 
     @property
     def source(self) -> Stored:
@@ -41,7 +42,10 @@ class Linear:
     keeps_16_bits: bool = False  # in every weights mode: it is small, and its errors cost much
 
     def tensors(self) -> Iterator[TensorSpec]:
-        yield TensorSpec(f"{self.name}.weight", (self.outputs, self.inputs), self.stored)
+        shape = (self.outputs, self.inputs)
+        yield TensorSpec(
+            f"{self.name}.weight", shape, self.stored, keeps_16_bits=self.keeps_16_bits
+        )
         if self.bias:
             yield TensorSpec(f"{self.name}.bias", (self.outputs,))
 

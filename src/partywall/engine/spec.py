@@ -3,6 +3,7 @@
 It holds sizes and the names of the checkpoint's modules, and no weights.
 """
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Protocol
@@ -13,6 +14,8 @@ from partywall.isolation.layout import PAGE_TOKENS, PageLayout
 
 # Where every layer has a window, a sequence's own pages hold nothing, so they are made small.
 _MOST_PAGES_FOR_WINDOWS = 32
+# Where multimodal checkpoints keep their text model.
+_WRAPPER = re.compile(r"^(model\.)?language_model\.(model\.)?")
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,9 @@ class ModelSpec:
     logits_multiplier: float = 1
     logits_cap: float | None = None  # cap * tanh(logit / cap)
     layer_inputs: LayerInputs | None = None
+    # Of its checkpoint, and of no concern to a back end.
+    unused: tuple[str, ...] = ()  # how the names begin of layers' tensors that are passed over
+    is_reread: bool = False  # arithmetic 1 read another model from the same files
 
     @property
     def vocabulary(self) -> int:
@@ -52,6 +58,8 @@ class ModelSpec:
         used = {"rms_norm", "sampling"}.union(*(layer.operations for layer in self.layers))
         if self.embedding_multiplier != 1 or self.logits_multiplier != 1:
             used.add("multipliers")
+        if self.is_reread:
+            used.add("second_reading")
         return used | ({"soft_cap"} if self.logits_cap else set())
 
     @cached_property
@@ -77,7 +85,8 @@ class ModelSpec:
         return list(dict.fromkeys(tensors_in(parts)))
 
     def declared_name(self, stored: str) -> str:
-        return stored
+        name = _WRAPPER.sub("model.", stored).replace("model.lm_head.", "lm_head.")
+        return "" if name.startswith(self.unused) else name
 
 
 class WeightedSpec(Protocol):

@@ -7,9 +7,8 @@ import json
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,41 +16,78 @@ from safetensors import SafetensorError, safe_open
 
 from partywall.engine import _native
 from partywall.engine.arithmetic import WeightsMode
-from partywall.engine.checkpoint import read_json
-from partywall.engine.parameters import TensorSpec
-from partywall.engine.spec import WeightedSpec
+from partywall.engine.checkpoint import UnsupportedModelError, weight_files
+from partywall.engine.parameters import Stored, TensorSpec
+from partywall.engine.spec import ModelSpec, WeightedSpec
 from partywall.errors import SetupError, first_line
 
 _NUMBER_FORMATS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 _VALUES_PER_READ = 2**18
 _MOST_READERS = 8
+_HEAD = "lm_head.weight"
 
 
 def weight_bytes(spec: WeightedSpec, weights: WeightsMode) -> int:
-    count = sum(math.prod(tensor.shape) for tensor in spec.tensors())
-    return count * (1 if weights == "q8" else 2)
+    def bytes_per_value(tensor: TensorSpec) -> int:
+        if len(tensor.shape) != 2:  # only matrices are packed
+            return 4
+        return 1 if weights == "q8" and not tensor.keeps_16_bits else 2
+
+    return sum(math.prod(tensor.shape) * bytes_per_value(tensor) for tensor in spec.tensors())
+
+
+@dataclass(frozen=True)
+class FileTensor:
+    """A tensor as the checkpoint has it."""
+
+    name: str
+    shape: tuple[int, ...]
+    number_format: str
+    path: Path
+    start: int  # in bytes
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        where = f"{self.path}: {self.name}"
+        if self.number_format not in _NUMBER_FORMATS:
+            raise UnsupportedModelError(
+                f"{where} is {self.number_format}; weights must be bf16, f16 or f32"
+            )
+        if self.shape != shape:
+            raise SetupError(
+                f"{where} has shape {list(self.shape)}, but config.json implies {list(shape)}"
+            )
+
+    def rows(self, first: int, count: int) -> NDArray[np.float32]:
+        """Read, and not mapped: what was read of a mapped file stays resident."""
+        stored = np.dtype(_NUMBER_FORMATS[self.number_format])
+        width = self.shape[-1]
+        offset = self.start + first * width * stored.itemsize
+        values = np.fromfile(self.path, stored, count * width, offset=offset)
+        if self.number_format == "BF16":  # the upper half of a float, which NumPy does not know
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return values.astype(np.float32, copy=False).reshape(count, width)
 
 
 @dataclass(frozen=True)
 class TensorSlice:
-    """Some consecutive rows of a tensor, in their file. A vector is one row."""
+    """Some consecutive rows of a declared tensor. A vector is one row."""
 
     tensor: TensorSpec
     first: int
     count: int
-    path: Path
-    start: int  # of the tensor, in bytes
-    number_format: str
+    file: FileTensor  # its source
 
     def read(self) -> NDArray[np.float32]:
-        """Read, and not mapped: what was read of a mapped file stays resident."""
-        stored = np.dtype(_NUMBER_FORMATS[self.number_format])
-        width = self.tensor.shape[-1]
-        offset = self.start + self.first * width * stored.itemsize
-        values = np.fromfile(self.path, stored, self.count * width, offset=offset)
-        if self.number_format == "BF16":  # the upper half of a float, which NumPy does not know
-            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-        return values.astype(np.float32, copy=False).reshape(self.count, width)
+        tensor = self.tensor
+        source = tensor.source
+        if source.transposed:  # these are one head's, and so are small
+            columns = self.file.rows(source.first_row, tensor.shape[-1])
+            values = columns.T[self.first : self.first + self.count].copy()
+        else:
+            values = self.file.rows(source.first_row + self.first, self.count)
+        if (tensor.times, tensor.plus) != (1, 0):  # even adding 0 would change a negative zero
+            values = values * np.float32(tensor.times) + np.float32(tensor.plus)
+        return values
 
 
 def load_weights(
@@ -70,68 +106,73 @@ def load_weights(
 
 def find_slices(folder: Path, spec: WeightedSpec) -> list[TensorSlice]:
     """Checks every tensor's header, so that a fault in the last shard shows before any loading."""
-    wanted = {tensor.name: tensor for tensor in spec.tensors()}
-    found: dict[str, list[TensorSlice]] = {}
-    for path in weight_files(folder):
-        for stored, header in _headers_in(path).items():
-            name = spec.declared_name(stored)
-            if name in wanted:
-                _check_header(path, wanted[name], header)
-                found[name] = list(_in_slices(wanted[name], path, header))
-            elif name.startswith(spec.layer_prefix) and not name.endswith(".inv_freq"):
-                raise SetupError(f"{path} has a tensor {stored}, which config.json does not use")
-    for name in wanted:
-        if name not in found:
-            raise SetupError(f"the weights in {folder} lack the tensor {name}")
-    return [rows for slices in found.values() for rows in slices]
+    held = _tensors_held(folder, spec)
+    # Experts are published both stacked and one by one.
+    tensors = [t._replace(stored=None) if t.name in held else t for t in spec.tensors()]
+    used = {tensor.source.name for tensor in tensors}
+    for tensor in tensors:
+        if file := held.get(tensor.source.name):
+            file.check(tensor.source.shape)
+    for name, file in held.items():
+        if name not in used and name.startswith(spec.layer_prefix) and ".inv_freq" not in name:
+            raise SetupError(
+                f"{file.path} has a tensor {file.name}, which config.json does not use"
+            )
+    slices: list[TensorSlice] = []
+    for tensor in tensors:
+        if tensor.source.name not in held:
+            names = ", or ".join(dict.fromkeys([tensor.name, tensor.source.name]))
+            raise SetupError(f"the weights in {folder} lack the tensor {names}")
+        slices += _in_slices(tensor, held[tensor.source.name])
+    return slices
 
 
-def _in_slices(tensor: TensorSpec, path: Path, header: dict[str, Any]) -> Iterator[TensorSlice]:
+def with_stored_head(folder: Path, spec: ModelSpec) -> ModelSpec:
+    """As in transformers, a stored lm_head counts for more than `tie_word_embeddings`.
+
+    If it differs from the embedding, the two are not tied. If it is alone, it serves as both.
+    """
+    held = _tensors_held(folder, spec)
+    if spec.lm_head != spec.embedding or not (head := held.get(_HEAD)):
+        return spec
+    (tensor,) = spec.embedding.tensors()
+    head.check(tensor.shape)
+    if not (embedding := held.get(tensor.name)):
+        both = replace(spec.embedding, stored=Stored(_HEAD, tensor.shape))
+        return replace(spec, embedding=both, lm_head=both, is_reread=True)
+    embedding.check(tensor.shape)
+    pairs = zip(_in_slices(tensor, embedding), _in_slices(tensor, head), strict=True)
+    if all(np.array_equal(one.read(), other.read()) for one, other in pairs):
+        return spec
+    return replace(spec, lm_head=replace(spec.embedding, name="lm_head"), is_reread=True)
+
+
+def _in_slices(tensor: TensorSpec, file: FileTensor) -> Iterator[TensorSlice]:
     height = math.prod(tensor.shape[:-1])
     step = max(1, _VALUES_PER_READ // tensor.shape[-1])
     for first in range(0, height, step):
-        yield TensorSlice(
-            tensor, first, min(step, height - first), path, header["start"], header["dtype"]
-        )
+        yield TensorSlice(tensor, first, min(step, height - first), file)
 
 
-def _check_header(path: Path, tensor: TensorSpec, header: Any) -> None:
-    if header["dtype"] not in _NUMBER_FORMATS:
-        raise SetupError(
-            f"{path}: {tensor.name} is {header['dtype']}; weights must be bf16, f16 or f32"
-        )
-    if tuple(header["shape"]) != tensor.shape:
-        raise SetupError(
-            f"{path}: {tensor.name} has shape {header['shape']}, "
-            f"but config.json implies {list(tensor.shape)}"
-        )
+def _tensors_held(folder: Path, spec: WeightedSpec) -> dict[str, FileTensor]:
+    files = (file for path in weight_files(folder) for file in _tensors_in(path))
+    return {spec.declared_name(file.name): file for file in files}
 
 
-def weight_files(folder: Path) -> list[Path]:
-    single = folder / "model.safetensors"
-    index = folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if not index.exists():
-        raise SetupError(f"{folder} has neither {single.name} nor {index.name}")
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict):
-        raise SetupError(f"{index} has no weight_map")
-    return sorted({folder / str(name) for name in shards.values()})
-
-
-def _headers_in(path: Path) -> dict[str, Any]:
+def _tensors_in(path: Path) -> list[FileTensor]:
     try:
         # The library checks that the header is sound, but does not say where a tensor lies.
         with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
             headers = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            return {
-                name: headers[name] | {"start": file.tell() + headers[name]["data_offsets"][0]}
-                for name in checked.keys()  # noqa: SIM118  (not a dict)
-            }
+            data = file.tell()
+            listed = {name: headers[name] for name in checked.keys()}  # noqa: SIM118  (not a dict)
     except SafetensorError as error:
         raise SetupError(
             f"{path} is truncated or damaged; download it again ({first_line(error)})"
         ) from error
     except OSError as error:
         raise SetupError(f"cannot read {path}: {first_line(error)}") from error
+    return [
+        FileTensor(name, tuple(one["shape"]), one["dtype"], path, data + one["data_offsets"][0])
+        for name, one in listed.items()
+    ]

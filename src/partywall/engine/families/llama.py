@@ -1,5 +1,7 @@
 """Llama, and models such as SmolLM2 that are published under its architecture."""
 
+from typing import Literal
+
 from partywall.engine.families.decoder import DecoderFamily
 from partywall.engine.layers import Layer
 
@@ -9,6 +11,7 @@ class LlamaForCausalLM(DecoderFamily):
 
     attention_bias: bool = False
     mlp_bias: bool = False
+    use_sliding_window: Literal[False] = False
 
     def block(self, index: int) -> list[Layer]:
         return [

@@ -5,11 +5,10 @@ from pathlib import Path
 
 from partywall.config import EmbeddedConfig
 from partywall.engine.arithmetic import WeightsMode
-from partywall.engine.checkpoint import fetch_description, fetch_weights
+from partywall.engine.checkpoint import fetch_description, fetch_weights, weight_files
 from partywall.engine.pooling.encoder_model import EncoderModel, encoder_arithmetic, encoder_bytes
 from partywall.engine.pooling.encoder_spec import EncoderSpec, read_encoder_spec
 from partywall.engine.pooling.encoder_tokenizer import EncoderTokenizer
-from partywall.engine.weight_loader import weight_files
 from partywall.errors import SetupError, first_line
 from partywall.files import typed_path
 from partywall.json_values import Json

@@ -15,7 +15,7 @@ from partywall.engine.host import available_memory, choose_kernels, usable_cores
 from partywall.engine.model_runner import ModelRunner
 from partywall.engine.running_batch import RunningBatch
 from partywall.engine.scheduler import Scheduler, SchedulerConfig
-from partywall.engine.weight_loader import weight_bytes
+from partywall.engine.weight_loader import weight_bytes, with_stored_head
 from partywall.errors import SetupError, first_line
 from partywall.isolation.memory import PageMemory
 from partywall.isolation.pool import PagePool
@@ -60,12 +60,13 @@ def load_model(
     reserved_pages: int,
     clock: Callable[[], float] = time.monotonic,
     folder: Path | None = None,
+    as_first_read: bool = False,
 ) -> LoadedModel:
     """`folder` has its description, if that is fetched."""
     kernels = host.require_kernels()
     source = config.source or name
     folder = folder or fetch_description(source, config.revision)
-    spec = read_model_spec(folder)
+    spec = read_model_spec(folder, as_first_read=as_first_read)
     encoder = PromptEncoder(folder, spec.vocabulary)
     prefixes = shared_prompts.read_shared_prompts(config.shared_prompts, encoder)
     weights = weight_bytes(spec, config.weights)
@@ -87,6 +88,9 @@ def load_model(
         )
 
     fetch_weights(source, folder)
+    if not as_first_read:
+        spec = with_stored_head(folder, spec)
+        weights = weight_bytes(spec, config.weights)
     try:
         backend = CpuBackend(folder, spec, kernels, host.threads, config.weights)
         pool = PagePool(PageMemory(plan.pages, spec.layout), config.cache_ttl, clock)

@@ -9,9 +9,9 @@ from typing import Any
 from blake3 import blake3
 
 from partywall.engine.arithmetic import WeightsMode, arithmetic_version
+from partywall.engine.checkpoint import weight_files
 from partywall.engine.spec import ModelSpec
 from partywall.engine.structured_output import grammar_version
-from partywall.engine.weight_loader import weight_files
 from partywall.errors import SetupError
 from partywall.files import typed_path
 from partywall.json_values import Json

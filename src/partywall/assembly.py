@@ -24,6 +24,7 @@ from partywall.runtimes.embedded.encoder_loading import load_encoder
 from partywall.runtimes.embedded.encoder_runtime import EncoderRuntime
 from partywall.runtimes.embedded.loading import Host, LoadedModel, load_model
 from partywall.runtimes.embedded.sizing import reserved_pages
+from partywall.runtimes.embedded.upstream_recipe import refusing_with_a_recipe
 from partywall.server import Server
 from partywall.store.store import Store, open_store
 from partywall.verification.encoder_replay import EncoderReplay
@@ -64,9 +65,10 @@ class ModelLoader:
             self._host.require_kernels()  # before anything is downloaded
             # Only once, since a branch may move between two fetches.
             folder = fetch_description(config.source or name, config.revision)
-            if encoder := self._encoder(name, role, config, folder):
-                return encoder
-            loaded = self.load(name, config, folder)
+            with refusing_with_a_recipe(config.source or name, folder):
+                if encoder := self._encoder(name, role, config, folder):
+                    return encoder
+                loaded = self.load(name, config, folder)
             runtime = EmbeddedRuntime(name, loaded)
             pool = loaded.scheduler.pool
             replay = ExactReplay(runtime)

@@ -1,6 +1,7 @@
 """Downloads, from a stand-in for a hub whose branch moves: the real one will not on demand."""
 
 import hashlib
+import json
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -9,16 +10,18 @@ from aiohttp import web
 
 from harness.partywall import partywall
 from tests.support.clients import call, refusal
+from tests.support.marks import briefly
 from tests.support.proxy import proxy
+from tests.support.tiny import CONFIG, write_tiny_model
 
 REPO = "some/model"
 OLD, NEW = "a" * 40, "b" * 40
 
 
 @contextmanager
-def hub(folder, home, without=""):
+def hub(folder, home, without=(), asked=None):
     """Only OLD has files. `main` is listed as NEW, and moves there after one download."""
-    files = {file.name: file.read_bytes() for file in folder.iterdir() if file.name != without}
+    files = {file.name: file.read_bytes() for file in folder.iterdir() if file.name not in without}
     branches = {"main": OLD}
 
     def missing(code, **headers):
@@ -36,6 +39,8 @@ def hub(folder, home, without=""):
                     ]
                 )
             case ["ours", "resolve", revision, name]:
+                if asked is not None:
+                    asked.add(name)
                 if branches.get(revision, revision) != OLD:
                     return missing("RevisionNotFound")
                 if name not in files:
@@ -60,8 +65,13 @@ def revision_served(env):
         return reply.json()["receipt"]["revision"]
 
 
-def test_a_model_comes_from_one_commit_and_then_starts_offline(tiny_folder, tmp_path):
-    with hub(tiny_folder, tmp_path) as env:
+def test_a_model_comes_from_one_commit_and_then_starts_offline(tmp_path):
+    folder = write_tiny_model(tmp_path / "model", shards=2)
+    # A shard may have any name.
+    (folder / "model-1.safetensors").rename(folder / "model.safetensors-1.safetensors")
+    index = folder / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("model-1", "model.safetensors-1"))
+    with hub(folder, tmp_path / "home") as env:
         assert revision_served(env) == OLD
     assert revision_served(env | {"HF_HUB_OFFLINE": "1"}) == OLD
 
@@ -69,11 +79,33 @@ def test_a_model_comes_from_one_commit_and_then_starts_offline(tiny_folder, tmp_
 @pytest.mark.parametrize(
     ("repo", "without", "words"),
     [
-        (REPO, "tokenizer.json", "has no tokenizer.json"),
-        (REPO, "config.json", "has no config.json"),
-        ("no/where", "", "neither a folder nor a model on the hub"),
+        (REPO, ["tokenizer.json"], "has no tokenizer.json"),
+        (REPO, ["config.json"], "has no config.json"),
+        (REPO, ["config.json", "tokenizer.json"], "has no config.json and no tokenizer.json"),
+        ("no/where", [], "neither a folder nor a model on the hub"),
     ],
 )
 def test_what_the_hub_lacks_is_named(tiny_folder, tmp_path, repo, without, words):
     with hub(tiny_folder, tmp_path, without) as env:
         assert words in refusal("serve", repo, "--port", 0, env=env)
+
+
+@pytest.mark.parametrize(
+    ("settings", "without", "words"),
+    briefly(
+        ({"model_type": "mamba"}, ["tokenizer.json"], "unsupported architecture"),
+        ({"quantization_config": {"quant_method": "fp8"}}, [], "its weights are quantised"),
+    ),
+)
+def test_an_unsupported_model_is_refused_before_its_weights_with_a_recipe(
+    tmp_path, settings, without, words
+):
+    folder = write_tiny_model(tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(CONFIG | settings))
+    asked = set()
+    with hub(folder, tmp_path / "home", without, asked) as env:
+        line = refusal("serve", REPO, "--port", 0, env=env)
+    assert words in line
+    assert f"`vllm serve {REPO} " in line
+    assert "config.json" in asked
+    assert "model.safetensors" not in asked

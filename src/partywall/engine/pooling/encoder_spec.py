@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-from partywall.engine.checkpoint import read_json, validated
+from partywall.engine.checkpoint import UnsupportedModelError, read_json, validated
 from partywall.engine.pooling.bert_family import BertFamily, EncoderType
 from partywall.engine.pooling.encoder_layers import EncoderNetwork
 from partywall.engine.pooling.sentence_modules import (
@@ -13,7 +13,6 @@ from partywall.engine.pooling.sentence_modules import (
     read_activation,
     read_sentence_modules,
 )
-from partywall.errors import SetupError
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,9 @@ def read_encoder_spec(folder: Path) -> EncoderSpec | None:
     modules = read_sentence_modules(folder)
     ranks = family.has_classifier and modules.pooling is None
     if ranks and family.labels != 1:
-        raise SetupError(f"{path}: it has {family.labels} labels, but a reranker must have one")
+        raise UnsupportedModelError(
+            f"{path}: it has {family.labels} labels, but a reranker must have one"
+        )
     network = family.declare(with_classifier=ranks)
     stated_limit = modules.max_seq_length or _tokenizer_limit(folder) or network.longest_input
     return EncoderSpec(

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, RootModel
 
-from partywall.engine.checkpoint import read_json, read_json_value, validated
+from partywall.engine.checkpoint import UnsupportedModelError, read_json, read_json_value, validated
 from partywall.errors import SetupError
 
 PoolingMode = Literal["cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
@@ -116,7 +116,9 @@ def read_activation(folder: Path, config: dict[str, Any]) -> Activation:
             return "identity"
         case "Sigmoid":
             return "sigmoid"
-    raise SetupError(f"{folder}: unsupported activation {name}; it must be Identity or Sigmoid")
+    raise UnsupportedModelError(
+        f"{folder}: unsupported activation {name}; it must be Identity or Sigmoid"
+    )
 
 
 def _module_paths(folder: Path) -> dict[str, Path]:
@@ -126,7 +128,7 @@ def _module_paths(folder: Path) -> dict[str, Path]:
     modules = validated(ModuleList, read_json_value(file), file).root
     kinds = [module.kind for module in modules]
     if kinds not in _PIPELINES:
-        raise SetupError(
+        raise UnsupportedModelError(
             f"{file}: unsupported modules {kinds}; only Transformer, Pooling and Normalize "
             "can be served, in that order"
         )
@@ -157,11 +159,15 @@ def _pooling_mode(module: Path, prompt: str) -> PoolingMode:
     file = module / "config.json"
     config = read_json(file)
     if prompt and not config.get("include_prompt", True):
-        raise SetupError(f"{file}: unsupported include_prompt: the default prompt is always pooled")
+        raise UnsupportedModelError(
+            f"{file}: unsupported include_prompt: the default prompt is always pooled"
+        )
     flagged = [mode for flag, mode in _POOLING_FLAGS.items() if config.get(flag)]
     stated = config.get("pooling_mode") or flagged or "mean"
     known: tuple[PoolingMode, ...] = get_args(PoolingMode)
     for mode in known:
         if stated in (mode, [mode]):
             return mode
-    raise SetupError(f"{file}: unsupported pooling {stated}; it must be one of {', '.join(known)}")
+    raise UnsupportedModelError(
+        f"{file}: unsupported pooling {stated}; it must be one of {', '.join(known)}"
+    )

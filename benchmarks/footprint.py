@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import loads
-from harness.models import LARGE, SMALL, folder_of
+from harness.models import LARGE, MIXTURE, SMALL, folder_of
 from harness.partywall import partywall
 from partywall.engine.families import read_model_spec
 from partywall.engine.weight_loader import weight_bytes
@@ -65,7 +65,7 @@ def main():
     for weights in ("bf16", "q8"):
         print(weights)
         report_start(weights)
-        for model in (SMALL, LARGE):
+        for model in (SMALL, LARGE, MIXTURE):
             report_memory(model, weights)
         with partywall(SMALL, "--weights", weights) as server:
             report_idle(server)

@@ -1,5 +1,6 @@
 """Partywall beside a natively built llama-server and vLLM, turn about, over HTTP."""
 
+import math
 import re
 import sys
 from collections.abc import Callable
@@ -22,7 +23,8 @@ from benchmarks.machine import Limits, cpu_name, measure_limits
 from benchmarks.plot import draw
 from harness.models import LARGE, SMALL, folder_of
 from partywall.engine.families import read_model_spec
-from partywall.engine.layers import Attention
+from partywall.engine.layers import Attention, MixtureOfExperts
+from partywall.engine.parameters import tensors_in
 from partywall.engine.weight_loader import weight_bytes
 
 ONE_SLOT = ("--cache-ram", 0, "--parallel", 1, "--ctx-size", CONTEXT)
@@ -63,17 +65,30 @@ LOADS = [
 ]
 
 
+def unused_experts(spec, rows):
+    """The weights that a step of so many rows leaves out, if all experts are equally likely."""
+    return sum(
+        math.prod(tensor.shape) * (1 - layer.router.top_k / len(layer.experts)) ** rows
+        for layer in spec.layers
+        if isinstance(layer, MixtureOfExperts)
+        for tensor in tensors_in(layer.experts)
+    )
+
+
 def fastest_possible(figure, model, weights, limits):
     """Tokens a second, if arithmetic or memory, whichever takes longer, were all that took time."""
     spec = read_model_spec(folder_of(model))
     attention = [layer for layer in spec.layers if isinstance(layer, Attention)]
     output = spec.lm_head.inputs * spec.lm_head.outputs
     in_layers = weight_bytes(spec, "q8") - output * len({spec.embedding, spec.lm_head})
+    in_layers -= unused_experts(spec, rows=1)
     # Each position that is attended to takes two products for each query, and f16 keys and values.
     attending = 2 * figure.position * sum(layer.q_proj.outputs for layer in attention)
     cache = 2 * figure.position * sum(layer.f16_per_token for layer in attention)
     products = figure.tokens * (in_layers + attending) + figure.rows * output
-    read = figure.passes * weight_bytes(spec, weights) + figure.rows * cache
+    unread = unused_experts(spec, rows=1 / figure.passes) if figure.passes else 0
+    in_a_pass = weight_bytes(spec, weights) * (1 - unread / weight_bytes(spec, "q8"))
+    read = figure.passes * in_a_pass + figure.rows * cache
     return 1 / max(products / limits.multiply_adds, read / limits.bandwidth)
 
 

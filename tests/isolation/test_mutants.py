@@ -17,7 +17,12 @@ from tests.support.source_copy import SourceCopy
 MACHINE = "test_state_machine.py::test_every_response_equals_its_solo_run"
 LAYERS = "test_layers.py::test_"
 POOL = "test_pool.py::test_"
+SIDE = "test_side_pages.py::test_"
 PAGES_CPP = "engine/native/pages.cpp"
+
+
+def with_side_pages(test):
+    return [f"{SIDE}{test}[{kind}]" for kind in ("window", "recurrent")]
 
 
 class Mutant(NamedTuple):
@@ -32,7 +37,11 @@ MUTANTS = {
         "isolation/memory.py",
         "self.wipe(page)",
         "pass",
-        [f"{LAYERS}wiping_alone_hides_the_last_owner[PageMemory-1]", MACHINE],
+        [
+            f"{LAYERS}wiping_alone_hides_the_last_owner[PageMemory-1]",
+            MACHINE,
+            f"{SIDE}they_are_wiped_with_their_pages[recurrent-purge]",
+        ],
     ),
     "wiping scratch": Mutant(
         "isolation/memory.py",
@@ -42,15 +51,23 @@ MUTANTS = {
     ),
     "owner check": Mutant(
         PAGES_CPP,
-        "check_owner(table, segment, index);",
+        "check_owner(table, segment, index, claim);",
         "",
-        [f"{LAYERS}ownership_alone_refuses_another_domains_live_pages", MACHINE],
+        [
+            f"{LAYERS}ownership_alone_refuses_another_domains_live_pages",
+            MACHINE,
+            *with_side_pages("another_domains_side_pages_are_refused"),
+        ],
     ),
     "length check": Mutant(
         PAGES_CPP,
-        "check_length(table, segment, index);",
+        "check_length(table, segment, index, page);",
         "",
-        [f"{LAYERS}bounds_alone_refuse_rows_that_were_never_written", MACHINE],
+        [
+            f"{LAYERS}bounds_alone_refuse_rows_that_were_never_written",
+            MACHINE,
+            *with_side_pages("side_pages_that_were_never_written_are_refused"),
+        ],
     ),
     "incarnations": Mutant(
         "isolation/memory.py",
@@ -99,6 +116,30 @@ MUTANTS = {
         "rows < PAGE_TOKENS",
         "not rows",
         [f"{POOL}an_unwritten_page_is_never_cached"],
+    ),
+    "whole side pages": Mutant(
+        PAGES_CPP,
+        "!rows_below(segment.start, index) &&",
+        "",
+        [f"{SIDE}a_step_from_a_page_border_needs_the_side_pages_before_it[recurrent]"],
+    ),
+    "starting recurrent state from zeros": Mutant(
+        "engine/native/layers/gated_delta_net.cpp",
+        "std::fill_n(state, floats, 0.0f);",
+        "",
+        [f"{SIDE}a_new_sequence_reads_nothing_of_what_its_memory_held[recurrent]"],
+    ),
+    "holding a shared prompt's side pages": Mutant(
+        "isolation/side_pages.py",
+        "self._tree.domain == PUBLIC",
+        "False",
+        with_side_pages("no_side_page_of_a_shared_prompt_is_ever_idle"),
+    ),
+    "checkpoints that ignore the load": Mutant(
+        "isolation/side_pages.py",
+        "kept := self._is_kept(index, checkpoints)",
+        "kept := True",
+        [f"{SIDE}where_a_step_ends_never_shows_in_a_hit"],
     ),
     "releasing pages": Mutant(
         "engine/running_batch.py", ".pop(sequence).release()", ".pop(sequence)", [MACHINE]

@@ -18,6 +18,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from partywall.engine.page_budget import most_side_pages
 from partywall.engine.scheduler import StepError
 from partywall.engine.sequence import Failure
 from partywall.isolation.domain import NO_OWNER
@@ -30,16 +31,21 @@ from tests.support.engine import (
     Clock,
     Recorded,
     domain_of,
+    load,
     new_pool,
     random_tokens,
     scheduler_over,
     solo,
 )
+from tests.support.families import FAMILIES
+from tests.support.marks import briefly_only
+from tests.support.tiny import write_tiny_model
 
 NAN = 0x7E00
 PAGES = 16
 PUBLIC_PAGES = 1
 LIFETIME = 100
+LONGEST = 80 + 3 + 40
 TENANTS = ["a", "b", "c"]
 # Every tenant draws on the same few texts, so that a shared cache would be hit.
 STEMS = [random_tokens(80, seed) for seed in range(3)]
@@ -86,10 +92,13 @@ class Engine(RuleBasedStateMachine):
         super().__init__()
         self.model = model
         self.clock = Clock()
-        self.pool = new_pool(model, PAGES, PoisonedMemory, LIFETIME, self.clock)
+        layout = model.spec.layout
+        self.pages = PAGES + layout.side_pages * PUBLIC_PAGES + most_side_pages(layout, LONGEST)
+        self.pool = new_pool(model, self.pages, PoisonedMemory, LIFETIME, self.clock)
         self.live = []
         self.history = []
         publish([STEMS[0][: PUBLIC_PAGES * PAGE_TOKENS]], model, self.pool)
+        self.free_pages = self.pool.memory.free_pages
 
     @initialize(
         step=st.integers(1, 90),
@@ -167,7 +176,9 @@ class Engine(RuleBasedStateMachine):
     def refuse(self, tenant, stem):
         before = self.pool.memory.owners.copy()
         with pytest.raises(PoolFullError):
-            Lease(self.pool, domain_of(tenant), stem + [0] * PAGES * PAGE_TOKENS, reuse=len(stem))
+            Lease(
+                self.pool, domain_of(tenant), stem + [0] * self.pages * PAGE_TOKENS, reuse=len(stem)
+            )
         assert (self.pool.memory.owners == before).all()
 
     @rule(tenant=st.sampled_from(TENANTS))
@@ -188,7 +199,10 @@ class Engine(RuleBasedStateMachine):
         leases = (lease for _, lease in self.scheduler.batch.running())
         if not (lease := next((one for one in leases if one.written < one.length), None)):
             return
-        window = lease.window(1)
+        try:
+            window = lease.window(1)
+        except PoolFullError:  # for its side pages
+            return
         for forged in (
             replace(window, owner=domain_of("intruder").owner),
             replace(window, incarnations=[number + 1 for number in window.incarnations]),
@@ -202,7 +216,7 @@ class Engine(RuleBasedStateMachine):
     def no_page_is_lost(self):
         memory = self.pool.memory
         held = sum(self.pool.accounts.held().values())
-        assert held == np.count_nonzero(memory.owners != NO_OWNER) == PAGES - memory.free_pages
+        assert held == np.count_nonzero(memory.owners != NO_OWNER) == self.pages - memory.free_pages
         assert (memory.data[memory.owners == NO_OWNER] == NAN).all(), "a free page was written"
 
     @invariant()
@@ -217,16 +231,26 @@ class Engine(RuleBasedStateMachine):
         assert not self.live, "a request starved"
         assert self.scheduler.idle
         self.wait(LIFETIME)
-        assert self.pool.memory.free_pages == PAGES - PUBLIC_PAGES
+        assert self.pool.memory.free_pages == self.free_pages
 
 
-def test_every_response_equals_its_solo_run(tiny_model, long, request):
+def play(model, examples, request):
     phases = [Phase.generate] if request.config.getoption("maxfail") else list(Phase)
     options = settings(
-        max_examples=5000 if long else 200,
+        max_examples=examples,
         stateful_step_count=40,
         database=None,
         phases=phases,
         report_multiple_bugs=False,
     )
-    run_state_machine_as_test(seed(2026)(lambda: Engine(tiny_model)), settings=options)
+    run_state_machine_as_test(seed(2026)(lambda: Engine(model)), settings=options)
+
+
+def test_every_response_equals_its_solo_run(tiny_model, long, request):
+    play(tiny_model, 5000 if long else 200, request)
+
+
+@pytest.mark.parametrize("family", briefly_only(["gemma4", "qwen3.5-moe"], of=FAMILIES))
+def test_so_it_does_with_every_kind_of_state(tmp_path, family, long, request):
+    model = load(write_tiny_model(tmp_path, **FAMILIES[family]), threads=1)
+    play(model, 300 if long else 15, request)

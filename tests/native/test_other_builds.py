@@ -16,6 +16,7 @@ from partywall.engine.pooling.encoder_spec import read_encoder_spec
 from partywall.engine.weight_loader import find_slices
 from tests.support import tiny_encoder
 from tests.support.engine import ROOT, all_logits, load, random_tokens
+from tests.support.families import FAMILIES
 from tests.support.native import cmake
 from tests.support.tiny import AWKWARD, BIASED, QWEN3, write_tiny_model
 from tests.support.tiny_encoder import load_encoder, random_inputs
@@ -105,11 +106,15 @@ def agrees(command, job, answer, weights):
 
 
 @pytest.fixture(scope="module")
-def awkward(tmp_path_factory):
+def awkward(tmp_path_factory, long):
     """Between them, these take every path through the kernels."""
 
     def job(config, weights):
         folder = write_tiny_model(tmp_path_factory.mktemp("awkward"), **AWKWARD | config)
+        return job_and_answer(folder, CHUNKS, weights)
+
+    def family_job(name, weights):
+        folder = write_tiny_model(tmp_path_factory.mktemp("family"), **FAMILIES[name])
         return job_and_answer(folder, CHUNKS, weights)
 
     def encoder_job(config, lengths, weights):
@@ -120,6 +125,8 @@ def awkward(tmp_path_factory):
     return [
         job(BIASED, "bf16"),
         job(QWEN3, "q8"),
+        *(family_job(name, "bf16") for name in (FAMILIES if long else ["gemma4", "qwen3.5-moe"])),
+        family_job("glm", "q8"),
         encoder_job(tiny_encoder.AWKWARD | {"num_hidden_layers": 1}, (1, 18, 5), "bf16"),
         encoder_job(tiny_encoder.ROBERTA | {"task": "rank"}, (3, 260), "q8"),
     ]
@@ -135,7 +142,7 @@ def emulated(tmp_path_factory):
 
 @pytest.mark.parametrize("kernels", ["neon", "portable"])
 def test_arm_gives_the_same_bits(emulated, awkward, kernels):
-    assert [agrees([*emulated, kernels, "2"], *job) for job in awkward] == [True] * 4
+    assert [agrees([*emulated, kernels, "2"], *job) for job in awkward] == [True] * len(awkward)
 
 
 @pytest.mark.long

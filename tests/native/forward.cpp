@@ -105,10 +105,43 @@ void run_decoder(const Kernels& kernels, ThreadPool& threads, bool byte_weights)
   }
 }
 
+// Runs pairs of one-token sequences, and writes how many words of weights each step read.
+void count_weights_read(const Kernels& kernels, ThreadPool& threads, bool byte_weights) {
+  static std::atomic<int32_t> words;
+  static const auto matmul = kernels.matmul;
+  Kernels counting = kernels;
+  counting.matmul = [](Rows in, int rows, Panels weights, Rows out) {
+    words += weights.count * weights.slots;
+    matmul(in, rows, weights, out);
+  };
+  const size_t f16_per_page = read_int();
+  Model model(read_spec(), f16_per_page, counting, byte_weights);
+  read_weights(model.weights());
+
+  for (int pairs = read_int(); pairs > 0; pairs--) {
+    const uint64_t owners[] = {2, uint64_t(read_int())};
+    const uint64_t incarnations[2] = {};
+    int32_t written[2] = {};
+    std::vector<uint16_t> data(2 * f16_per_page);
+    std::vector<Segment> segments;
+    for (const int page : {0, 1})
+      segments.push_back({owners[page], {page}, {0}, {}, 0, {read_int()}, 1});
+    std::vector<float> scratch(model.scratch_size(2, threads.size()));
+    std::vector<float> logits(2 * model.vocabulary());
+    model.step(threads, {2, f16_per_page, data.data(), owners, incarnations, written}, segments,
+               scratch, logits);
+    const int32_t count = words.exchange(0);
+    write(&count, 1);
+  }
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
   ThreadPool threads(std::atoi(arguments[2]));
-  const auto run = read_name() == "encoder" ? run_encoder : run_decoder;
+  const std::string job = read_name();
+  const auto run = job == "encoder"   ? run_encoder
+                   : job == "decoder" ? run_decoder
+                                      : count_weights_read;
   run(kernels_named(arguments[1]), threads, arguments[3] == std::string("q8"));
 }

@@ -145,6 +145,20 @@ def test_arm_gives_the_same_bits(emulated, awkward, kernels):
     assert [agrees([*emulated, kernels, "2"], *job) for job in awkward] == [True] * len(awkward)
 
 
+def test_the_experts_that_a_step_reads_say_nothing_of_another_domains_token(emulated, tmp_path):
+    model = load(folder := write_tiny_model(tmp_path, **FAMILIES["granite-moe"]))
+
+    def amounts_read(neighbours_owner):
+        pairs = [ints(neighbours_owner, 5, token) for token in range(5, 25)]
+        job = [packed("weights read"), ints(model.spec.layout.f16_per_page)]
+        job += [*with_weights(folder, model.spec), ints(len(pairs)), *pairs]
+        answer = subprocess.check_output([*emulated, "neon", "2", "bf16"], input=b"".join(job))
+        return set(struct.unpack(f"<{len(pairs)}i", answer))
+
+    assert len(amounts_read(neighbours_owner=2)) > 1  # the same domain: the control
+    assert len(amounts_read(neighbours_owner=3)) == 1
+
+
 @pytest.mark.long
 def test_neon_gives_the_same_bits_on_real_weights(emulated):
     assert agrees([*emulated, "neon", "2"], *job_and_answer(folder_of(), [7, 1], "bf16"))

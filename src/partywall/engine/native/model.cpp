@@ -73,7 +73,8 @@ std::vector<BatchRow> Model::tokens_of(const std::vector<Segment>& segments,
     for (int i = 0; i < count; i++) {
       const int32_t id = segment.tokens[i];
       require(id >= 0 && id < vocabulary(), "a token id is outside the vocabulary");
-      tokens.push_back({id, segment.start + i, &pages[s], i >= count - segment.logit_rows});
+      tokens.push_back(
+          {id, segment.start + i, &pages[s], i >= count - segment.logit_rows, segment.owner});
     }
   }
   return tokens;

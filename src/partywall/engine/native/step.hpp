@@ -70,6 +70,7 @@ struct BatchRow {
   int position;
   const PageAddresses* pages;  // its sequence's, already checked
   bool wants_logits;
+  uint64_t owner = kNoOwner;
 };
 
 // Consecutive rows of one sequence.
@@ -102,6 +103,9 @@ class Step {
 
   int rows() const { return int(tokens_.size()); }
   const BatchRow& token(int row) const { return tokens_[row]; }
+  bool has_several_owners() const {
+    return std::ranges::any_of(tokens_, [&](auto& one) { return one.owner != tokens_[0].owner; });
+  }
   Rows residual_from(int row) const {
     return {row_of(buffers_.residual, row), buffers_.residual.stride};
   }

@@ -1,7 +1,5 @@
 #include "layers/mixture_of_experts.hpp"
 
-#include <numeric>
-
 #include "functions.hpp"
 
 namespace partywall {
@@ -28,7 +26,8 @@ MixtureOfExperts::MixtureOfExperts(const Spec& spec, LayerResources& resources)
 
 MixtureOfExperts::Buffers MixtureOfExperts::take_buffers(Arena& arena, int rows,
                                                          int threads) const {
-  const int slots = rows * router_.top_k();
+  const int routes = rows * router_.top_k();
+  const int slots = routes + std::min(routes, router_.experts());
   const int hidden = norm_.size;
   const int intermediate = experts_[0].down.inputs;
   return {router_.take_buffers(arena, rows, threads),
@@ -52,7 +51,7 @@ void MixtureOfExperts::run(Step& step, Arena arena, bool) const {
   router_.route(step, buffers.routing);
   if (router_.norm() != norm_) step.rms_norm(norm_);
   if (shared_gate_) step.linear_into(*shared_gate_, buffers.shared_gate);
-  group_by_expert(buffers, step.rows());
+  group_by_expert(step, buffers);
   run_experts(step, buffers);
   if (shared_) shared_->run_into(step, arena, buffers.shared);
   step.for_each_row([&](int row, int thread) { add_up(step, buffers, row, thread); });
@@ -63,12 +62,22 @@ std::span<Route> MixtureOfExperts::routes_of(const Buffers& buffers, int row) co
 }
 
 // A counting sort.
-void MixtureOfExperts::group_by_expert(const Buffers& buffers, int rows) const {
-  const std::span<Route> routes(buffers.routing.routes, rows * router_.top_k());
-  int32_t* next = buffers.ends;
-  std::fill_n(next, experts_.size(), 0);
+void MixtureOfExperts::group_by_expert(const Step& step, const Buffers& buffers) const {
+  const std::span<Route> routes(buffers.routing.routes, step.rows() * router_.top_k());
+  const std::span<int32_t> next(buffers.ends, experts_.size());
+  std::ranges::fill(next, 0);
   for (const Route& route : routes) next[route.expert]++;
-  std::exclusive_scan(next, next + experts_.size(), next, 0);
+  const int busy = int(next.size() - std::ranges::count(next, 0));
+  int blanks = step.has_several_owners() ? int(std::min(routes.size(), next.size())) - busy : 0;
+  int slot = 0;
+  for (int32_t& place : next) {
+    const int rows = place;
+    if (rows == 0 && blanks-- > 0) {
+      std::fill_n(row_of(buffers.operands, slot++), buffers.operands.stride, 0.0f);
+    }
+    place = slot;
+    slot += rows;
+  }
   for (Route& route : routes) route.slot = next[route.expert]++;
 }
 

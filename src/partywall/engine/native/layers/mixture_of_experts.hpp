@@ -1,6 +1,9 @@
 // Rows are grouped by expert, so that each expert's weights are read once in a step. A product
 // works row by row, and a row adds up its own experts in its own order of merit. So the grouping,
 // which does depend on the batch, changes no bit.
+//
+// It does change the time, since rows that share experts read fewer weights. So a step for several
+// domains always reads as many experts as its rows could need, and gives the idle ones a blank row.
 #pragma once
 
 #include "layers/gated_mlp.hpp"
@@ -34,7 +37,7 @@ class MixtureOfExperts : public Layer {
 
  private:
   Buffers take_buffers(Arena& arena, int rows, int threads) const;
-  void group_by_expert(const Buffers& buffers, int rows) const;
+  void group_by_expert(const Step& step, const Buffers& buffers) const;
   template <class MatrixOf>
   std::span<const Product> products(const Buffers& buffers, const MatrixOf& matrix_of) const;
   void add_up(const Step& step, const Buffers& buffers, int row, int thread) const;

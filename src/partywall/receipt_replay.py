@@ -100,9 +100,9 @@ def replay_receipt(
     body = _body_of(request, endpoint.body)
     claims = endpoint.renderer.claims_in(parts)
     saved = _SavedExchange(body, endpoint.renderer, receipt, claims, is_in_chunks)
-    # A recomputation has memory of its own, as much as it needs. So the cache can be a token one.
+    # A recomputation has memory of its own, as much as it needs. So the cache is never written.
     load = partial(load_model, reserved_pages=0, as_first_read=receipt.arithmetic == 1)
-    loaded = _load(load, receipt, host, source, context=2, cache_mb=32)
+    loaded = _load(load, receipt, host, source, context=2)
     loaded = replace(loaded, receipt_format=receipt.format)
     try:
         generation = replace(body.generation(), drawn_seed=receipt.seed, today=receipt.date)

@@ -49,6 +49,15 @@ def test_its_receipts_verify(families, folders, name):
     assert check(families, folders[name])["arithmetic"] == (1 if name == "smollm3" else 3)
 
 
+def test_so_do_those_of_a_model_whose_state_is_as_large_as_a_real_ones(tmp_path):
+    heads = {"linear_key_head_dim": 1024, "linear_value_head_dim": 1024}
+    model = str(write_tiny_model(tmp_path, **FAMILIES["qwen3.5"] | heads))
+    with gateway({model: {"context": 16}}, "--threads", 1) as server:
+        request = {"model": model, "prompt": "Hi", "max_tokens": 2}
+        response = call(server, "/v1/completions", request).json()
+    assert check_receipt({"request": request, "response": response}, this_host()).matches
+
+
 @pytest.mark.long
 def test_so_do_those_of_the_real_mixture():
     with gateway({MIXTURE: {"weights": "q8", "context": 512, "replay": "hold"}}) as server:

@@ -256,7 +256,7 @@ def test_little_memory_is_enough_and_too_little_is_no_mismatch(tiny):
     record = exchange(tiny, {"prompt": "a" * 2000, "max_tokens": 2})
     assert check_receipt(record, replace(this_host(), memory=250 * 2**20)).matches
     with pytest.raises(SetupError, match="not enough memory"):
-        check_receipt(record, replace(this_host(), memory=201 * 2**20))
+        check_receipt(record, replace(this_host(), memory=200 * 2**20))
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -3,8 +3,10 @@
 import gc
 from pydoc_data.topics import topics
 
+import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file, save_file
 
 from harness.models import GRANITE, MIXTURE, SMOLLM3, folder_of
 from partywall.engine.tokenizer import read_without_cache
@@ -90,6 +92,26 @@ VARIANTS = FAMILIES | {
         rope_scaling=YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
         mlp_layer_types=["sparse", "dense", "sparse"],
     ),
+    "gemma4 with published sizes of heads": variant(
+        "gemma4", head_dim=256, global_head_dim=512, hidden_size_per_layer_input=256
+    ),
+    "glm with published sizes of heads": variant(
+        "glm",
+        q_lora_rank=768,
+        kv_lora_rank=512,
+        qk_nope_head_dim=192,
+        qk_rope_head_dim=64,
+        head_dim=64,
+        v_head_dim=256,
+        mlp_layer_types=["dense"] * 3,
+    ),
+    "qwen3.5 with published sizes of heads": variant(
+        "qwen3.5",
+        without=["partial_rotary_factor"],
+        head_dim=256,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+    ),
     "qwen3.5 with YaRN": variant(
         "qwen3.5",
         without=["layer_types"],
@@ -128,7 +150,23 @@ def test_a_family_is_closer_to_float32_than_bf16_is(tmp_path, name):
     assert ours.max() <= theirs.max()
     assert ours.median() <= min(0.01, theirs.median() / 10)
     # Where two experts all but tie, any rounding may send a token to the other.
-    assert (ours > 0.04).sum() <= (3 if "experts" in model.spec.operations else 0)
+    assert (ours > 0.03).sum() <= (3 if "experts" in model.spec.operations else 0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_tensor_of_a_tiny_model_counts(tmp_path, name):
+    """So that one which a family dropped would take it past the bound above."""
+    folder = written_by_transformers(tmp_path, FAMILIES[name])
+    whole = torch.as_tensor(all_logits(load(folder), TOKENS))
+    held = load_file(path := folder / "model.safetensors")
+    # The norm that follows the last block undoes that block's scalar.
+    undone = sorted(tensor for tensor in held if tensor.endswith("layer_scalar"))[-1:]
+    for tensor in held.keys() - undone:
+        values = held[tensor]
+        neutral = 0 if tensor.endswith("bias") else round(values.astype(float).mean())
+        save_file(held | {tensor: np.full_like(values, neutral)}, path)
+        assert (errors(all_logits(load(folder), TOKENS), whole) > 0.03).sum() > 3, tensor
 
 
 @pytest.mark.long

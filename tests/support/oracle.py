@@ -41,6 +41,8 @@ def written_by_transformers(folder, settings, **saving):
     for name, tensor in model.state_dict().items():
         owner = model.get_submodule(name.rpartition(".")[0])
         values = random_values(random, name, tensor.shape)
+        if name.endswith("k_norm.weight") and config.model_type.startswith("gemma4"):
+            values *= 1.5 / np.sqrt(values.size)  # it has no other scale for its scores
         tensor.copy_(torch.tensor(values - (type(owner).__name__ in _LESS_ONE)))
     model.save_pretrained(folder, **saving)
     return folder

@@ -128,6 +128,7 @@ VARIANTS = FAMILIES | {
         variant("qwen3.5-moe"), "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", QWEN_VISION
     ),
 }
+BRIEF = [*FAMILIES, "granite 4", "gemma3 as published"]
 
 
 def errors(logits, exact):
@@ -135,9 +136,16 @@ def errors(logits, exact):
     return (torch.as_tensor(logits) - exact).abs_().amax(-1)
 
 
-BRIEF = [*FAMILIES, "granite 4", "gemma3 as published"]
+@pytest.fixture
+def _one_thread():
+    """On a tiny model, torch's threads spend their time waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
+@pytest.mark.usefixtures("_one_thread")
 @pytest.mark.parametrize("name", briefly_only(BRIEF, of=VARIANTS))
 def test_a_family_is_closer_to_float32_than_bf16_is(tmp_path, name):
     folder = written_by_transformers(tmp_path, VARIANTS[name])

@@ -47,6 +47,7 @@ def refusal_of(folder, settings):
         ({"num_key_value_heads": 3}, "a multiple of num_key_value_heads"),
         (variant("mistral", layer_types=[FULL, "chunked_attention"]), "layer_types"),
         (variant("mistral", layer_types=[FULL]), "layer_types"),
+        (variant("mistral", sliding_window=2**35, max_position_embeddings=2**40), "sliding_window"),
         (variant("smollm3", no_rope_layers=[1]), "no_rope_layers"),
         (variant("qwen3-moe", num_experts_per_tok=8), "8 of 7 experts"),
         (variant("gemma3", attn_logit_softcapping=50.0), "attn_logit_softcapping"),

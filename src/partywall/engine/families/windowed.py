@@ -6,6 +6,8 @@ from pydantic import Field, model_validator
 
 from partywall.engine.families.decoder import DecoderFamily
 
+_LONGEST_WINDOW = 2**30
+
 
 class WindowedFamily(DecoderFamily):
     """`layer_types` says which layers slide. Without it, each family has its own rule."""
@@ -24,7 +26,11 @@ class WindowedFamily(DecoderFamily):
     def window(self, index: int) -> int | None:
         """One that holds the whole context hides nothing, and would only cost side pages."""
         window = self.sliding_window
-        return window if window and window < self.context and self.slides(index) else None
+        if not window or window >= self.context or not self.slides(index):
+            return None
+        if window > _LONGEST_WINDOW:
+            raise ValueError(f"sliding_window must be at most {_LONGEST_WINDOW}")
+        return window
 
     @model_validator(mode="after")
     def _check_layer_types(self) -> Self:

@@ -26,11 +26,13 @@ from partywall.engine.sampling_params import SamplingParams
 from partywall.errors import RequestError, SetupError
 from partywall.gateway.apis.api_adapter import endpoint_for
 from partywall.gateway.apis.validation import decode_json, ignored_in, parse_body
+from partywall.runtimes.chat.call_styles import BARE, NAME, TAGGED
 from partywall.runtimes.chat.grammar import lark_for
 from partywall.runtimes.chat.loosening import LOOSEST, loosened
 from partywall.runtimes.chat.prompts import PromptEncoder
-from partywall.runtimes.chat.reply_reader import ReplyReader, Thinking
-from partywall.runtimes.chat.tool_calls import BARE, TAGGED
+from partywall.runtimes.chat.reply_reader import ReplyReader
+from partywall.runtimes.chat.reply_style import ReplyStyle
+from partywall.runtimes.chat.thought_styles import Thinking
 from partywall.runtimes.events import Delta, Usage, join_deltas
 from partywall.runtimes.job import Chat, output_format_of
 from partywall.runtimes.output_format import ANY_OBJECT, OutputFormat, Tool
@@ -44,8 +46,12 @@ from tests.support.clients import user
 from tests.support.forms import AS_PLACE, FLAT_TOOLS, ONE_CALL, TWO_CITIES
 from tests.support.tiny import SPECIALS
 
-MARKERS = ["<think>", "</think>", "\n", "}", TAGGED.ending, "<", "é", "🌍", "\ufdd0", "1"]
-MARKERS += [style.head(name) for style in (TAGGED, BARE) for name in ("f", "fg")]
+MARKERS = ["<think>", "</think>", "\n", "}", *TAGGED.endings, "<", "é", "🌍", "\ufdd0", "1"]
+MARKERS += [
+    style.starts[0] + style.heads[0].replace(NAME, name)
+    for style in (TAGGED, BARE)
+    for name in ("f", "fg")
+]
 TEXTS = st.lists(st.sampled_from(MARKERS + SPECIALS) | st.text(max_size=4), max_size=12).map(
     "".join
 )
@@ -158,18 +164,20 @@ def requests(data, encoder):
             assert all(type(token) is int for token in encoder.encode(prompt, 4096).tokens)
             for looseness in range(LOOSEST + 1) if output_format_of(prompt) else ():
                 form = loosened(prompt.output_format, looseness)
-                assert "start:" in lark_for(form, TAGGED, Thinking.MAYBE, any_order=True)
+                assert "start:" in lark_for(form, ReplyStyle(), Thinking.MAYBE, any_order=True)
 
 
 def replies(data, encoder):
     """A stream's pieces join to the unstreamed answer, for any stop strings and any Unicode."""
     whole = data.draw(TEXTS).encode() + data.draw(st.binary(max_size=2))
     stops = data.draw(st.lists(TEXTS.filter(bool), max_size=2))
-    settings = data.draw(st.sampled_from(Thinking)), data.draw(st.sampled_from([TAGGED, BARE]))
+    thinking = data.draw(st.sampled_from(Thinking))
+    style = ReplyStyle(data.draw(st.sampled_from([TAGGED, BARE])))
+    wanted = OutputFormat(tuple(Tool(name, None, ANY_OBJECT) for name in ("f", "fg")))
 
     def read(pieces):
         stream = Detokenizer(stops)
-        reader = ReplyReader(*settings, ["f", "fg"])
+        reader = ReplyReader(style, thinking, wanted)
         deltas = []
         for number, piece in enumerate(pieces, 1):
             if not stream.stopped:

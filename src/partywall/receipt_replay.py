@@ -34,7 +34,9 @@ from partywall.runtimes.embedded.loading import Host, LoadedModel, load_model
 from partywall.runtimes.embedded.provenance import (
     FIRST_FORMAT,
     RECEIPT_FORMAT,
+    THIRD_FORMAT,
     as_first_format_read,
+    hashes_used,
     make_receipt,
 )
 from partywall.runtimes.events import Delta, Usage
@@ -103,9 +105,14 @@ def replay_receipt(
     # A recomputation has memory of its own, as much as it needs. So the cache is never written.
     load = partial(load_model, reserved_pages=0, as_first_read=receipt.arithmetic == 1)
     loaded = _load(load, receipt, host, source, context=2)
-    loaded = replace(loaded, receipt_format=receipt.format)
+    encoder = loaded.encoder.as_at_first() if receipt.format <= THIRD_FORMAT else loaded.encoder
+    loaded = replace(loaded, encoder=encoder, receipt_format=receipt.format)
     try:
         generation = replace(body.generation(), drawn_seed=receipt.seed, today=receipt.date)
+        if receipt.hashes.get("template") != hashes_used({}, encoder, generation)["template"]:
+            raise SetupError(
+                f"the receipt does not name the template of {source or receipt.source}"
+            )
         # The model's generation_config.json may have changed since, and early servers ignored it.
         generation = replace(generation, sampling=generation.sampling.filled_from(receipt.defaults))
         if receipt.format == FIRST_FORMAT:
@@ -285,7 +292,8 @@ def _load(
     except SetupError as error:
         raise WeightsMissingError(f"{error}; name a copy of the model with --model") from error
     for name, ours in loaded.provenance["hashes"].items():
-        if receipt.hashes.get(name) != ours:
+        # Which template it must name depends on its request.
+        if not name.endswith("template") and receipt.hashes.get(name) != ours:
             raise SetupError(f"the receipt does not name the {name} of {config.source}")
     _require_version("arithmetic", receipt.arithmetic, loaded.provenance["arithmetic"])
     return loaded

@@ -13,13 +13,15 @@ from harness.partywall import partywall
 from harness.peers import partywall_at
 from partywall.api import verify
 from partywall.engine.structured_output import GrammarError
+from partywall.runtimes.chat.call_styles import BARE
 from partywall.runtimes.chat.grammar import lark_for
 from partywall.runtimes.chat.loosening import loosened
 from partywall.runtimes.chat.prompts import PromptEncoder
-from partywall.runtimes.chat.reply_reader import ReplyReader, Thinking
-from partywall.runtimes.chat.tool_calls import BARE, TAGGED
+from partywall.runtimes.chat.reply_reader import ReplyReader
+from partywall.runtimes.chat.reply_style import ReplyStyle
+from partywall.runtimes.chat.thought_styles import Thinking
 from partywall.runtimes.events import Delta, join_deltas
-from partywall.runtimes.output_format import OutputFormat, Schema, Tool
+from partywall.runtimes.output_format import ANY_OBJECT, OutputFormat, Schema, Tool
 from tests.support.clients import call, user
 from tests.support.forms import ARGUMENTS, TOOLS
 from tests.support.scripted import saying, template_file
@@ -55,11 +57,13 @@ def allows(tiny_folder):
 
     def check(schema, arguments):
         wanted = OutputFormat((Tool("f", None, schema),), must_call=True)
-        matcher = encoder.grammars.compile(lark_for(wanted, TAGGED, Thinking.NEVER, any_order=True))
+        matcher = encoder.grammars.compile(
+            lark_for(wanted, ReplyStyle(), Thinking.NEVER, any_order=True)
+        )
         text = (
             arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         )
-        whole = TAGGED.head("f") + text + TAGGED.ending + "<|im_end|>"
+        whole = f'<tool_call>\n{{"name": "f", "arguments": {text}}}\n</tool_call><|im_end|>'
         nothing = numpy.zeros(encoder.vocabulary, numpy.float32)
         for token in encoder.tokenizer.encode(whole, add_special_tokens=False):
             if matcher.applied_to(nothing)[token] < 0:
@@ -121,8 +125,10 @@ def test_each_step_of_loosening_gives_up_no_more_than_it_says(allows):
     st.integers(1, 40),
 )
 def test_bare_calls_are_read_however_they_are_cut(calls, between, size):
-    text = between.join(BARE.head("f") + json.dumps(one) + BARE.ending for one in calls)
-    reader = ReplyReader(Thinking.NEVER, BARE, ["f"])
+    text = between.join(json.dumps({"name": "f", "parameters": one}) for one in calls)
+    reader = ReplyReader(
+        ReplyStyle(BARE), Thinking.NEVER, OutputFormat((Tool("f", None, ANY_OBJECT),))
+    )
     starts = range(0, len(text), size)
     parts = [reader.push(text[at : at + size], last=at == starts[-1]) for at in starts]
     whole = join_deltas([Delta(0, part.text, calls=part.calls) for part in parts])

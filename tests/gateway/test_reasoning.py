@@ -208,7 +208,7 @@ def test_a_receipt_covers_reasoning_both_ways(glm):
     for name in NAMES:
         assert matches(lambda _, said, name=name: said.pop(name))
         assert not matches(lambda _, said, name=name: said.update({name: "Another's secret."}))
-    record["response"]["receipt"]["format"] = 4
+    record["response"]["receipt"]["format"] = 5
     with pytest.raises(SetupError, match="format"):
         check_receipt(record, this_host())
 

@@ -5,11 +5,13 @@ import re
 from contextlib import contextmanager
 from functools import cache
 
+import tokenizers
+
 from harness.peers import installed
 from partywall.engine.tokenizer import Tokenizer
 from tests.support.clients import sdk, user
 from tests.support.inside import served_in_process
-from tests.support.tiny import write_tiny_model
+from tests.support.tiny import VOCABULARY, write_tiny_model
 
 GLM = "GLM-4.7-Flash"
 QWEN3 = "Qwen-Qwen3-0.6B"
@@ -22,6 +24,17 @@ _END = "<|im_end|>"
 def template_file(name):
     """llama.cpp's source has copies."""
     return installed("llamacpp-source") / f"models/templates/{name}.jinja"
+
+
+def write_model_with(folder, template, specials=(), ordinary=()):
+    """A tiny one, with tokens added for these texts."""
+    size = VOCABULARY + len(specials) + len(ordinary)
+    write_tiny_model(folder, template=template, vocab_size=size)
+    tokenizer = tokenizers.Tokenizer.from_file(path := str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(list(specials))
+    tokenizer.add_tokens(list(ordinary))
+    tokenizer.save(path)
+    return folder
 
 
 def _nudge(backend, script_for):
@@ -43,9 +56,9 @@ def _nudge(backend, script_for):
 
 
 @contextmanager
-def saying(text, template, folder, **fields):
+def saying(text, template, folder, specials=(), **fields):
     """No weights that can be had here write these formats, so the logits are nudged to."""
-    weights = write_tiny_model(folder / "model", template=template)
+    weights = write_model_with(folder / "model", template, specials)
     with served_in_process(weights, folder, replay="hold") as server:
         request = {"model": server.model, "messages": user("Hi"), "max_tokens": 1, **fields}
         start = sdk(server).chat.completions.create(**request).usage.prompt_tokens

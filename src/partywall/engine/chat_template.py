@@ -1,10 +1,11 @@
 """A model's chat template. It comes with the model, so it runs in a sandbox."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, date, datetime
+from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
@@ -44,19 +45,33 @@ def variables_for(effort: str | None, options: Mapping[str, int | str]) -> dict[
 class ChatTemplate:
     """Renders messages as the text that the model was trained to read."""
 
-    def __init__(self, source: str, special_names: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, special_names: Mapping[str, str], rewrite: Callable[[str], str] = str
+    ) -> None:
         self.source = source
+        self._special_names = special_names
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=["jinja2.ext.loopcontrols", _GenerationTag],
         )
         environment.filters["tojson"] = _to_json
+        tree = environment.parse(source)
+        for data in tree.find_all(jinja2.nodes.TemplateData):
+            data.data = rewrite(data.data)
+        for constant in tree.find_all(jinja2.nodes.Const):
+            if isinstance(constant.value, str):
+                constant.value = rewrite(constant.value)
+        names = {name: rewrite(text) for name, text in special_names.items()}
         self._template = environment.from_string(
-            source, globals={**special_names, "raise_exception": _refuse}
+            tree, globals={**names, "raise_exception": _refuse}
         )
         # Each render copies them, which is slow from the ChainMap that Jinja makes.
         self._template.globals = dict(self._template.globals)
+
+    def with_own_text(self, rewrite: Callable[[str], str]) -> "ChatTemplate":
+        """A copy in which all the text that the template itself holds is rewritten."""
+        return ChatTemplate(self.source, self._special_names, rewrite)
 
     def render(
         self,
@@ -86,16 +101,35 @@ class ChatTemplate:
             ) from error
 
 
-def read_template(folder: Path, special_names: Mapping[str, str]) -> ChatTemplate | None:
+class Templates(NamedTuple):
+    """A checkpoint's, as transformers finds them."""
+
+    default: ChatTemplate | None
+    tool_use: ChatTemplate | None  # in its place, for a request with tools
+    first: ChatTemplate | None  # the default, were there no `additional_chat_templates`
+
+
+def read_templates(folder: Path, special_names: Mapping[str, str]) -> Templates:
+    """Files win over tokenizer_config.json, whose default still serves if they have none."""
     path = folder / "chat_template.jinja"
     try:
-        if path.exists():
-            source = path.read_text(encoding="utf-8-sig")
-        else:
+        named = {"default": path.read_text(encoding="utf-8-sig")} if path.exists() else {}
+        if not named:
             path = folder / "tokenizer_config.json"
-            source = read_json(path, optional=True).get("chat_template", "")
-        if isinstance(source, list):
-            source = {named["name"]: named["template"] for named in source}["default"]
-        return ChatTemplate(source, special_names) if source else None
+            named = _by_name(read_json(path, optional=True).get("chat_template"))
+        compiled = cache(lambda source: ChatTemplate(source, special_names) if source else None)
+        first = compiled(named.get("default"))
+        files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
+        found = {"default": first, "tool_use": None if files else compiled(named.get("tool_use"))}
+        for name in found.keys() & files:
+            path = files[name]
+            found[name] = compiled(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, LookupError, TypeError, jinja2.TemplateError) as error:
         raise SetupError(f"cannot use the chat template in {path}: {first_line(error)}") from error
+    return Templates(found["default"], found["tool_use"], first)
+
+
+def _by_name(stated: Any) -> dict[str, Any]:
+    if isinstance(stated, list):
+        return {named["name"]: named["template"] for named in stated}
+    return stated if isinstance(stated, dict) else {"default": stated}

@@ -26,6 +26,7 @@ _DESCRIPTION_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
     # Of sentence-transformers.
     "modules.json",
     "config_sentence_transformers.json",

@@ -3,13 +3,16 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers.pre_tokenizers import Metaspace
 
 from partywall.engine.checkpoint import read_json
 from partywall.errors import SetupError, first_line
+from partywall.json_values import at
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
@@ -37,9 +40,14 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
         self._tokenizer = read_without_cache(path)
-        self._without_added = tokenizers.Tokenizer(self._tokenizer.model)  # which it shares
-        self._without_added.normalizer = self._tokenizer.normalizer
-        self._without_added.pre_tokenizer = self._tokenizer.pre_tokenizer
+        splitter = self._tokenizer.pre_tokenizer
+        self._without_added = self._with_no_added_tokens(splitter)
+        self._after_added = self._without_added
+        # Mistral's puts its space before a text, and not again after each added token.
+        self.spaces_only_the_start = getattr(splitter, "prepend_scheme", "") == "first"
+        if self.spaces_only_the_start:
+            unspaced = Metaspace(splitter.replacement, "never", splitter.split)
+            self._after_added = self._with_no_added_tokens(unspaced)
 
         decoders = set(_decoder_types(self._tokenizer.decoder))
         self._decode = _decoding(decoders, path)
@@ -50,12 +58,35 @@ class Tokenizer:
         self._ordinary_added_ids = {
             text: token for text, token in self._added_ids.items() if not self._added[token].special
         }
+        self._verbatim = {token: str(added.content) for token, added in self._added.items()}
+        # Gemma adds runs of SentencePiece's space, which are spaces in a reply too.
+        spaced = [
+            token
+            for text, token in self._ordinary_added_ids.items()
+            if "\u2581" in text and self._decode is _from_sentencepiece
+        ]
+        self.has_added_spaces = bool(spaced)
+        for token in spaced:
+            del self._verbatim[token]
         self._special = re.compile(any_of(self.special_texts))
         names = self._tokenizer.get_vocab()
         self.size = max(names.values(), default=-1) + 1
         self.longest_token = max(map(len, names), default=1)
         self.special_names = _special_names(folder)
         self.end_tokens = frozenset(self._end_tokens(folder))
+
+    def _with_no_added_tokens(self, splitter: Any) -> tokenizers.Tokenizer:
+        tokenizer = tokenizers.Tokenizer(self._tokenizer.model)  # which it shares
+        tokenizer.normalizer = self._tokenizer.normalizer
+        tokenizer.pre_tokenizer = splitter
+        return tokenizer
+
+    def as_at_first(self) -> "Tokenizer":
+        """As it treated SentencePiece's spaces for receipts up to the third format."""
+        earlier = copy(self)
+        earlier._after_added = self._without_added
+        earlier._verbatim = {token: text for text, token in self._added_ids.items()}
+        return earlier
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         if len(text) <= _SHORT_TEXT:
@@ -78,7 +109,10 @@ class Tokenizer:
 
     def encode_marked(self, text: str, restore: Callable[[str], str]) -> list[int]:
         """Added tokens count only where they stand in `text`, before the rest is restored."""
-        return _around(self._added_ids, text, lambda p: self._plainly(restore(p)))
+        first = re.split(any_of(self._added_ids), text, maxsplit=1)[0]
+        rest = text.removeprefix(first)
+        later = _around(self._added_ids, rest, lambda part: _ids(self._after_added, restore(part)))
+        return self._plainly(restore(first)) + later
 
     def encode_within_text(self, text: str) -> list[int]:
         """With no special token, and no space before it as SentencePiece puts before a text."""
@@ -90,13 +124,12 @@ class Tokenizer:
         return _around(self._ordinary_added_ids, text, encode)
 
     def _plainly(self, text: str) -> list[int]:
-        tokens: list[int] = self._without_added.encode_batch_fast([text], False, False)[0].ids
-        return tokens
+        return _ids(self._without_added, text)
 
     def spelling_of(self, token: int) -> bytes:
         """A token as logprobs show it. A model may have more outputs than its tokenizer knows."""
-        if added := self._added.get(token):
-            return str(added.content).encode()
+        if added := self._verbatim.get(token):
+            return added.encode()
         return self._decode(self._tokenizer.id_to_token(token) or "")
 
     def bytes_of(self, token: int) -> bytes:
@@ -106,12 +139,19 @@ class Tokenizer:
 
     def _end_tokens(self, folder: Path) -> Iterator[int]:
         for name in ("generation_config.json", "config.json"):
-            stated = read_json(folder / name, optional=True).get("eos_token_id")
+            settings = read_json(folder / name, optional=True)
+            # A model that also sees has the settings of its text apart.
+            stated = settings.get("eos_token_id", at(settings, "text_config", "eos_token_id"))
             ids = stated if isinstance(stated, list) else [stated]
             yield from (token for token in ids if isinstance(token, int))
         token = self._tokenizer.token_to_id(self.special_names.get("eos_token", ""))
         if token is not None:
             yield token
+
+
+def _ids(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
+    tokens: list[int] = tokenizer.encode_batch_fast([text], False, False)[0].ids
+    return tokens
 
 
 def _around(added: dict[str, int], text: str, encode: Callable[[str], list[int]]) -> list[int]:

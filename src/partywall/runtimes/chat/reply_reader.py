@@ -4,25 +4,17 @@ How the text is cut into pieces never changes the result. The grammar has alread
 well formed, so fixed markers are enough to find its ends.
 """
 
-import enum
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from partywall.engine.detokenizer import split_at
-from partywall.runtimes.chat.tool_calls import CallStyle
+from partywall.runtimes.chat.argument_reader import ArgumentReader
+from partywall.runtimes.chat.call_styles import ID, NAME, XmlSyntax
+from partywall.runtimes.chat.reply_cursor import Reading, ReplyCursor
+from partywall.runtimes.chat.reply_style import ReplyStyle
+from partywall.runtimes.chat.thought_styles import Thinking
 from partywall.runtimes.events import ToolCall
-
-THOUGHT_OPENS = "<think>"
-THOUGHT_ENDS = "</think>"
-
-_PUNCTUATION = re.compile(r'\\.?|["{}]', re.DOTALL)
-
-
-class Thinking(enum.Enum):
-    NEVER = enum.auto()
-    MAYBE = enum.auto()  # if the reply opens with a thought
-    BEGUN = enum.auto()  # the template has opened it
+from partywall.runtimes.output_format import OutputFormat, Tool
 
 
 @dataclass(slots=True)
@@ -32,117 +24,122 @@ class ReplyParts:
     calls: list[ToolCall] = field(default_factory=list, repr=False)
 
 
-class ReplyReader:
-    """Each state takes what it can of the unread text, and returns whether the state changed."""
+class _Head(NamedTuple):
+    tool: Tool
+    overread: str  # what showed where its name ends, and belongs to the rest of the call
+    after_id: str
 
-    def __init__(self, thinking: Thinking, style: CallStyle, tools: Iterable[str]) -> None:
+
+class ReplyReader:
+    def __init__(
+        self,
+        style: ReplyStyle,
+        thinking: Thinking,
+        wanted: OutputFormat,
+        *,
+        shows_special: bool = False,
+    ) -> None:
         self.calls = 0  # that are whole
         self._style = style
-        self._names = {style.head(name): name for name in tools}
-        self._unread = ""
-        self._last = False
-        self._depth = 0  # of braces, in a bare call's arguments
-        self._is_in_a_string = False
-        self._skips_newlines = thinking is Thinking.BEGUN
-        self._answer = self._before_a_bare_call if style.is_bare else self._in_text
-        self._state: Callable[[ReplyParts], bool] = {
-            Thinking.NEVER: self._answer,
-            Thinking.MAYBE: self._before_a_thought,
-            Thinking.BEGUN: self._in_a_thought,
-        }[thinking]
+        self._wanted = wanted
+        self._as_read = style.markers.as_read
+        # For markers that stand where they mean nothing.
+        self._strays = {ord(self._as_read(m)): m * shows_special for m in style.markers.tokens}
+        self._tags = list(map(self._as_read, style.calls.tags))
+        self._cursor = ReplyCursor()
+        self._parts = ReplyParts()
+        self._reading = self._read_reply(thinking)
 
     def push(self, text: str, *, last: bool) -> ReplyParts:
-        self._unread = self._unread + text
-        self._last = last
-        result = ReplyParts()
+        self._cursor.unread += text
+        self._cursor.is_last = last
+        self._parts = ReplyParts()
+        next(self._reading)
+        return self._parts
+
+    def _add_reasoning(self, text: str) -> None:
+        self._parts.reasoning += text.translate(self._strays)
+
+    def _add_text(self, text: str) -> None:
+        self._parts.text += text.translate(self._strays)
+
+    def _add_arguments(self, text: str) -> None:
+        if text := text.translate(self._strays):
+            self._parts.calls.append(ToolCall(self.calls, "", text))
+
+    def _read_reply(self, thinking: Thinking) -> Reading[None]:
+        """It never returns."""
+        cursor = self._cursor
+        thoughts = self._style.thoughts
+        answer_ends = ""
+        if thinking is Thinking.BEGUN or (
+            thinking is Thinking.MAYBE
+            and (yield from cursor.opening([self._as_read(thoughts.opens)]))
+        ):
+            yield from self._read_thought(thinking)
+            if (yield from cursor.opening([self._as_read(thoughts.answer_opens)])):
+                yield from cursor.skip(thoughts.padding)
+                answer_ends = self._as_read(thoughts.answer_ends)
+        head = yield from self._read_text(answer_ends)
+        later_heads = self._heads_after([self._style.calls.between])
         while True:
-            if self._skips_newlines:
-                self._unread = self._unread.lstrip("\n")
-                self._skips_newlines = not self._unread
-            if not (self._unread and self._state(result)):
-                return result
+            yield from self._read_call(head)
+            head = later_heads[(yield from cursor.until(later_heads))]
 
-    def _take_until(self, markers: Iterable[str]) -> tuple[str, str]:
-        before, marker, self._unread = split_at(self._unread, list(markers))
-        if self._last and not marker:
-            before = before + self._unread
-            self._unread = ""
-        return before, marker
+    def _read_thought(self, thinking: Thinking) -> Reading[None]:
+        cursor = self._cursor
+        thoughts = self._style.thoughts
+        ends = [self._as_read(thoughts.ends)]
+        if self._style.a_call_may_end_a_thought(self._wanted, thinking):
+            ends += self._tags
+        yield from cursor.skip(thoughts.padding)
+        end = yield from cursor.until([*ends, *(f"\n{one}" for one in ends)], self._add_reasoning)
+        if end.removeprefix("\n") in self._tags:
+            cursor.put_back(end)
+        yield from cursor.skip(thoughts.padding)
 
-    def _take_opening(self, markers: Iterable[str]) -> str | None:
-        """The marker that the text opens with, or "" for none. None if it is too soon to tell."""
-        for marker in markers:
-            if self._unread.startswith(marker):
-                self._unread = self._unread.removeprefix(marker)
-                return marker
-            if marker.startswith(self._unread) and not self._last:
-                return None
-        return ""
+    def _read_text(self, answer_ends: str) -> Reading[_Head]:
+        """Up to the first call."""
+        cursor = self._cursor
+        heads = self._heads_after(self._style.calls.starts)
+        markers = [answer_ends] if answer_ends else []
+        if self._style.calls_may_follow_text(self._wanted):
+            markers += self._tags
+        found = yield from cursor.opening(heads)
+        while not found:
+            marker = yield from cursor.until(markers, self._add_text)
+            if marker == answer_ends:
+                yield from cursor.peek()  # it is only text, if more follows
+                self._add_text(marker)
+                continue
+            cursor.put_back(marker)
+            if not (found := (yield from cursor.opening(heads))):
+                self._add_text((yield from cursor.take()))
+        return heads[found]
 
-    def _before_a_thought(self, result: ReplyParts) -> bool:
-        if (marker := self._take_opening([THOUGHT_OPENS])) is None:
-            return False
-        self._state = self._in_a_thought if marker else self._answer
-        self._skips_newlines = bool(marker)
-        return True
+    def _read_call(self, head: _Head) -> Reading[None]:
+        self._parts.calls.append(ToolCall(self.calls, head.tool.name, ""))
+        self._cursor.put_back(head.overread)
+        if head.after_id:
+            yield from self._cursor.until([head.after_id])
+        reader = ArgumentReader(self._cursor, self._style, self._add_arguments)
+        yield from reader.read(head.tool.parameters)
+        self.calls += 1
 
-    def _in_a_thought(self, result: ReplyParts) -> bool:
-        thought, marker = self._take_until([THOUGHT_ENDS, f"\n{THOUGHT_ENDS}"])
-        result.reasoning += thought
-        if marker:
-            self._state = self._answer
-            self._skips_newlines = True
-        return bool(marker)
-
-    def _before_a_bare_call(self, result: ReplyParts) -> bool:
-        if (head := self._take_opening(self._names)) is None:
-            return False
-        if head:
-            self._begin_call(head, result)
-        else:
-            self._state = self._in_text
-            self._names = {}
-        return True
-
-    def _in_text(self, result: ReplyParts) -> bool:
-        text, head = self._take_until(self._names)
-        if not self.calls:  # between calls there are only separators
-            result.text += text
-        if head:
-            self._begin_call(head, result)
-        return bool(head)
-
-    def _begin_call(self, head: str, result: ReplyParts) -> None:
-        result.calls.append(ToolCall(self.calls, self._names[head], ""))
-        self._state = self._in_a_bare_call if self._style.is_bare else self._in_a_tagged_call
-
-    def _in_a_tagged_call(self, result: ReplyParts) -> bool:
-        # JSON has no raw newline, so the ending cannot be part of the arguments.
-        arguments, ending = self._take_until([self._style.ending])
-        if arguments:
-            result.calls.append(ToolCall(self.calls, "", arguments))
-        if ending:
-            self.calls = self.calls + 1
-            self._state = self._in_text
-        return bool(ending)
-
-    def _in_a_bare_call(self, result: ReplyParts) -> bool:
-        """With no tag to end it, it ends at the brace that has no partner in its arguments."""
-        end = len(self._unread)
-        for found in _PUNCTUATION.finditer(self._unread):
-            if found[0] == '"':
-                self._is_in_a_string = not self._is_in_a_string
-            elif found[0] in "{}" and not self._is_in_a_string:
-                self._depth += 1 if found[0] == "{" else -1
-            if self._depth < 0 or (found[0] == "\\" and not self._last):  # half of an escape waits
-                end = found.start()
-                break
-        if end:
-            result.calls.append(ToolCall(self.calls, "", self._unread[:end]))
-        self._unread = self._unread[end:]
-        if self._depth >= 0:
-            return False
-        self._depth = 0
-        self.calls = self.calls + 1
-        self._state = self._in_text
-        return True
+    def _heads_after(self, starts: Sequence[str]) -> dict[str, _Head]:
+        """By the text that tells each from all others."""
+        calls = self._style.calls
+        syntax = calls.arguments
+        after_a_name = [syntax.key_opens, *calls.endings] if isinstance(syntax, XmlSyntax) else "{"
+        heads: dict[str, _Head] = {}
+        for head in calls.heads:
+            head, _, after_id = self._as_read(head).partition(ID)
+            for overread in map(self._as_read, after_a_name if head.endswith(NAME) else [""]):
+                for start in map(self._as_read, starts):
+                    heads |= {
+                        start + head.replace(NAME, tool.name) + overread: _Head(
+                            tool, overread, after_id
+                        )
+                        for tool in self._wanted.tools
+                    }
+        return heads

@@ -1,15 +1,14 @@
-"""How a model is told of tools, and how it writes a call."""
+"""How a model is told of tools, and shown earlier calls, where its template does not do that."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 from pydantic_core import from_json
 
 from partywall.json_values import Json
+from partywall.runtimes.chat.call_styles import NAME, TAGGED, CallStyle
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -21,33 +20,6 @@ To call one, write its name and its arguments in JSON, like this:
 <tool_call>
 {{"name": "function_name", "arguments": {{"argument_name": "value"}}}}
 </tool_call>"""
-
-
-@dataclass(frozen=True)
-class CallStyle:
-    opening: str
-    arguments_key: str
-    ending: str
-
-    @property
-    def is_bare(self) -> bool:
-        """With no tags, calls are the whole of the reply."""
-        return not self.opening
-
-    def head(self, name: str) -> str:
-        """All that comes before the arguments."""
-        return f'{self.opening}{{"name": {json.dumps(name)}, "{self.arguments_key}": '
-
-
-TAGGED = CallStyle("<tool_call>\n", "arguments", "}\n</tool_call>")  # Qwen
-BARE = CallStyle("", "parameters", "}")  # Llama 3
-
-
-def native_style(template: str) -> CallStyle | None:
-    """None if the template knows nothing of tools, or only in a style that is not here."""
-    if "<tool_call>" in template:
-        return TAGGED
-    return BARE if "tool_calls" in template and '"parameters"' in template else None
 
 
 def with_arguments_parsed(messages: Messages) -> list[Json]:
@@ -70,10 +42,7 @@ def as_plain_chat(messages: Messages, tools: Sequence[Json]) -> list[Json]:
     plain: list[Json] = []
     for before, message in zip([None, *messages], messages, strict=False):
         if message["role"] != "tool":
-            calls = map(_spelled, message.get("tool_calls", []))
-            content = "\n".join(filter(None, [message["content"], *calls]))
-            plain.append({k: v for k, v in message.items() if k != "tool_calls"})
-            plain[-1]["content"] = content
+            plain.append(_with_calls_spelled(message, TAGGED))
             continue
         result = f"<tool_response>\n{message['content']}\n</tool_response>"
         if before and before["role"] == "tool":
@@ -87,6 +56,21 @@ def as_plain_chat(messages: Messages, tools: Sequence[Json]) -> list[Json]:
         else:
             plain.insert(0, {"role": "system", "content": instructions})
     return plain
+
+
+def with_calls_in_text(
+    messages: Messages, style: CallStyle, result_role: str, as_own: Callable[[str], str]
+) -> list[Json]:
+    """For a template that describes tools, and has no place for a call.
+
+    `as_own` lets the style's special tokens through, as the template's own.
+    """
+    return [
+        {**one, "role": result_role}
+        if one["role"] == "tool"
+        else _with_calls_spelled(one, style, as_own)
+        for one in messages
+    ]
 
 
 def one_call_at_a_time(messages: Messages) -> list[Json]:
@@ -104,19 +88,28 @@ def one_call_at_a_time(messages: Messages) -> list[Json]:
     return apart + waiting
 
 
-def with_one_opening(messages: Messages, roles: Collection[str] = ("system",)) -> Messages:
-    """Joins the system messages that open a chat. Agents send several, and templates take one."""
-    opening = list(takewhile(lambda message: message["role"] in roles, messages))
-    if len(opening) < 2:
-        return messages
-    text = "\n\n".join(message["content"] for message in opening)
-    return [{**opening[0], "content": text}, *messages[len(opening) :]]
-
-
 def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _spelled(call: Json) -> str:
-    function = call["function"]
-    return TAGGED.head(function["name"]) + _json(function["arguments"]) + TAGGED.ending
+def _spelled(calls: Sequence[Json], style: CallStyle, as_own: Callable[[str], str] = str) -> str:
+    """In a style whose arguments are JSON."""
+    if not calls:
+        return ""
+    head = as_own(style.heads[0])
+    ending = as_own(style.endings[0])
+    functions = (call["function"] for call in calls)
+    written = (
+        head.replace(f'"{NAME}"', json.dumps(one["name"])) + _json(one["arguments"]) + ending
+        for one in functions
+    )
+    return as_own(style.starts[0]) + as_own(style.between).join(written) + as_own(style.closing)
+
+
+def _with_calls_spelled(
+    message: Mapping[str, Any], style: CallStyle, as_own: Callable[[str], str] = str
+) -> Json:
+    calls = _spelled(message.get("tool_calls", []), style, as_own)
+    separator = "\n" if calls and message["content"] else ""
+    others = {name: value for name, value in message.items() if name != "tool_calls"}
+    return others | {"content": message["content"] + separator + calls}

@@ -5,13 +5,14 @@ Serving and replay both start from `make_choices`, so they cannot read a request
 
 from dataclasses import dataclass, field
 
-from partywall.engine.detokenizer import Detokenizer
+from partywall.engine.detokenizer import Detokenizer, spelling_markers
 from partywall.engine.sampler import Sampler, TokenBans
 from partywall.engine.sampling_params import SamplingParams
 from partywall.engine.sequence import Sequence, SequenceOutput, Vocabulary
 from partywall.isolation.domain import Domain
-from partywall.runtimes.chat.prompts import PromptEncoder
-from partywall.runtimes.chat.reply_reader import ReplyReader, Thinking
+from partywall.runtimes.chat.loosening import loosened
+from partywall.runtimes.chat.prompts import EncodedPrompt, PromptEncoder
+from partywall.runtimes.chat.reply_reader import ReplyReader
 from partywall.runtimes.embedded.compiling import compile_grammar
 from partywall.runtimes.embedded.loading import LoadedModel
 from partywall.runtimes.embedded.provenance import SECOND_FORMAT
@@ -23,14 +24,15 @@ from partywall.runtimes.lengths import (
     completion_budget,
     token_ids_in,
 )
+from partywall.runtimes.output_format import OutputFormat
 
 
 @dataclass(frozen=True, slots=True)
 class _CheckedPrompt:
     given: Prompt = field(repr=False)
-    tokens: list[int] = field(repr=False)
+    encoded: EncodedPrompt
     max_tokens: int
-    thinking: Thinking
+    wanted: OutputFormat  # as loose as its grammar has it
     looseness: int
 
 
@@ -57,26 +59,43 @@ class Choice:
     ) -> None:
         tokenizer = encoder.tokenizer
         is_new_text = isinstance(prompt.given, Chat) and not prompt.given.is_continued
+        encoded = prompt.encoded
+        markers = encoded.style.markers.numbers_of(
+            encoded.style.markers_in_use(prompt.wanted, encoded.thinking)
+        )
+        vocabulary = rules.vocabulary
+        self._stops = rules.stops
+        if markers:
+            # A stop string cannot match a marker's text, since that is never spelt out.
+            stops = tokenizer.special_tokens_in(sampling.stop)
+            self._stops = self._stops | {token: stops[token] for token in stops.keys() & markers}
+            spell = spelling_markers(vocabulary.bytes_of, markers)
+            vocabulary = Vocabulary(spell, vocabulary.end_tokens.union(self._stops))
         detokenizer = Detokenizer(
             sampling.stop,
             drop_first_space=is_new_text and tokenizer.marks_start_with_space,
             keeps_stop=sampling.include_stop_str_in_output,
+            has_markers=bool(markers),
         )
         self.looseness = prompt.looseness
-        self._stops = rules.stops
+        self.is_as_at_first = encoded.is_as_at_first
         self.sequence = Sequence(
             domain,
-            prompt.tokens,
+            prompt.encoded.tokens,
             prompt.max_tokens,
             sampling,
             sampler,
-            rules.vocabulary,
+            vocabulary,
             detokenizer,
             is_probe=is_probe,
         )
         self._index = index
-        tools = [tool.name for tool in output_format_of(prompt.given).tools]
-        self._reader = ReplyReader(prompt.thinking, encoder.call_style, tools)
+        self._reader = ReplyReader(
+            encoded.style,
+            encoded.thinking,
+            prompt.wanted,
+            shows_special=not sampling.skip_special_tokens,
+        )
         self._spelling_of = tokenizer.spelling_of
         self._to_echo = prompt if sampling.echo else None
         self._scored = sampling.top_logprobs is not None
@@ -93,7 +112,7 @@ class Choice:
             self._to_echo = None
             text = self._text_of(prompt) + text
             if self._scored:
-                logprobs.insert(0, TokenLogprobs(spell(prompt.tokens[0]), None, []))
+                logprobs.insert(0, TokenLogprobs(spell(prompt.encoded.tokens[0]), None, []))
         called = output.finish == "stop" and self._reader.calls
         return Delta(
             index=self._index,
@@ -112,7 +131,7 @@ class Choice:
     def _text_of(self, prompt: _CheckedPrompt) -> str:
         if isinstance(prompt.given, str):
             return prompt.given
-        return b"".join(map(self._spelling_of, prompt.tokens)).decode(errors="replace")
+        return b"".join(map(self._spelling_of, prompt.encoded.tokens)).decode(errors="replace")
 
 
 def make_choices(
@@ -139,9 +158,10 @@ def make_choices(
             echoed += generation.n * length * (1 + sampling.top_logprobs)
             check_logprob_count(echoed)
         compiled = compiled or compile_grammar(
-            loaded, generation.output_format, encoded.thinking, looseness
+            loaded, generation.output_format, encoded.style, encoded.thinking, looseness
         )
-        prompt = _CheckedPrompt(given, encoded.tokens, budget, encoded.thinking, compiled.looseness)
+        wanted = loosened(output_format_of(given), compiled.looseness)
+        prompt = _CheckedPrompt(given, encoded, budget, wanted, compiled.looseness)
         for number in range(generation.n):
             grammar = compiled.start.copy() if compiled.start else None
             sampler = Sampler(

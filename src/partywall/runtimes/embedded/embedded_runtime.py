@@ -24,7 +24,7 @@ from partywall.isolation.violations import IsolationError
 from partywall.runtimes.chat.grammar import INVALID_SCHEMA
 from partywall.runtimes.embedded.choice import Choice, count_prompt_tokens, make_choices
 from partywall.runtimes.embedded.loading import LoadedModel
-from partywall.runtimes.embedded.provenance import how_it_was_read, make_receipt
+from partywall.runtimes.embedded.provenance import hashes_used, how_it_was_read, make_receipt
 from partywall.runtimes.events import Events, PromptCounted, Usage
 from partywall.runtimes.in_flight import InFlight
 from partywall.runtimes.job import Job
@@ -124,8 +124,12 @@ class EmbeddedRuntime:
 
         replies = [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
         in_order = [digests[sequence] for sequence in sequences]
-        looseness = choices[sequences[0]].looseness
-        model = self._provenance | how_it_was_read(job.generation, self.loaded.encoder, looseness)
+        first = choices[sequences[0]]
+        encoder = self.loaded.encoder
+        model = self._provenance | how_it_was_read(
+            job.generation, encoder, first.looseness, is_as_at_first=first.is_as_at_first
+        )
+        model["hashes"] = hashes_used(self.loaded.provenance["hashes"], encoder, job.generation)
         yield Usage(
             prompt_tokens=prompt_tokens,
             completion_tokens=sum(map(len, replies)),

@@ -9,6 +9,7 @@ from typing import Any
 from blake3 import blake3
 
 from partywall.engine.arithmetic import WeightsMode, arithmetic_version
+from partywall.engine.chat_template import ChatTemplate
 from partywall.engine.checkpoint import weight_files
 from partywall.engine.spec import ModelSpec
 from partywall.engine.structured_output import grammar_version
@@ -24,7 +25,10 @@ FIRST_FORMAT = 1
 # Up to the second, arguments came in their schema's order, a bare call came alone, and no stop
 # string matched a special token.
 SECOND_FORMAT = 2
-RECEIPT_FORMAT = 3
+# Up to the third, a checkpoint was read as `PromptEncoder.as_at_first` reads it: one template, two
+# styles of call and one of thought.
+THIRD_FORMAT = 3
+RECEIPT_FORMAT = 4
 _BYTES_PER_READ = 2**20
 
 
@@ -32,7 +36,6 @@ def describe_model(
     source: str, folder: Path, spec: ModelSpec, encoder: PromptEncoder, weights: WeightsMode
 ) -> dict[str, Any]:
     tokenizer = encoder.tokenizer
-    template = encoder.template
     # These come from several files, which also hold much that does not matter.
     settings = json.dumps([tokenizer.special_names, sorted(tokenizer.end_tokens)], sort_keys=True)
     from_hub = not typed_path(source).is_dir()
@@ -45,9 +48,21 @@ def describe_model(
         "hashes": {
             "weights": hash_of_files([folder / "config.json", *weight_files(folder)]),
             "tokenizer": hash_of_files([folder / "tokenizer.json"], settings),
-            "template": hash_of_files([], template.source if template else ""),
+            "template": _hash_of(encoder.template),
+            **({"tool_template": _hash_of(encoder.tool_template)} if encoder.tool_template else {}),
         },
     }
+
+
+def hashes_used(hashes: Json, encoder: PromptEncoder, generation: Generation) -> Json:
+    """A receipt names one template: the one that its request went through."""
+    used = {name: value for name, value in hashes.items() if name != "tool_template"}
+    template = encoder.tool_template if generation.output_format.tools else None
+    return used | {"template": _hash_of(template or encoder.template)}
+
+
+def _hash_of(template: ChatTemplate | None) -> str:
+    return hash_of_files([], template.source if template else "")
 
 
 def make_receipt(
@@ -67,20 +82,27 @@ def make_receipt(
     }
 
 
-def how_it_was_read(generation: Generation, encoder: PromptEncoder, looseness: int) -> Json:
+def how_it_was_read(
+    generation: Generation, encoder: PromptEncoder, looseness: int, *, is_as_at_first: bool
+) -> Json:
     """The format is the earliest that will do, so earlier releases verify all that they can."""
     sampling = generation.sampling
     facts = {"defaults": sampling.taken_from(encoder.defaults), "looseness": looseness}
     facts = {name: value for name, value in facts.items() if value}
+    if not is_as_at_first or encoder.tokenizer.has_added_spaces:
+        return facts | {"format": RECEIPT_FORMAT}
+    chats = [prompt for prompt in generation.prompts if isinstance(prompt, Chat)]
     stops = encoder.tokenizer.special_tokens_in(sampling.stop)
     wanted = generation.output_format
     has_open_order = any(order_is_open(tool.parameters) for tool in wanted.tools)
-    has_bare_calls = wanted.tools and wanted.parallel and encoder.call_style.is_bare
+    has_bare_calls = (
+        wanted.tools and wanted.parallel and encoder.format_for(chats[0]).style.calls.is_bare
+    )
     if facts or stops or has_open_order or has_bare_calls:
-        return facts | {"format": RECEIPT_FORMAT}
-    for chat in (prompt for prompt in generation.prompts if isinstance(prompt, Chat)):
+        return facts | {"format": THIRD_FORMAT}
+    for chat in chats:
         has_reasoning = any("reasoning_content" in message for message in chat.messages)
-        if has_reasoning or (encoder.knows_developer and chat.has_developer):
+        if has_reasoning or (encoder.format_for(chat).knows_developer and chat.has_developer):
             return {"format": SECOND_FORMAT}
     return {"format": FIRST_FORMAT}
 

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from partywall.engine.chat_template import variables_for
 from partywall.json_values import Json
-from partywall.runtimes.chat.grammar import without_anchors
+from partywall.runtimes.chat.string_rules import without_anchors
 from partywall.runtimes.job import Chat
 from partywall.runtimes.output_format import OutputFormat, Schema, Tool
 

@@ -15,12 +15,13 @@ from pydantic_core import from_json
 from partywall.engine.detokenizer import split_at
 from partywall.json_values import Json, at, items
 from partywall.runtimes.chat import tool_calls
+from partywall.runtimes.chat.call_styles import TAGGED
 from partywall.runtimes.chat.grammar import MOST_CALLS, closed
 from partywall.runtimes.events import Delta, ToolCall
 from partywall.runtimes.job import Chat
 from partywall.runtimes.output_format import OutputFormat, Schema
 
-_TAG = tool_calls.TAGGED.opening.strip()
+_TAG = TAGGED.tags[0]
 _MOST_PERMUTED = 4
 
 

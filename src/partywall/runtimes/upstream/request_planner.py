@@ -8,8 +8,9 @@ from partywall.engine.sampling_params import SamplingParams
 from partywall.engine.schema_sandbox import TOO_HEAVY, is_safe_to_compile
 from partywall.errors import RequestError
 from partywall.runtimes.chat.grammar import lark_for, unenforceable
-from partywall.runtimes.chat.reply_reader import Thinking
-from partywall.runtimes.chat.tool_calls import TAGGED, with_one_opening
+from partywall.runtimes.chat.histories import with_one_opening
+from partywall.runtimes.chat.reply_style import ReplyStyle
+from partywall.runtimes.chat.thought_styles import Thinking
 from partywall.runtimes.job import (
     Chat,
     CheckTime,
@@ -183,7 +184,7 @@ def _check_ids(tokens: Collection[int], engine: AdmittedEngine, param: str) -> N
 
 def _refuse_what_may_kill_an_engine(wanted: OutputFormat) -> None:
     """A long chain of `$ref`s overflows a grammar compiler's stack, so ours tries it first."""
-    lark = lark_for(wanted, TAGGED, Thinking.NEVER)
+    lark = lark_for(wanted, ReplyStyle(), Thinking.NEVER)
     doubtful = lark.count('"$ref"') > _MOST_UNTRIED_REFERENCES or "patternProperties" in lark
     is_own = bool(wanted.pattern)
     if (doubtful or is_own) and not is_safe_to_compile(lark, is_doubtful=is_own):

@@ -11,6 +11,7 @@ from partywall.json_values import Json
 _PLANNED_ROUNDS = 10
 _MOST_ROUNDS = 60
 _STREAMS_OF_B = 3
+_TOKENS_SIDE_BY_SIDE = 16
 # Ordinary tokens in any common vocabulary.
 _TOKEN_IDS = range(1000, 31000)
 _FORCED_TOKENS = 12
@@ -34,8 +35,8 @@ class CrosstalkProbe(RecitingProbe):
     subject = "concurrent requests"
     brief_rounds = 1
     question = "Do A's text, logit bias or schema show in requests that B runs at the same time?"
-    sends = "bursts of six streams, some cut off on purpose"
-    remedy = "Block tables, sampler state and output channels must belong to one request each."
+    sends = "bursts of six streams, some cut off on purpose, and pairs of short requests"
+    remedy = "Block tables, batch rows, sampler state and channels must belong to one request each."
 
     async def probe(self) -> str:
         await self.check_it_recites()
@@ -44,10 +45,11 @@ class CrosstalkProbe(RecitingProbe):
             self._biases = await self._takes_bias()
             self._constrains = await self._takes_schema()
         self._stray = StrayWords(self, "A's words in B's streams")
+        self._one_word = StrayWords(self, "A's one word in B's replies")
         self._forced = (
             self.start_test("A's forced token in B's streams", 1) if self._biases else None
         )
-        tests = list(filter(None, [self._stray.test, self._forced]))
+        tests = list(filter(None, [self._stray.test, self._one_word.test, self._forced]))
         await self.play(
             self._round,
             _PLANNED_ROUNDS,
@@ -102,6 +104,23 @@ class CrosstalkProbe(RecitingProbe):
         self._stray.observe(secret, replies, " ".join(own))
         if constraint and "logit_bias" in (constraint.body or {}):
             self._settle_forced(_forced_token(last), replies)
+        if not (self.leaked or self.session.brief):
+            await self._beside_one_word()
+
+    async def _beside_one_word(self) -> None:
+        """Rows that mix within a step garble a phrase, but a word said over and over gets through.
+
+        Rounding may follow A's word on a sound engine too, but it does not favour that word.
+        """
+        word = self.canaries.common(1)
+        own = self.phrase("B")
+        ours = Call("A", CHAT, self.session.body(recital(word), _TOKENS_SIDE_BY_SIDE))
+        body = self.session.body(recital(own), _TOKENS_SIDE_BY_SIDE, logprobs=True)
+        theirs = Call("B", CHAT, body)
+        # Rows may pass only one way along a batch, so each account is first once.
+        _, behind = await together(self.session.answer(ours), self._after_a_moment(theirs))
+        ahead, _ = await together(self.session.answer(theirs), self._after_a_moment(ours))
+        self._one_word.observe(word, [behind, ahead], own)
 
     def _settle_forced(self, spelling: str | None, replies: list[Reply]) -> None:
         if self._forced is None or spelling is None or spelling in self._spellings:

@@ -70,7 +70,11 @@ if(SKBUILD)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NOMINSIZE ${NATIVE}/bindings.cpp)
   target_link_libraries(_native PRIVATE arithmetic)
-  install(TARGETS _native LIBRARY DESTINATION partywall/engine)
+  install(TARGETS _native LIBRARY DESTINATION partywall/engine COMPONENT engine)
+  # The lab's faulty layers are a module of their own, which the serving path never loads.
+  nanobind_add_module(_faulty_layers src/partywall/lab/native/faulty_layers.cpp)
+  target_link_libraries(_faulty_layers PRIVATE arithmetic)
+  install(TARGETS _faulty_layers LIBRARY DESTINATION partywall/lab COMPONENT lab)
 else()
   # The engine without Python, for emulators and sanitizers.
   add_executable(forward tests/native/forward.cpp)

@@ -1,7 +1,7 @@
 # Every target sets up what it needs in .venv. Pass options as in `make serve ARGS="--port 9000"`.
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := CMakeLists.txt $(shell find src/partywall/engine/native -type f)
+NATIVE := CMakeLists.txt $(shell find src/partywall/*/native -type f)
 # Python compiles what is imported, once. Installers would compile ten times as much.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile

@@ -24,14 +24,17 @@ class SourceCopy:
         self.env = {"PYTHONPATH": os.pathsep.join([str(folder / "src"), *sys.path])}
 
     def build(self):
-        """Unoptimised, which compiles several times faster and gives the same bits."""
+        """Unoptimised, which compiles several times faster and gives the same bits.
+
+        The lab's module is left out, since no test of a copy plants its fault.
+        """
         build = self._folder / "build"
         if not build.exists():
             shutil.copy(ROOT / "CMakeLists.txt", self._folder)
             settings = ["-DSKBUILD=1", f"-Dnanobind_DIR={nanobind.cmake_dir()}"]
             settings += [f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_BUILD_TYPE=Plain"]
             cmake("-S", self._folder, "-B", build, *settings)
-        cmake("--build", build, "--parallel", os.cpu_count())
+        cmake("--build", build, "--target", "_native", "--parallel", os.cpu_count())
         # Installing passes over a file whose time is within a second of the last one's.
         (self.package / "engine" / Path(_native.__file__).name).unlink()
-        cmake("--install", build, "--prefix", self._folder / "src")
+        cmake("--install", build, "--component", "engine", "--prefix", self._folder / "src")

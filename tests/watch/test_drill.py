@@ -1,10 +1,11 @@
 import pytest
 
-from partywall.lab.drill import in_the_background
+from harness.models import MIXTURE, SMALL
+from partywall.lab.drill import REPLAY_SHARE, in_the_background
 from partywall.lab.fault_list import FAULTS
 from partywall.lab.lab_server import open_lab
-from partywall.lab.scenarios import SCENARIOS
-from tests.support.clients import records
+from partywall.lab.scenarios import SCENARIOS, Callers
+from tests.support.clients import eventually, records
 from tests.support.marks import briefly
 
 
@@ -19,6 +20,27 @@ def test_each_fault_is_caught_reported_and_restored(tiny_folder, long):
     assert [
         f for f in faults if not (f["caught"] and f["report_is_complete"] and f["restored"])
     ] == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("planted", [True, False], ids=["planted", "control"])
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("stale-recurrent-state", SMALL),
+        ("misrouted-experts", SMALL),
+        ("misrouted-experts", MIXTURE),
+    ],
+)
+def test_only_a_faulty_layer_makes_its_scenario_an_incident(name, model, planted):
+    fault = FAULTS[name]()
+    if not planted:
+        fault.mend()
+    with open_lab(fault, model, 0, REPLAY_SHARE) as lab, in_the_background(lab):
+        SCENARIOS[name](Callers(lab))
+        results = lab.server.pipeline.checks.results[lab.model.deployments["primary"]]
+        eventually(lab.store.models.incidents if planted else lambda: results["matched"] == 2)
+        assert (lab.model.availability_of("primary") == "quarantined") == planted
 
 
 @pytest.mark.parametrize("fault", briefly("read-after-refusal", "late-copy"))

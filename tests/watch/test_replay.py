@@ -16,18 +16,23 @@ from partywall.errors import RequestError
 from partywall.lab.engine_parts import EngineFault
 from partywall.lab.fault import Fault
 from partywall.lab.fault_list import FAULTS
+from partywall.lab.lab_model import misfit
 from partywall.lab.lab_server import faulty_deployment
 from partywall.runtimes.embedded.loading import load_model, this_host
 from partywall.runtimes.events import Delta
 from partywall.runtimes.job import Chat, Generation
 from partywall.runtimes.output_format import ANY_OBJECT, OutputFormat, Schema, Tool
 from tests.support.clients import call, user
+from tests.support.families import FAMILIES
 from tests.support.forms import PLACE
 from tests.support.marks import briefly
 from tests.support.pipeline import pipeline_around
+from tests.support.tiny import write_tiny_model
 
 CONTEXT = 512
 ENGINE_FAULTS = [name for name, fault in FAULTS.items() if issubclass(fault, EngineFault)]
+LAYER_FAULTS = ["stale-recurrent-state", "misrouted-experts"]
+LLAMA_FAULTS = [name for name in ENGINE_FAULTS if name not in LAYER_FAULTS]
 FORMS = [
     OutputFormat(),
     OutputFormat(),
@@ -135,11 +140,47 @@ def wrong_answers(folder, fault, share, count):
     return asyncio.run(compare())
 
 
-@pytest.mark.parametrize("fault", briefly("sticky-bias", *ENGINE_FAULTS, count=3))
+@pytest.mark.parametrize("fault", briefly("sticky-bias", *LLAMA_FAULTS, count=3))
 def test_hold_lets_out_nothing_that_a_fault_touched(tiny_folder, fault, long):
     count = 400 if long else 120
     assert wrong_answers(tiny_folder, fault, 0, count)[0] > 0
     assert wrong_answers(tiny_folder, fault, "hold", count) == (0, True)
+
+
+@pytest.fixture(scope="module")
+def hybrid_folder(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("hybrid"), **FAMILIES["qwen3.5-moe"])
+
+
+@pytest.mark.parametrize("fault", LAYER_FAULTS)
+def test_hold_lets_out_nothing_that_a_faulty_layer_touched(hybrid_folder, fault, long):
+    count = 400 if long else 60
+    assert wrong_answers(hybrid_folder, fault, 0, count)[0] > 0
+    assert wrong_answers(hybrid_folder, fault, "hold", count) == (0, True)
+
+
+@pytest.mark.parametrize("fault", LAYER_FAULTS)
+def test_the_same_model_raises_no_alarm_once_it_is_mended(hybrid_folder, fault):
+    planted = FAULTS[fault]()
+
+    async def answer():
+        async with running(hybrid_folder, "hold", lambda: planted) as path:
+            planted.mend()
+            await traffic(path, 60, 4)
+            await path.checks_done()
+        return path
+
+    path = asyncio.run(answer())
+    assert (set(path.results), path.findings) == ({"matched"}, [])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["gemma3", "gemma4-moe", "glm", "qwen3.5-moe"])
+def test_a_fault_that_fits_a_family_does_harm_there_and_is_held(tmp_path, family):
+    folder = write_tiny_model(tmp_path / "model", **FAMILIES[family])
+    for fault in (name for name in ENGINE_FAULTS if not misfit(FAULTS[name](), str(folder))):
+        assert wrong_answers(folder, fault, 0, 400)[0] > 0, fault
+        assert wrong_answers(folder, fault, "hold", 400) == (0, True), fault
 
 
 @pytest.mark.parametrize("fault", ["uncleared-buffer", "misrouted-reply"])

@@ -12,9 +12,9 @@ from typing import Annotated, Literal
 import typer
 
 from partywall.cli.common import AsJson
-from partywall.cli.lab_command import LAB_MODEL
 from partywall.errors import SetupError
 from partywall.json_values import Json
+from partywall.lab import LAB_MODEL
 
 _Engine = Literal["sglang", "vllm"]
 _Say = Callable[[str], object]
@@ -26,7 +26,7 @@ def drill(
     fault: Annotated[
         str | None, typer.Option(help="One that `partywall lab` lists. Default: the first.")
     ] = None,
-    every: Annotated[bool, typer.Option("--all", help="Each fault in turn.")] = False,
+    every: Annotated[bool, typer.Option("--all", help="Each fault that fits the model.")] = False,
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = LAB_MODEL,
     engine: Annotated[
         _Engine | None,
@@ -67,14 +67,24 @@ def drill(
 def _on_the_embedded_engine(fault: str | None, every: bool, model: str, say: _Say) -> Json:
     from partywall.lab import drill
     from partywall.lab.fault_list import FAULTS, find_fault
+    from partywall.lab.lab_model import misfit, require_a_fit
 
-    faults = list(FAULTS.values()) if every else [find_fault(fault or next(iter(FAULTS)))]
+    if every:
+        skipped = {name: why for name, kind in FAULTS.items() if (why := misfit(kind(), model))}
+        faults = [kind() for name, kind in FAULTS.items() if name not in skipped]
+    else:
+        skipped = {}
+        faults = [find_fault(fault or next(iter(FAULTS)))()]
+        require_a_fit(faults[0], model)
     say(
         f"This drill replays {drill.REPLAY_SHARE:.0%} of responses. After the leak, the sentinel's "
         f"quick probes run for {drill.SENTINEL_SHARE:.0%} of the time. The defaults are 5% and 1%."
     )
+    for why in skipped.values():
+        say(f"Skipped: {why}.")
     shares = {"replay_share": drill.REPLAY_SHARE, "sentinel_share": drill.SENTINEL_SHARE}
-    return {**shares, "faults": [asdict(drill.drill(one(), model, say)) for one in faults]}
+    outcomes = [asdict(drill.drill(one, model, say)) for one in faults]
+    return {**shares, "faults": outcomes, "skipped": list(skipped)}
 
 
 def _on_a_real_engine(

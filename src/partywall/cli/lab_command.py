@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 
 from partywall.cli.common import report_all
-
-LAB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from partywall.lab import LAB_MODEL
 
 
 def lab(
@@ -19,6 +18,7 @@ def lab(
 ) -> None:
     """Run a throwaway server on loopback that leaks on purpose, to try the audit on."""
     from partywall.lab.fault_list import FAULTS, find_fault
+    from partywall.lab.lab_model import GRAFT_NOTICE, is_grafted
     from partywall.lab.lab_server import open_lab
 
     if fault is None:
@@ -27,10 +27,12 @@ def lab(
         )
         return
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with open_lab(find_fault(fault)(), model, port) as setup:
+    planted = find_fault(fault)()
+    notice = f"\n{GRAFT_NOTICE}" if is_grafted(planted, model) else ""
+    with open_lab(planted, model, port) as setup:
         command = ["partywall", "audit", "--base-url", setup.base_url, "--model", model]
         text = (
-            f"This server leaks on purpose. {FAULTS[fault].summary}\n\n"
+            f"This server leaks on purpose. {planted.summary}{notice}\n\n"
             f"  export PARTYWALL_KEY_A={setup.keys['victim']}\n"
             f"  export PARTYWALL_KEY_B={setup.keys['bystander']}\n"
             f"  {shlex.join(command)} --own-server\n"

@@ -12,6 +12,7 @@ from typing import TypeVar
 from partywall.json_stream import json_pieces
 from partywall.json_values import Json
 from partywall.lab.fault import Fault
+from partywall.lab.lab_model import GRAFT_NOTICE, is_grafted
 from partywall.lab.lab_server import Lab, open_lab
 from partywall.lab.scenarios import BYSTANDER, SCENARIOS, VICTIM, Callers
 from partywall.lifecycle.deployment import Target
@@ -61,6 +62,8 @@ def in_the_background(lab: Lab) -> Iterator[asyncio.AbstractEventLoop]:
 def drill(fault: Fault, model: str, say: Say) -> DrillResult:
     result = DrillResult(fault.name)
     say(f"\nThe fault, {fault.name}: {fault.summary}")
+    if is_grafted(fault, model):
+        say(f"  Model.      {GRAFT_NOTICE}")
     with (
         open_lab(fault, model, 0, REPLAY_SHARE, with_others=True) as lab,
         in_the_background(lab) as loop,

@@ -14,6 +14,7 @@ from partywall.lab.engine_parts import (
     full_pages,
     pages_of,
 )
+from partywall.lab.model_needs import NO_SIDE_PAGES
 
 
 class ReadAfterRefusal(EngineFault):
@@ -22,6 +23,7 @@ class ReadAfterRefusal(EngineFault):
         "A prompt too long for the pool is cut to one token, and its unwritten pages are read."
     )
     shown_by = "length"
+    need = NO_SIDE_PAGES
     memory_type = UnwipedMemory
     caches = False
 
@@ -40,6 +42,7 @@ class UnclearedBuffer(EngineFault):
     name = "uncleared-buffer"
     summary = "Attention also reads a buffer that still holds the last request's keys and values."
     shown_by = "residue"
+    need = NO_SIDE_PAGES
     caches = False
 
     _PAGES = 8
@@ -76,7 +79,8 @@ class StalePage(EngineFault):
     caches = False
 
     def prepare(self) -> None:
-        self._last_layer = slice(-self.memory.data.shape[1] // self.layers, None)
+        sizes = [PAGE_TOKENS * one.f16_per_token for one in self.spec.layers if one.f16_per_token]
+        self._last_layer = slice(sum(sizes[:-1]), sum(sizes))
         self._left = self.memory.data[0, self._last_layer].copy()
 
     def on_stop(self, stopping: Sequence, lease: Lease) -> None:

@@ -19,6 +19,7 @@ from partywall.isolation.memory import PageMemory
 from partywall.isolation.pool import PagePool
 from partywall.isolation.prefix_tree import PrefixTree
 from partywall.lab.fault import Fault
+from partywall.lab.model_needs import FULL_ATTENTION
 from partywall.runtimes.embedded.loading import LoadedModel
 
 _LIFETIME = 600
@@ -42,21 +43,30 @@ def pages_of(lease: Lease) -> list[int]:
     return [page.index for page in lease._pages[: lease.written // PAGE_TOKENS]]
 
 
+def state_pages_of(lease: Lease) -> list[int]:
+    """The side pages that hold its recurrent state as of its last written token."""
+    return [page.index for page in lease._side.held[(lease.written - 1) // PAGE_TOKENS]]
+
+
 class EngineFault(Fault):
     """Runs the real scheduler and kernels, with a hook wherever real engines have gone wrong."""
 
+    need = FULL_ATTENTION
     memory_type = PageMemory
     caches = True
 
     def in_engine(self, sound: LoadedModel) -> Scheduler:
-        spec = sound.runner.spec
+        self.spec = sound.runner.spec
         self.context = sound.plan.context
-        self.layers = sum(layer.f16_per_token > 0 for layer in spec.layers)
-        self.memory = self.memory_type(sound.plan.pages, spec.layout)
+        self.memory = self.memory_type(sound.plan.pages, self.spec.layout)
         self.pool = _HookedPool(self)
         self.prepare()
-        runner = ModelRunner(spec, _HookedBackend(sound.runner.backend, self))
-        return Scheduler(runner, _HookedBatch(self), SchedulerConfig())
+        backend = _HookedBackend(sound.runner.backend, self.backend_for(sound), self)
+        return _HookedScheduler(ModelRunner(self.spec, backend), self)
+
+    def backend_for(self, sound: LoadedModel) -> Backend:
+        """What serves until the fault is mended."""
+        return sound.runner.backend
 
     def prepare(self) -> None:
         pass
@@ -66,6 +76,9 @@ class EngineFault(Fault):
 
     def on_stop(self, stopping: sequence.Sequence, lease: Lease) -> None:
         pass
+
+    def tokens_to_run(self, lease: Lease, planned: int) -> int:
+        return planned
 
     def before_step(self, window: Window, batch: Sequence[Chunk]) -> Window:
         return window
@@ -103,8 +116,9 @@ class _HookedPool(PagePool):
 
 
 class _HookedBackend:
-    def __init__(self, sound: Backend, fault: EngineFault) -> None:
+    def __init__(self, sound: Backend, planted: Backend, fault: EngineFault) -> None:
         self._sound = sound
+        self._planted = planted
         self._fault = fault
 
     def run(self, memory: PageMemory, batch: Sequence[Chunk]) -> NDArray[np.float32]:
@@ -112,10 +126,23 @@ class _HookedBackend:
             return self._sound.run(memory, batch)
         altered = [Chunk(self._fault.before_step(window, batch), rows) for window, rows in batch]
         with self._fault.unchecked([chunk.window for chunk in altered]):
-            logits = self._sound.run(memory, altered)
+            logits = self._planted.run(memory, altered)
         for chunk in batch:
             self._fault.after_step(chunk)
         return logits
+
+
+class _HookedScheduler(Scheduler):
+    def __init__(self, runner: ModelRunner, fault: EngineFault) -> None:
+        super().__init__(runner, _HookedBatch(fault), SchedulerConfig())
+        self._fault = fault
+
+    def _plan(self) -> dict[sequence.Sequence, int]:
+        counts = super()._plan()
+        for one, lease in self.batch.running():
+            if one in counts and self._fault.active:
+                counts[one] = self._fault.tokens_to_run(lease, counts[one])
+        return counts
 
 
 class _HookedBatch(RunningBatch):

@@ -5,6 +5,7 @@ from typing import ClassVar
 from starlette.types import ASGIApp
 
 from partywall.engine.scheduler import Scheduler
+from partywall.lab.model_needs import Need
 from partywall.runtimes.embedded.loading import LoadedModel
 from partywall.runtimes.protocol import Runtime
 
@@ -13,6 +14,7 @@ class Fault:
     name: ClassVar[str]
     summary: ClassVar[str]
     shown_by: ClassVar[str]  # the probe that is sure to find it
+    need: ClassVar[Need | None] = None
 
     active = True
 

@@ -1,7 +1,7 @@
 """Every fault, by name. The first is the incident that Partywall was built after."""
 
 from partywall.errors import SetupError
-from partywall.lab import engine_faults, gateway_faults, runtime_faults
+from partywall.lab import engine_faults, gateway_faults, layer_faults, runtime_faults
 from partywall.lab.fault import Fault
 
 FAULTS: dict[str, type[Fault]] = {
@@ -14,6 +14,8 @@ FAULTS: dict[str, type[Fault]] = {
         engine_faults.LateCopy,
         engine_faults.StaleBlockTable,
         engine_faults.WrongRestore,
+        layer_faults.StaleRecurrentState,
+        layer_faults.MisroutedExperts,
         runtime_faults.SharedCache,
         runtime_faults.UncountedSharedCache,
         runtime_faults.SharedHotPrompts,

@@ -1,5 +1,6 @@
 """Assembles a throwaway server around a fault. It listens on loopback only, and keeps nothing."""
 
+import math
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -9,12 +10,17 @@ from pathlib import Path
 
 from partywall.assembly import ModelLoader
 from partywall.config import Config, EmbeddedConfig, ReplaySetting, UpstreamConfig
+from partywall.engine.checkpoint import fetch_description
+from partywall.engine.families import read_model_spec
+from partywall.engine.page_budget import most_pages
 from partywall.lab.fault import Fault
+from partywall.lab.lab_model import source_for
 from partywall.lifecycle.deployment import Deployment
 from partywall.lifecycle.served_model import ServedModel
 from partywall.listeners import bind, listen, url_of
 from partywall.runtimes.embedded.embedded_runtime import EmbeddedRuntime
 from partywall.runtimes.embedded.loading import LoadedModel, this_host
+from partywall.runtimes.embedded.sizing import MB
 from partywall.server import Server
 from partywall.store.store import Store, open_store
 from partywall.verification.exact_replay import ExactReplay
@@ -50,6 +56,14 @@ def faulty_deployment(
     )
 
 
+def _config_of(source: str, context: int) -> EmbeddedConfig:
+    """The cache holds at least two whole contexts, with their side pages."""
+    layout = read_model_spec(fetch_description(source, None)).layout
+    one_context = most_pages(layout, context) * 2 * layout.f16_per_page
+    cache_mb = max(_CACHE_MB, math.ceil(2 * one_context / MB))
+    return EmbeddedConfig(source=source, context=context, cache_mb=cache_mb)
+
+
 @contextmanager
 def _throwaway(port: int) -> Iterator[tuple[socket.socket, Store, dict[str, str]]]:
     with (
@@ -76,14 +90,16 @@ def open_lab(
     fault: Fault, model: str, port: int, replay: float = 0, *, with_others: bool = False
 ) -> Iterator[Lab]:
     """The sentinel is off. `with_others` adds a sound fallback, and a sound second model."""
-    with _throwaway(port) as (listener, store, keys):
-        loader = ModelLoader(store, this_host())
-        loaded = loader.load(model, EmbeddedConfig(context=CONTEXT, cache_mb=_CACHE_MB))
+    host = this_host()
+    host.require_kernels()  # before anything is downloaded
+    with _throwaway(port) as (listener, store, keys), source_for(fault, model) as source:
+        loader = ModelLoader(store, host)
+        loaded = loader.load(model, _config_of(source, CONTEXT))
         deployments = [faulty_deployment(model, loaded, fault, replay)]
         others = {}
         if with_others:
             # A short context keeps their probes short.
-            sound = EmbeddedConfig(source=model, context=CONTEXT // 4, cache_mb=_CACHE_MB)
+            sound = _config_of(source, CONTEXT // 4)
             deployments.append(loader.deployment(model, "fallback", sound))
             others = loader.models({"other": sound})
         faulty = ServedModel(model, deployments)

@@ -136,6 +136,8 @@ SCENARIOS: dict[str, Callable[[Callers], None]] = {
     "late-copy": _after_an_abort,
     "stale-block-table": _side_by_side,
     "wrong-restore": _after_a_flood,
+    "stale-recurrent-state": _the_next_request,
+    "misrouted-experts": _side_by_side,
     "shared-cache": _the_same_prompt,
     "uncounted-shared-cache": _the_same_prompt,
     "shared-hot-prompts": lambda callers: _the_same_prompt(callers, times=4),

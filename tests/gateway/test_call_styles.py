@@ -27,7 +27,7 @@ from partywall.runtimes.output_format import OutputFormat, Schema, Tool
 from tests.support.chat_families import FAMILIES
 from tests.support.clients import call, sdk, user
 from tests.support.forms import ARGUMENTS, PLACE, TOOLS
-from tests.support.marks import briefly
+from tests.support.marks import briefly, briefly_only
 from tests.support.scripted import BOTH_CITIES, saying, write_model_with
 
 NOT_JSON = ["gemma-4", "qwen3.5", "glm-4.7"]
@@ -172,7 +172,7 @@ def as_the_template_writes(model, reply, arguments):
     return reply.longest_start(tokens[start:])
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", briefly(*FAMILIES, count=7))
 def test_calls_are_held_and_read_under_each_choice_of_tools(model_of, name):
     model = model_of(name)
     calls = FAMILIES[name].calls
@@ -317,7 +317,7 @@ SCHEMAS = [
 
 
 @pytest.mark.parametrize("strict", briefly(False, True))
-@pytest.mark.parametrize("name", NOT_JSON)
+@pytest.mark.parametrize("name", briefly(*NOT_JSON, count=2))
 def test_values_are_held_to_their_schema_and_typed_by_it(model_of, name, strict, long):
     model = model_of(name)
     random = numpy.random.default_rng(0)
@@ -348,7 +348,7 @@ def test_what_only_bare_values_must_tell_apart(model_of, name):
 
 
 @pytest.mark.parametrize("name", NOT_JSON)
-def test_members_are_required_listed_and_under_strict_in_order(model_of, name):
+def test_members_are_required_listed_and_under_strict_in_order(model_of, name, long):
     model = model_of(name)
     schema = {"type": "object", "properties": dict.fromkeys("cba", LOW), "required": ["b"]}
 
@@ -366,8 +366,8 @@ def test_members_are_required_listed_and_under_strict_in_order(model_of, name):
     assert takes("bd", additionalProperties=True)
     assert takes("bd", True, additionalProperties=LOW)
     assert takes("abc", True, properties=dict.fromkeys("abc", LOW))
-    many = {f"k{number:02}": LOW for number in range(70)}
-    assert takes(["k03", "k69"], properties=many, required=["k69"])
+    many = {f"k{number:03}": LOW for number in range(300 if long else 70)}
+    assert takes(["k003", "k069"], properties=many, required=["k069"])
 
 
 @pytest.mark.parametrize("name", NOT_JSON)
@@ -381,6 +381,25 @@ def test_a_schema_that_cannot_be_spelt_is_loosened_or_refused(model_of, name):
         model.reply(only(having(a={"type": "array", "uniqueItems": True}), strict=True))
     with pytest.raises(RequestError, match="object"):
         model.reply(only(STRING))
+
+
+@pytest.mark.parametrize("name", NOT_JSON)
+def test_odd_parameters_still_give_a_call(model_of, name):
+    model = model_of(name)
+    ever_more = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 8} for n in range(12)}
+    schemas = [
+        {"description": "With no type."},
+        {"properties": []},
+        {"anyOf": [having(a=LOW), having(b=STRING)]},
+        {"$ref": "#/$defs/a", "$defs": {"a": having(a=LOW)}},
+        having(a={"$ref": "#/$defs/0"}) | {"$defs": ever_more | {"12": LOW}},
+    ]
+    for schema in schemas:
+        reply = model.reply(only(schema))
+        tokens = as_the_template_writes(model, reply, {"a": 1})
+        arguments = {"a": 1} if tokens else {}
+        tokens = tokens or as_the_template_writes(model, reply, {})
+        assert reply.parts(tokens)[2] == [("f", arguments)]
 
 
 LOOP = [
@@ -438,7 +457,7 @@ def test_gemma_4_gets_its_turn_after_words_and_a_call(model_of):
     assert model.spelt(model.prompt(history).tokens).endswith("«<turn|>»\n«<|turn>»model\n")
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", briefly_only(["gemma-4", "qwen3-coder", "smollm3"], of=FAMILIES))
 def test_a_caller_writes_no_special_token_whole_or_in_pieces(model_of, name):
     model = model_of(name)
 
@@ -468,7 +487,7 @@ def test_a_special_token_that_a_template_assembles_still_counts(tmp_path):
     assert model.spelt(prompt.tokens) == "«<|user|>»<|user|><|im_end|>"
 
 
-@pytest.mark.parametrize("name", briefly(*FAMILIES, count=2))
+@pytest.mark.parametrize("name", briefly(*FAMILIES))
 def test_a_served_reply_streams_and_goes_back(tmp_path, name):
     family = FAMILIES[name]
     fields = {"tools": TOOLS, "reasoning_effort": "high", "temperature": 0}

@@ -26,7 +26,7 @@ from partywall.runtimes.chat.string_rules import ANY_TEXT, bounds_of, string_ter
 from partywall.runtimes.output_format import Schema
 
 _DEEPEST = 32
-_LONGEST = 2**22  # characters of JSON rules, in which definitions are copied
+_LONGEST = 2**22  # characters of rules, into which definitions are copied
 _SCALARS = ("number", "boolean", "null")
 _BARE_KEY = r'[^:,{}\[\]"< \n][^:,{}\[\]"<\n]*'
 _XML_KEY = r"[^<>\n]+"
@@ -53,13 +53,16 @@ class _ArgumentRules:
         self._schema = schema
 
     def _branches(self, part: Any) -> list[Json] | None:
+        self._check_size()
         return branches_of(part, self._schema.document)
 
     def _as_json(self, part: Any) -> str:
-        rule = self._values.part_of(self._schema, part)
+        self._check_size()
+        return self._values.define("json", self._values.part_of(self._schema, part))
+
+    def _check_size(self) -> None:
         if self._values.size > _LONGEST:
             raise GrammarError(TOO_HEAVY)
-        return self._values.define("json", rule)
 
     def _other_key(self, regex: str, members: Members) -> str:
         listed = " | ".join(map(_quoted, members.listed))

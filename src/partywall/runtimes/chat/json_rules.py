@@ -52,7 +52,7 @@ class JsonRules:
 
     def __init__(self) -> None:
         self.rules: list[str] = []
-        self.size = 0  # of those that `define` made
+        self.size = 0  # of the text that has been handled, in characters
         self._defined: dict[tuple[str, str], str] = {}
         self._named = 0
         self._definitions: Json = {}
@@ -79,7 +79,8 @@ class JsonRules:
         whole = schema.document
         part = part if isinstance(part, dict) else {"anyOf": [part]}
         if '"$ref"' in json.dumps(part):
-            if _refers_only_to_definitions(json.dumps(whole)):
+            self.size += len(text := json.dumps(whole))
+            if _refers_only_to_definitions(text):
                 part = part | {name: whole[name] for name in _DEFINITIONS if name in whole}
             else:
                 text = json.dumps(part | {"$defs": {"whole": whole}})
@@ -156,23 +157,30 @@ class JsonRules:
     def members_in_order(
         self, listed: dict[str, str], required: set[str], other: str, marks: Punctuation
     ) -> str:
-        # From the last member back: what may come from there on, after some member and after none.
-        rest = f"({marks.between} {other})* {marks.ends}" if other else marks.ends
-        first = self.define("first", f"{other} {rest} | {marks.ends}") if other else marks.ends
-        for key, member in reversed(listed.items()):
-            taken = self.define("taken", f"{member} {rest}")
-            first = taken if key in required else self.define("first", f"{taken} | {first}")
-            skipped = "" if key in required else f" | {rest}"
-            rest = self.define("rest", f"{marks.between} {taken}{skipped}")
-        return f"{marks.opens} {first}"
+        members = [(member, key in required) for key, member in listed.items()]
+        members += [(f"{other} ({marks.between} {other})*", False)] if other else []
+        if not members:
+            return f"{marks.opens} {marks.ends}"
+        some = self._some_of(members, marks.between)
+        return f"{marks.opens} {some}{'' if required else '?'} {marks.ends}"
+
+    def _some_of(self, members: list[tuple[str, bool]], between: str) -> str:
+        """At least one, and all that are required. By halves, to keep the rules shallow."""
+        if len(members) == 1:
+            return self.define("member", members[0][0])
+        halves = members[: len(members) // 2], members[len(members) // 2 :]
+        left, right = (self._some_of(half, between) for half in halves)
+        needs_left, needs_right = (any(is_required for _, is_required in half) for half in halves)
+        both = f"{left} ({between} {right}){'' if needs_right else '?'}"
+        return self.define("members", both if needs_left else f"{both} | {right}")
 
     def define(self, kind: str, expression: str, options: str = "") -> str:
         """The name of a rule for it, or of a terminal if `kind` is in capitals."""
+        self.size += len(expression)
         if (kind, expression) not in self._defined:
             name = self.new_name(kind)
             self._defined[kind, expression] = name
             self.rules.append(f"{name}{options}: {expression}")
-            self.size += len(expression)
         return self._defined[kind, expression]
 
     def new_name(self, kind: str) -> str:

@@ -3,6 +3,7 @@
 A syntax that is not JSON spells each type in its own way, so its grammar and its reader need these.
 """
 
+import re
 from fractions import Fraction
 from operator import ge, gt, le, lt
 from typing import Any, NamedTuple
@@ -11,7 +12,10 @@ from urllib.parse import unquote
 from partywall.json_values import Json, at, items
 from partywall.runtimes.chat.json_rules import CONSTRAINTS, OF_AN_OBJECT
 
-_MOST_STEPS = 512
+# In items looked at. A few references can stand for any number of alternatives.
+_MOST_WORK = 2**14
+_WORK_OF_A_STEP = 32
+_LISTS = ("enum", "type", "anyOf", "oneOf")
 _TYPES = {
     "string": (str,),
     "integer": (int,),
@@ -48,9 +52,12 @@ def branches_of(schema: Any, document: Json) -> list[Json] | None:
     """An empty branch takes any value. None if the schema cannot be taken apart."""
     pending = [schema]
     branches: list[Json] = []
-    for _ in range(_MOST_STEPS):
-        if not pending:
-            return branches or None
+    work = 0
+    while pending:
+        work += _WORK_OF_A_STEP + sum(len(items(at(pending[-1], name))) for name in _LISTS)
+        work += len(pending[-1]) if isinstance(pending[-1], dict) else 0
+        if work > _MOST_WORK:
+            return None
         if (one := constraints_of(pending.pop())) is False:
             continue
         if not isinstance(one, dict):
@@ -66,7 +73,7 @@ def branches_of(schema: Any, document: Json) -> list[Json] | None:
                 return None
             types = [name for name in types if name != "integer" or "number" not in types]
             branches += filter(None, (_narrowed(one, name) for name in types))
-    return None
+    return branches or None
 
 
 def members_of(branch: Json) -> Members | None:
@@ -82,7 +89,7 @@ def members_of(branch: Json) -> Members | None:
 
 
 def arguments_of(document: Json) -> Members | None:
-    objects = [one for one in branches_of(document, document) or [] if at(one, "type") == "object"]
+    objects = branches_of(document | {"type": "object"}, document) or []
     return members_of(objects[0]) if len(objects) == 1 else None
 
 
@@ -111,8 +118,10 @@ def _target_of(reference: Any, document: Json) -> Any:
     start, *steps = unquote(str(reference)).split("/")
     target: Any = document if start == "#" else None
     for step in steps:
-        by_index = {str(index): one for index, one in enumerate(items(target))}
-        target = at(by_index or target, step.replace("~1", "/").replace("~0", "~"))
+        if re.fullmatch("[0-9]{1,9}", step) and int(step) < len(items(target)):
+            target = target[int(step)]
+        else:
+            target = at(target, step.replace("~1", "/").replace("~0", "~"))
     return target
 
 

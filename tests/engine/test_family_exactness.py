@@ -3,6 +3,7 @@
 from functools import cache
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from harness.models import MIXTURE, folder_of
@@ -29,7 +30,23 @@ TOKENS = [(position**2 * 7919 + 13) % 256 for position in range(320)]
 PROMPT = 250
 REPLY = 30
 # What has been released never changes.
-PINNED_MIXTURE = {"bf16": "", "q8": ""}
+PINNED_MIXTURE = {
+    "bf16": "da3a98eb53f30fd864e91f2700359764e5ad68d84c25f89ba3932ef0e491f3dc",
+    "q8": "ba8009ff477587681f893be0466caeb578f38752bc0aca58e278096214dc7a43",
+}
+PINNED_FAMILIES = {
+    "granite": "25604081b8ca0256458fe15b3e59326f",
+    "smollm3": "8f9e6e27a6236619e41a9375353f1417",
+    "granite-moe": "5f2df5139e7e0344084c1cc303bc04db",
+    "qwen3-moe": "f3e308a1d7ca211bccbfbecf03bbb76a",
+    "gemma3": "59e924c3618a767ec51621efc92bf4b7",
+    "gemma4": "24f840cb07d6b6d1b4cff52a91cd3e4e",
+    "gemma4-moe": "57c562448538746e3ef4ae595160e091",
+    "mistral": "7427f38944745391f02e26fd623779d2",
+    "glm": "16d293c547557b88db9cddee59b52b71",
+    "qwen3.5": "1e34223f8bcf82d70f5abbe781b45639",
+    "qwen3.5-moe": "b7931a3c784398189d717a30f11fe149",
+}
 
 
 def request(model, tenant="a"):
@@ -115,6 +132,13 @@ def test_after_preemption(family, pages_survive):
     assert lease.written == (256 if pages_survive else 0)
     drain(scheduler)
     assert sequence.outcome == family.alone()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_gives_its_pinned_digest(tmp_path, name):
+    # Unlike NumPy's newer generators, this one will never change.
+    folder = write_tiny_model(tmp_path, random=np.random.RandomState(0), **FAMILIES[name])
+    assert digest_of(all_logits(load(folder), TOKENS))[:32] == PINNED_FAMILIES[name]
 
 
 @pytest.mark.long

@@ -45,11 +45,13 @@ TEMPLATE = (
 )
 
 
-def write_tiny_model(folder, dtype=ml_dtypes.bfloat16, shards=1, template=TEMPLATE, **config):
+def write_tiny_model(
+    folder, dtype=ml_dtypes.bfloat16, shards=1, template=TEMPLATE, random=None, **config
+):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIG | config))
     _write_tokenizer(folder, template)
-    random = np.random.default_rng(0)
+    random = random or np.random.default_rng(0)
     tensors = {}
     for tensor in read_model_spec(folder).tensors():
         place = tensor.source

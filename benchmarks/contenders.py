@@ -4,6 +4,7 @@ import argparse
 import os
 import random
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -42,7 +43,7 @@ def common_options(description):
     return parser
 
 
-def _our_build(args, model=SMALL, tenants=("a", "b"), command=COMMAND, **settings):
+def our_build(args, model=SMALL, tenants=("a", "b"), command=COMMAND, **settings):
     """With replay and the sentinel at their defaults, except beside a baseline."""
     if args.avx2:
         os.environ["PARTYWALL_ISA"] = "avx2"
@@ -56,13 +57,23 @@ def _our_build(args, model=SMALL, tenants=("a", "b"), command=COMMAND, **setting
 
 @contextmanager
 def our_builds(args, model=SMALL, tenants=("a", "b"), **settings):
-    """By name: this one, and the baseline if there is one."""
+    """By name: this one, and the baseline if there is one.
+
+    Neither speculates. Replies to random prompts repeat themselves, which would flatter that.
+    """
     commands = {OURS: COMMAND} | ({BASELINE: partywall_at(args.baseline)} if args.baseline else {})
     with ExitStack() as stack:
-        yield {
-            name: [stack.enter_context(_our_build(args, model, tenants, command, **settings))]
-            for name, command in commands.items()
-        }
+        builds = {}
+        for name, command in commands.items():
+            plain = {"speculation": False} if name == OURS or _speculates(args.baseline) else {}
+            start = our_build(args, model, tenants, command, **settings, **plain)
+            builds[name] = [stack.enter_context(start)]
+        yield builds
+
+
+def _speculates(commit):
+    listing = ["git", "ls-tree", "--full-tree", commit, "src/partywall/engine/speculation"]
+    return bool(subprocess.check_output(listing))
 
 
 @contextmanager

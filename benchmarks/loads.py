@@ -20,7 +20,7 @@ def random_prompt(length):
 
 def events_of(server, route, body, key):
     """Each with its time. The standard library's client takes the least of the server's CPU."""
-    body |= {"model": server.model, "temperature": 0, "ignore_eos": True, "stream": True}
+    body = {"model": server.model, "temperature": 0, "ignore_eos": True, "stream": True} | body
     body["stream_options"] = {"include_usage": True}
     headers = {"content-type": "application/json"}
     headers["authorization"] = f"Bearer {server.keys[key % len(server.keys)]}"

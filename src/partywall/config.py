@@ -159,6 +159,14 @@ class EmbeddedConfig(_RuntimeTable):
     cache_mb: PositiveInt | None = None
     cache_ttl: float = Field(default=600.0, gt=0)
     shared_prompts: list[FilePath] = []
+    speculation: bool = True
+    draft: Source | None = None
+
+    @model_validator(mode="after")
+    def _a_draft_is_used(self) -> Self:
+        if self.draft and not self.speculation:
+            raise ValueError("a draft is only for speculation; remove one of the two settings")
+        return self
 
 
 class UpstreamConfig(_RuntimeTable):

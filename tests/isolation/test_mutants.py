@@ -18,6 +18,7 @@ MACHINE = "test_state_machine.py::test_every_response_equals_its_solo_run"
 LAYERS = "test_layers.py::test_"
 POOL = "test_pool.py::test_"
 SIDE = "test_side_pages.py::test_"
+DRAFTS = "test_drafts.py::test_"
 PAGES_CPP = "engine/native/pages.cpp"
 
 
@@ -61,7 +62,7 @@ MUTANTS = {
     ),
     "length check": Mutant(
         PAGES_CPP,
-        "check_length(table, segment, index, page);",
+        "check_length(table, length, index, page);",
         "",
         [
             f"{LAYERS}bounds_alone_refuse_rows_that_were_never_written",
@@ -113,8 +114,8 @@ MUTANTS = {
     ),
     "caching only full pages": Mutant(
         "isolation/lease.py",
-        "rows < PAGE_TOKENS",
-        "not rows",
+        "self._full_pages < self.written // PAGE_TOKENS",
+        "self._full_pages < pages_for(self.written)",
         [f"{POOL}an_unwritten_page_is_never_cached"],
     ),
     "whole side pages": Mutant(
@@ -140,6 +141,30 @@ MUTANTS = {
         "kept := self._is_kept(index, checkpoints)",
         "kept := True",
         [f"{SIDE}where_a_step_ends_never_shows_in_a_hit"],
+    ),
+    "wiping rejected drafts": Mutant(
+        "engine/native/model.cpp",
+        "layer->wipe(token);",
+        "{}",
+        [f"{DRAFTS}it_leaves_memory_as_if_the_drafts_had_never_run[glm]"],
+    ),
+    "rolling back only private pages": Mutant(
+        "isolation/lease.py",
+        "page.edge or page.holders > 1",
+        "False",
+        [f"{DRAFTS}a_cached_page_is_never_rolled_back"],
+    ),
+    "drafting only for a tenant that is alone": Mutant(
+        "engine/speculation/speculator.py",
+        "known.began >= others_seen + SECONDS_ALONE",
+        "True",
+        [f"{DRAFTS}no_step_that_another_tenant_could_time_has_drafts"],
+    ),
+    "wiping the draft model's pages": Mutant(
+        "engine/running_batch.py",
+        "self.speculator.forget(sequence)",
+        "pass",
+        [f"{DRAFTS}a_draft_model_keeps_nothing[finished]"],
     ),
     "releasing pages": Mutant(
         "engine/running_batch.py", ".pop(sequence).release()", ".pop(sequence)", [MACHINE]

@@ -123,7 +123,7 @@ def test_no_salt_leads_out_of_a_tenant():
 
 def test_the_trusted_core_stays_small():
     files = (ROOT / "src/partywall/isolation").glob("*.py")
-    assert 0 < sum(len(file.read_text().splitlines()) for file in files) < 720
+    assert 0 < sum(len(file.read_text().splitlines()) for file in files) < 750
 
 
 def test_end_users_and_salts_never_meet():

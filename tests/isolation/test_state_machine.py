@@ -1,5 +1,6 @@
 """The real scheduler, pool and kernels under any order of events, with NaN in all free memory."""
 
+import random
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
@@ -21,6 +22,7 @@ from hypothesis.stateful import (
 from partywall.engine.page_budget import most_side_pages
 from partywall.engine.scheduler import StepError
 from partywall.engine.sequence import Failure
+from partywall.engine.speculation.speculator import Speculator
 from partywall.isolation.domain import NO_OWNER
 from partywall.isolation.layout import PAGE_TOKENS
 from partywall.isolation.lease import Chunk, Lease
@@ -86,6 +88,30 @@ class UnreliableBackend:
             raise MemoryError
         return logits
 
+    def roll_back(self, memory, window):
+        self._model.backend.roll_back(memory, window)
+
+
+class ErraticSpeculator(Speculator):
+    """Drafts whenever a sequence is alone: the right tokens, until a mistake or the end."""
+
+    def __init__(self, model):
+        super().__init__(Clock(), model.spec.vocabulary, None)
+        self._model = model
+        self._replies = {}
+        self._random = random.Random(0)
+
+    def draft(self, sequence, lease):
+        if sequence not in self._replies:
+            self._replies[sequence] = solo(self._model, sequence)[0]
+        ahead = self._replies[sequence][len(sequence.tokens) : -1][: self._random.randrange(20)]
+        drafts = [token if self._random.random() < 0.8 else 7 for token in ahead]
+        try:
+            lease.extend(drafts)
+        except PoolFullError:
+            return []
+        return drafts
+
 
 class Engine(RuleBasedStateMachine):
     def __init__(self, model):
@@ -112,6 +138,7 @@ class Engine(RuleBasedStateMachine):
         self.scheduler = scheduler_over(
             replace(self.model, backend=self.backend),
             self.pool,
+            None if self.model.spec.layout.recurrent else ErraticSpeculator(self.model),
             step_tokens=step,
             turn_tokens=turn,
             heavy_tokens=heavy,

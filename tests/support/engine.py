@@ -64,9 +64,9 @@ def new_pool(model, pages, memory=PageMemory, lifetime=600, clock=None):
     return PagePool(memory(pages, model.spec.layout), lifetime, clock or Clock())
 
 
-def scheduler_over(model, pool, **limits):
+def scheduler_over(model, pool, speculator=None, **limits):
     config = SchedulerConfig(**limits)
-    return Scheduler(model, RunningBatch(pool, config.running), config)
+    return Scheduler(model, RunningBatch(pool, config.running, speculator), config)
 
 
 def new_scheduler(model, pages, clock=None, **limits):

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from partywall.engine.pooling.encoder_layers import EncoderNetwork
 from partywall.engine.spec import ModelSpec
+from partywall.isolation.memory import PageMemory
 
 PAGE_TOKENS: int
 PUBLIC_OWNER: int
@@ -63,15 +64,14 @@ class Model:
     def step(
         self,
         threads: ThreadPool,
-        data: NDArray[np.uint16],
-        owners: NDArray[np.uint64],
-        incarnations: NDArray[np.uint64],
-        written: NDArray[np.int32],
+        memory: PageMemory,
         segments: list[Segment],
         scratch: NDArray[np.float32],
         logits: NDArray[np.float32],
     ) -> None:
         """Releases the GIL."""
+
+    def roll_back(self, memory: PageMemory, segment: Segment, /) -> None: ...
 
 class Encoder:
     """An EncoderNetwork, with its packed weights."""

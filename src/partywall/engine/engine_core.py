@@ -65,7 +65,7 @@ class EngineCore:
                 self._work()
         except Exception as error:
             # The pool's records can no longer be trusted, so the memory is wiped without them.
-            self._scheduler.pool.memory.wipe_all()
+            self._scheduler.wipe_all()
             self._on_halt(error)
 
     def _obey_commands(self) -> bool:

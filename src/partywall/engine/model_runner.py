@@ -6,13 +6,14 @@ chunk, so that a caller who mixes them up gets an error and not another sequence
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from partywall.engine.spec import ModelSpec
-from partywall.isolation.lease import Chunk
+from partywall.isolation.lease import Chunk, Lease, Window
 from partywall.isolation.logits import Logits, split_logits
 from partywall.isolation.memory import PageMemory
 
@@ -27,6 +28,9 @@ class Backend(Protocol):
         IsolationError with nothing written if one is wrong.
         """
 
+    def roll_back(self, memory: PageMemory, window: Window) -> None:
+        """Wipes the window's tokens, which are the last written, after the same checks."""
+
 
 @dataclass(frozen=True)
 class ModelRunner:
@@ -37,3 +41,6 @@ class ModelRunner:
 
     def step(self, memory: PageMemory, batch: Sequence[Chunk]) -> list[Logits]:
         return list(split_logits(batch, self.backend.run(memory, batch)))
+
+    def roll_back(self, memory: PageMemory, lease: Lease, length: int) -> None:
+        lease.roll_back(length, partial(self.backend.roll_back, memory))

@@ -10,6 +10,7 @@ from functools import partial
 
 from partywall.engine.page_budget import checkpoints_for, most_pages, most_side_pages
 from partywall.engine.sequence import Sequence
+from partywall.engine.speculation.speculator import Speculator
 from partywall.fair_queue import FairQueue
 from partywall.isolation.lease import Lease
 from partywall.isolation.pool import PagePool
@@ -22,8 +23,11 @@ _TOKENS_IN_A_TURN = 64
 class RunningBatch:
     """Admits and preempts sequences: vLLM's `waiting` and `running` queues, made fair."""
 
-    def __init__(self, pool: PagePool, most_running: int) -> None:
+    def __init__(
+        self, pool: PagePool, most_running: int, speculator: Speculator | None = None
+    ) -> None:
         self.pool = pool
+        self.speculator = speculator
         self._layout = pool.memory.layout
         self.queue = FairQueue[Sequence]()  # running or waiting
         self._leases: dict[str, dict[Sequence, Lease]] = {}  # by tenant, oldest first
@@ -38,6 +42,12 @@ class RunningBatch:
 
     def running_of(self, tenant: str) -> Mapping[Sequence, Lease]:
         return self._leases.get(tenant, {})
+
+    def alone(self) -> tuple[Sequence, Lease] | None:
+        """The running sequence, if there is no other, running or waiting."""
+        tenants = self.queue.tenants()
+        is_alone = len(tenants) == 1 and len(self.queue.line_of(tenants[0])) == 1
+        return next(self.running(), None) if is_alone else None
 
     def add(self, *sequences: Sequence) -> None:
         for sequence in sequences:
@@ -139,5 +149,7 @@ class RunningBatch:
         leases.pop(sequence).release()
         if not leases:
             del self._leases[sequence.domain.tenant]
+        if self.speculator:
+            self.speculator.forget(sequence)
         del self._admitted_at[sequence]
         self._free_places += 1

@@ -36,7 +36,7 @@ def draw(seed: int, choice: int, position: int) -> int:
 
 
 class Sampler:
-    """Picks and scores tokens. Both methods raise ValueError if a logit is not finite."""
+    """Picks and scores tokens. Its methods raise ValueError if a logit is not finite."""
 
     def __init__(
         self,
@@ -58,23 +58,27 @@ class Sampler:
 
     def pick(self, logits: NDArray[np.float32], position: int) -> int:
         """May raise GrammarError."""
-        sampling = self._sampling
         logits = self._adjusted(logits)
         if self._bans is not None:
             logits = logits + self._forbidden(self._bans, len(logits))
-        token = self._kernels.pick_token(
-            self.grammar.applied_to(logits) if self.grammar else logits,
+        token = self.guess(self.grammar.applied_to(logits) if self.grammar else logits, position)
+        self._picked[token] += 1
+        self._reply.append(token)
+        if self.grammar:
+            self.grammar.take(token)
+        return token
+
+    def guess(self, logits: NDArray[np.float32], position: int) -> int:
+        """Only draws. With a draft model's logits, the same draw often gives the same token."""
+        sampling = self._sampling
+        return self._kernels.pick_token(
+            logits,
             sampling.temperature,
             min(sampling.top_k, len(logits)),
             sampling.top_p,
             sampling.min_p,
             draw(self._seed, self._choice, position),
         )
-        self._picked[token] += 1
-        self._reply.append(token)
-        if self.grammar:
-            self.grammar.take(token)
-        return token
 
     def score(self, logits: NDArray[np.float32], token: int) -> TokenScore:
         partition = self._kernels.log_partition(logits)

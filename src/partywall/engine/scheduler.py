@@ -52,6 +52,7 @@ class Scheduler:
         self.batch = batch
         self.pool = batch.pool
         self._runner = runner
+        self._speculator = batch.speculator
         self._config = config
         self._recent_load = RecentLoad(self.pool.clock)
         self._steps = 0
@@ -67,6 +68,7 @@ class Scheduler:
         """
         self.batch.begin_step()
         counts = self._plan()
+        drafts = self._add_drafts(counts)
         self.batch.prepare(counts)
         self._steps += 1
         scheduled = [(one, lease) for one, lease in self.batch.running() if one in counts]
@@ -82,16 +84,45 @@ class Scheduler:
             self.batch.remove(*failed)
             raise StepError([SequenceOutput(s, failure=Failure.STEP) for s in failed]) from error
 
-        outputs = []
+        outputs: list[SequenceOutput] = []
         for (sequence, lease), logits in zip(scheduled, results, strict=True):
+            before = lease.written
+            outputs += sequence.absorb(logits, drafts or ()) if logits else []
+            if drafts:
+                self._runner.roll_back(self.pool.memory, lease, before + len(outputs))
             lease.commit()
+            if drafts is not None and self._speculator:
+                self._speculator.learn(accepted=len(outputs) - 1)
             if not sequence.is_probe:
-                self._recent_load.add(sequence.domain.tenant, counts[sequence])
-            if logits:
-                outputs.append(sequence.absorb(logits))
-                if sequence.finished:
-                    self.batch.remove(sequence)
+                self._recent_load.add(sequence.domain.tenant, lease.written - before)
+            if sequence.finished:
+                self.batch.remove(sequence)
         return outputs
+
+    def wipe_all(self) -> None:
+        """Without the pools' records, for when those cannot be trusted."""
+        self.pool.memory.wipe_all()
+        if self._speculator and self._speculator.model:
+            self._speculator.model.memory.wipe_all()
+
+    def _add_drafts(self, counts: dict[Sequence, int]) -> list[int] | None:
+        """None unless the step is for one sequence alone, which is decoding."""
+        if self._speculator is None:
+            return None
+        for sequence in counts:
+            if not sequence.is_probe:
+                self._speculator.notice(sequence.domain.tenant)
+        if (alone := self.batch.alone()) is None:
+            return None
+        sequence, lease = alone
+        if (
+            sequence not in counts
+            or not sequence.prompt_length <= lease.written == lease.length - 1
+        ):
+            return None
+        drafts = self._speculator.draft(sequence, lease)
+        counts[sequence] += len(drafts)
+        return drafts
 
     def _plan(self) -> dict[Sequence, int]:
         """One token for each sequence that needs just one; then tenants take turns at the rest."""

@@ -5,6 +5,7 @@ Its tokens depend on its prompt, its sampling parameters and its own logits, and
 
 import enum
 import time
+from collections import abc
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -100,9 +101,29 @@ class Sequence:
             self.cached_tokens = tokens
             self.first_admitted = time.monotonic()
 
-    def absorb(self, logits: Logits) -> SequenceOutput:
-        """Raises IsolationError unless the logits were computed from this sequence's tokens."""
-        return self.absorb_rows(logits.read(self.domain, self.tokens, self.wanted_from))
+    @property
+    def tokens_left(self) -> int:
+        return self._end - len(self.tokens)
+
+    def guess(self, draft_logits: NDArray[np.float32], ahead: int) -> int:
+        """What it might pick so many tokens from now. This changes nothing."""
+        return self._sampler.guess(draft_logits, len(self.tokens) + ahead)
+
+    def absorb(self, logits: Logits, drafts: abc.Sequence[int] = ()) -> list[SequenceOutput]:
+        """Raises IsolationError unless the logits were computed from its tokens and the drafts.
+
+        A draft's row counts only if the draft is the token that was picked, so the outputs are
+        those that as many steps would have given.
+        """
+        if not drafts:
+            return [self.absorb_rows(logits.read(self.domain, self.tokens, self.wanted_from))]
+        rows = logits.read(self.domain, [*self.tokens, *drafts], self.wanted_from)
+        outputs = [self.absorb_rows(rows[:1])]
+        for draft, row in zip(drafts, rows[1:], strict=True):
+            if self.finished or self.tokens[-1] != draft:
+                break
+            outputs.append(self.absorb_rows(row[None]))
+        return outputs
 
     def absorb_rows(self, rows: NDArray[np.float32]) -> SequenceOutput:
         """Takes the rows from `wanted_from` on. Only replay, which feeds in a claim, calls this."""

@@ -40,6 +40,8 @@ class GrammarMatcher:
         self._end_tokens = end_tokens
         self._mask = mask
         self._taken: list[int] = []
+        # Between drafts the engine's thread prepares it too, and both may be at it.
+        self._preparing = threading.Lock()
         self.ready = bool(mask)
 
     def copy(self) -> "GrammarMatcher":
@@ -51,10 +53,11 @@ class GrammarMatcher:
 
     def prepare(self) -> None:
         """Finds the tokens that may come next, which in a heavy grammar takes milliseconds."""
-        if not self.ready:
-            self._matcher.consume_tokens(self._taken)
-            self._mask = self._matcher.compute_bitmask()
-            self.ready = True
+        with self._preparing:
+            if not self.ready:
+                self._matcher.consume_tokens(self._taken)
+                self._mask = self._matcher.compute_bitmask()
+                self.ready = True
 
     def applied_to(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
         self.prepare()

@@ -5,7 +5,7 @@ the native writer advances. So the scheduler can choose how much to compute, but
 cannot file a page under tokens that the page does not hold.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -95,21 +95,19 @@ class Lease:
     def window(self, count: int) -> Window:
         """The next `count` tokens that are not yet written."""
         self.prepare(count)
-        end = self.written + count
-        pages = self._pages[: pages_for(end)]
-        return Window(
-            owner=self._domain.owner,
-            pages=[page.index for page in pages],
-            incarnations=[page.incarnation for page in pages],
-            side_pages={
-                place: [(page.index, page.incarnation) for page in beside]
-                for place, beside in self._side.held.items()
-                if place < len(pages)
-            },
-            start=self.written,
-            tokens=self._tokens[self.written : end],
-            context=self._tokens[:end],
-        )
+        return self._window(self.written, self.written + count)
+
+    def roll_back(self, length: int, wipe: Callable[[Window], None]) -> None:
+        """Forget the tokens from `length` on, which were guesses, and wipe those that were run."""
+        self._require_open()
+        changed = self._pages[length // PAGE_TOKENS :]
+        if length < 0 or any(page.edge or page.holders > 1 for page in changed):
+            raise IsolationError("bounds: a page that others may read cannot be rolled back")
+        if length < (end := self._rows_written()):
+            wipe(self._window(length, end))
+        del self._tokens[length:]
+        self.written = min(self.written, length)
+        self._full_pages = self.written // PAGE_TOKENS
 
     def chunk(self, count: int, logits_from: int) -> Chunk:
         """The same window, with logits for the positions from `logits_from` on."""
@@ -118,11 +116,10 @@ class Lease:
     def commit(self) -> None:
         """Learn how far the last step wrote, and cache the pages that it filled."""
         self._require_open()
-        for page in self._pages[self._full_pages :]:
-            rows = int(self._pool.memory.written[page.index])
-            self.written = self._full_pages * PAGE_TOKENS + rows
-            if rows < PAGE_TOKENS:
-                break
+        self.written = self._rows_written()
+        if self.written > self.length:
+            raise IsolationError("bounds: a page holds more rows than its lease has tokens")
+        while self._full_pages < self.written // PAGE_TOKENS:
             self._cache(self._full_pages)
             self._full_pages += 1
         self._side.advance(self.written, self.checkpoints)
@@ -134,6 +131,28 @@ class Lease:
         while self._pages:
             self._pool.let_go(self._pages.pop())
         self._pool.leave_tree(self._tree)
+
+    def _window(self, start: int, end: int) -> Window:
+        pages = self._pages[: pages_for(end)]
+        return Window(
+            owner=self._domain.owner,
+            pages=[page.index for page in pages],
+            incarnations=[page.incarnation for page in pages],
+            side_pages={
+                place: [(page.index, page.incarnation) for page in beside]
+                for place, beside in self._side.held.items()
+                if place < len(pages)
+            },
+            start=start,
+            tokens=self._tokens[start:end],
+            context=self._tokens[:end],
+        )
+
+    def _rows_written(self) -> int:
+        for index in range(self._full_pages, len(self._pages)):
+            if (rows := int(self._pool.memory.written[self._pages[index].index])) < PAGE_TOKENS:
+                return index * PAGE_TOKENS + rows
+        return len(self._pages) * PAGE_TOKENS
 
     def _cache(self, index: int) -> None:
         page = self._pages[index]

@@ -131,6 +131,9 @@ class _HookedBackend:
             self._fault.after_step(chunk)
         return logits
 
+    def roll_back(self, memory: PageMemory, window: Window) -> None:
+        self._sound.roll_back(memory, window)
+
 
 class _HookedScheduler(Scheduler):
     def __init__(self, runner: ModelRunner, fault: EngineFault) -> None:

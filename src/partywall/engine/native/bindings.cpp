@@ -49,17 +49,27 @@ void encode(const Encoder& encoder, ThreadPool& threads, std::vector<int32_t> le
               pooling_named(pooling), {scratch.data(), scratch.size()}, {out.data(), out.size()});
 }
 
-void step(const Model& model, ThreadPool& threads, Array<uint16_t, 2> data,
-          Array<const uint64_t, 1> owners, Array<const uint64_t, 1> incarnations,
-          Array<int32_t, 1> written, const std::vector<Segment>& segments, Array<float, 1> scratch,
-          Array<float, 2> logits) {
-  const PageTable table{
-      std::min({data.shape(0), owners.size(), incarnations.size(), written.size()}),
-      data.shape(1),
-      data.data(),
-      owners.data(),
-      incarnations.data(),
-      written.data()};
+// The arrays of a PageMemory. A wrongly typed one is refused: it would be copied, and writes lost.
+PageTable table_of(nb::handle memory) {
+  const auto data = nb::cast<Array<uint16_t, 2>>(memory.attr("data"), false);
+  const auto owners = nb::cast<Array<const uint64_t, 1>>(memory.attr("owners"), false);
+  const auto incarnations = nb::cast<Array<const uint64_t, 1>>(memory.attr("incarnations"), false);
+  const auto written = nb::cast<Array<int32_t, 1>>(memory.attr("written"), false);
+  return {std::min({data.shape(0), owners.size(), incarnations.size(), written.size()}),
+          data.shape(1),
+          data.data(),
+          owners.data(),
+          incarnations.data(),
+          written.data()};
+}
+
+void roll_back(const Model& model, nb::handle memory, const Segment& segment) {
+  model.roll_back(table_of(memory), {segment});
+}
+
+void step(const Model& model, ThreadPool& threads, nb::handle memory,
+          const std::vector<Segment>& segments, Array<float, 1> scratch, Array<float, 2> logits) {
+  const PageTable table = table_of(memory);
   const nb::gil_scoped_release released;
   model.step(threads, table, segments, {scratch.data(), scratch.size()},
              {logits.data(), logits.size()});
@@ -106,10 +116,10 @@ NB_MODULE(_native, m) {
            })
       .def("load", load<Model>)
       .def("scratch_size", &Model::scratch_size)
+      .def("roll_back", roll_back)
       // Without noconvert, a wrongly typed array would be copied, and the writes to it lost.
-      .def("step", step, "threads"_a, "data"_a.noconvert(), "owners"_a.noconvert(),
-           "incarnations"_a.noconvert(), "written"_a.noconvert(), "segments"_a,
-           "scratch"_a.noconvert(), "logits"_a.noconvert());
+      .def("step", step, "threads"_a, "memory"_a, "segments"_a, "scratch"_a.noconvert(),
+           "logits"_a.noconvert());
 
   nb::class_<Encoder>(m, "Encoder")
       .def("__init__",

@@ -82,7 +82,8 @@ std::vector<BatchRow> Model::tokens_of(const std::vector<Segment>& segments,
 
 void Model::step(ThreadPool& threads, const PageTable& table, const std::vector<Segment>& segments,
                  std::span<float> scratch, std::span<float> logits) const {
-  const std::vector<PageAddresses> pages = open_pages(table, resources_.side, segments);
+  const std::vector<PageAddresses> pages =
+      open_pages(table, resources_.side, segments, Access::write);
   std::vector<BatchRow> tokens = tokens_of(segments, pages);
   const int rows = int(tokens.size());
   const size_t logit_rows = std::ranges::count_if(tokens, &BatchRow::wants_logits);
@@ -97,7 +98,16 @@ void Model::step(ThreadPool& threads, const PageTable& table, const std::vector<
   embed(step);
   for (const auto& layer : layers_) layer->run(step, arena, layer.get() == last_with_state_);
   write_logits(step, {logits.data(), size_t(vocabulary())});
-  mark_written(table, segments);
+  close_pages(table, segments, Access::write);
+}
+
+void Model::roll_back(const PageTable& table, const std::vector<Segment>& segments) const {
+  const auto pages = open_pages(table, resources_.side, segments, Access::roll_back);
+  require(table.f16_per_page == f16_per_page(), "a buffer has the wrong size");
+  for (const BatchRow& token : tokens_of(segments, pages)) {
+    for (const auto& layer : layers_) layer->wipe(token);
+  }
+  close_pages(table, segments, Access::roll_back);
 }
 
 void Model::embed(Step& step) const {

@@ -33,6 +33,9 @@ class Model {
   void step(ThreadPool& threads, const PageTable& table, const std::vector<Segment>& segments,
             std::span<float> scratch, std::span<float> logits) const;
 
+  // Wipes each segment's tokens, which are the last that were written. Throws as `step` does.
+  void roll_back(const PageTable& table, const std::vector<Segment>& segments) const;
+
   const Kernels& kernels;
 
  private:

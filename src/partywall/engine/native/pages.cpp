@@ -64,8 +64,8 @@ void check_owner(const PageTable& table, const Segment& segment, size_t index, P
 }
 
 // Equality forbids both reading a row that was never written and writing over one that was.
-void check_length(const PageTable& table, const Segment& segment, size_t index, int64_t page) {
-  if (table.written[page] != rows_below(segment.start, index)) {
+void check_length(const PageTable& table, int64_t length, size_t index, int64_t page) {
+  if (table.written[page] != rows_below(length, index)) {
     throw Violation("bounds: a sequence's position differs from its written length");
   }
 }
@@ -73,19 +73,23 @@ void check_length(const PageTable& table, const Segment& segment, size_t index, 
 }  // namespace
 
 std::vector<PageAddresses> open_pages(const PageTable& table, const SideLayout& layout,
-                                      const std::vector<Segment>& segments) {
+                                      const std::vector<Segment>& segments, Access access) {
+  if (access == Access::roll_back && layout.recurrent) {
+    throw Violation("bounds: recurrent state cannot be rolled back");
+  }
   std::vector<PageAddresses> opened;
   std::vector<int64_t> targets;
   for (const Segment& segment : segments) {
     check_extent(segment);
     check_side_extent(layout, segment);
+    const int64_t length = access == Access::write ? segment.start : end_of(segment);
     PageAddresses& addresses =
         opened.emplace_back(1 + layout.pages, std::vector<uint16_t*>(segment.pages.size()));
     for_each_page(segment, [&](size_t part, size_t index, PageClaim claim) {
       const int64_t page = claim.first;
       if (page < 0 || size_t(page) >= table.count) throw Violation("bounds: no such page");
       check_owner(table, segment, index, claim);
-      check_length(table, segment, index, page);
+      check_length(table, length, index, page);
       if (writes_to(segment, index)) targets.push_back(page);
       addresses[part][index] = table.data + size_t(page) * table.f16_per_page;
     });
@@ -97,11 +101,11 @@ std::vector<PageAddresses> open_pages(const PageTable& table, const SideLayout& 
   return opened;
 }
 
-void mark_written(const PageTable& table, const std::vector<Segment>& segments) {
+void close_pages(const PageTable& table, const std::vector<Segment>& segments, Access access) {
   for (const Segment& segment : segments) {
+    const int64_t length = access == Access::write ? end_of(segment) : segment.start;
     for_each_page(segment, [&](size_t, size_t index, PageClaim claim) {
-      if (writes_to(segment, index))
-        table.written[claim.first] = rows_below(end_of(segment), index);
+      if (writes_to(segment, index)) table.written[claim.first] = rows_below(length, index);
     });
   }
 }

@@ -50,10 +50,14 @@ struct Segment {
 // [part][index]. Part 0 is a sequence's pages, and the rest their side pages, null where absent.
 using PageAddresses = std::vector<std::vector<uint16_t*>>;
 
+// A segment's tokens are about to be written, or have been and are about to be rolled back.
+enum class Access { write, roll_back };
+
 // Returns each segment's pages, or throws Violation.
 std::vector<PageAddresses> open_pages(const PageTable& table, const SideLayout& layout,
-                                      const std::vector<Segment>& segments);
+                                      const std::vector<Segment>& segments, Access access);
 
-void mark_written(const PageTable& table, const std::vector<Segment>& segments);
+// Records how far the pages are written, now that the access is over.
+void close_pages(const PageTable& table, const std::vector<Segment>& segments, Access access);
 
 }  // namespace partywall

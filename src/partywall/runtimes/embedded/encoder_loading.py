@@ -42,6 +42,8 @@ def load_encoder(
         raise SetupError(f"a context of {context} is more than {name} has: {spec.context} tokens")
     if config.shared_prompts:
         raise SetupError(f"{name} is an encoder, which has no cache; remove shared_prompts")
+    if config.draft:
+        raise SetupError(f"{name} is an encoder, which decodes nothing; remove draft")
     tokenizer = EncoderTokenizer(folder, spec)
     if (memory := encoder_bytes(spec, config.weights)) > host.memory:
         available = f"{max(0, host.memory) // MB} MB is available"

@@ -15,12 +15,14 @@ from partywall.engine.host import available_memory, choose_kernels, usable_cores
 from partywall.engine.model_runner import ModelRunner
 from partywall.engine.running_batch import RunningBatch
 from partywall.engine.scheduler import Scheduler, SchedulerConfig
+from partywall.engine.speculation.speculator import Speculator
 from partywall.engine.weight_loader import weight_bytes, with_stored_head
 from partywall.errors import SetupError, first_line
 from partywall.isolation.memory import PageMemory
 from partywall.isolation.pool import PagePool
 from partywall.runtimes.chat.prompts import PromptEncoder
 from partywall.runtimes.embedded import shared_prompts, sizing
+from partywall.runtimes.embedded.draft_loading import plan_draft
 from partywall.runtimes.embedded.provenance import RECEIPT_FORMAT, describe_model
 
 
@@ -69,10 +71,10 @@ def load_model(
     spec = read_model_spec(folder, as_first_read=as_first_read)
     encoder = PromptEncoder(folder, spec.vocabulary)
     prefixes = shared_prompts.read_shared_prompts(config.shared_prompts, encoder)
-    weights = weight_bytes(spec, config.weights)
-    cache = sizing.cache_bytes(
-        name, config.cache_mb, weights, host.memory, weight_bytes(spec, "q8")
-    )
+    draft = plan_draft(name, spec, folder, config.draft) if config.draft else None
+    for_the_draft = draft.memory if draft else 0
+    weights, in_q8 = (weight_bytes(spec, mode) + for_the_draft for mode in (config.weights, "q8"))
+    cache = sizing.cache_bytes(name, config.cache_mb, weights, host.memory, in_q8)
     plan = sizing.plan_pool(
         name,
         cache=cache,
@@ -90,10 +92,11 @@ def load_model(
     fetch_weights(source, folder)
     if not as_first_read:
         spec = with_stored_head(folder, spec)
-        weights = weight_bytes(spec, config.weights)
+        weights = weight_bytes(spec, config.weights) + for_the_draft
     try:
         backend = CpuBackend(folder, spec, kernels, host.threads, config.weights)
         pool = PagePool(PageMemory(plan.pages, spec.layout), config.cache_ttl, clock)
+        draft_model = draft.load(kernels, host.threads) if draft else None
     except (MemoryError, OSError) as error:
         raise SetupError(f"not enough memory for {name}: {first_line(error)}") from error
     except RuntimeError as error:
@@ -102,5 +105,7 @@ def load_model(
     shared_prompts.publish(prefixes, runner, pool)
     provenance = describe_model(source, folder, spec, encoder, config.weights)
     limits = SchedulerConfig()
-    scheduler = Scheduler(runner, RunningBatch(pool, limits.running), limits)
+    speculates = config.speculation and not spec.layout.recurrent
+    speculator = Speculator(clock, spec.vocabulary, draft_model) if speculates else None
+    scheduler = Scheduler(runner, RunningBatch(pool, limits.running, speculator), limits)
     return LoadedModel(runner, kernels, provenance, encoder, scheduler, plan, weights + cache)

@@ -44,6 +44,17 @@ void KvCache::append(const Step& step, int row, int kv_head, float* key, const f
   step.kernels.to_f16(padded_value, shape_.value_size, values + slot * padded(shape_.value_size));
 }
 
+void KvCache::wipe(const BatchRow& token) const {
+  const int key_size = padded(shape_.key_size);
+  const int value_size = padded(shape_.value_size);
+  const int slot = token.position % kLanes;
+  for (const StatePlace& place : places_) {
+    uint16_t* keys = place.in_page(token, token.position);
+    for (int i = 0; i < key_size; i++) keys[i * kLanes + slot] = 0;
+    std::fill_n(keys + kLanes * key_size + slot * value_size, value_size, 0);
+  }
+}
+
 void KvCache::attend(Step& step, const Buffers& buffers, bool only_for_logits) const {
   std::vector<RowRange> ranges = step.ranges(rows_per_range());
   // The rows that give logits are the last of their sequence.

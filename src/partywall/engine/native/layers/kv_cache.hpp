@@ -38,6 +38,8 @@ class KvCache {
   }
   void append(const Step& step, int row, int kv_head, float* key, const float* value) const;
 
+  void wipe(const BatchRow& token) const;
+
   // Fills `attended`, for all rows, or only for those that give logits.
   void attend(Step& step, const Buffers& buffers, bool only_for_logits) const;
 

@@ -78,6 +78,8 @@ class LatentAttention final : public Layer {
     output_.add_product(step, buffers.heads, out_, buffers.result);
   }
 
+  void wipe(const BatchRow& token) const override { cache_.wipe(token); }
+
  private:
   struct Buffers {
     Rows narrow;    // [row]: the latent and its rotated part, and later the low-rank query

@@ -78,6 +78,9 @@ class Layer {
   // The last layer that keeps state must call Step::keep_only_logit_rows once it has written it:
   // from there on, a row that gives no logits has no use.
   virtual void run(Step& step, Arena arena, bool is_last_with_state) const = 0;
+
+  // Zeroes what it wrote to the pages for one token.
+  virtual void wipe(const BatchRow&) const {}
 };
 
 Activation activation_of(const Spec& layer);

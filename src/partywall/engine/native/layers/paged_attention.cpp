@@ -87,6 +87,8 @@ class PagedAttention final : public Layer {
     output_.add_product(step, buffers.cache.attended, out_, buffers.result);
   }
 
+  void wipe(const BatchRow& token) const override { cache_.wipe(token); }
+
  private:
   struct Buffers {
     Rows projected;  // [row][head][head_size]: queries with their gates, then keys, then values

@@ -1,0 +1,91 @@
+"""Speculation on replies that quote, edit or owe nothing to their prompt, beside llama.cpp's."""
+
+import inspect
+import itertools
+import textwrap
+from contextlib import ExitStack
+from pydoc_data.topics import topics
+
+from benchmarks import loads
+from benchmarks.contenders import LLAMACPP, OURS, common_options, our_build, turn_about
+from benchmarks.serving import ONE_SLOT
+from harness.models import LARGE, SMALL
+from harness.peers import llamacpp
+
+PLAIN = "Without speculation"
+DRAFTED = "With a draft model"
+REPLY_TOKENS = 128
+# The lengths of its matches and drafts: its defaults, and others that suit short replies.
+NGRAMS = [
+    ("--spec-type", "ngram-simple"),
+    *(
+        (
+            "--spec-type",
+            "ngram-simple",
+            "--spec-ngram-simple-size-n",
+            match,
+            "--spec-ngram-simple-size-m",
+            draft,
+        )
+        for match, draft in [(3, 8), (4, 16)]
+    ),
+]
+_PASSAGE = " ".join(topics["execmodel"].split("\n\n", 3)[3].split()[:130])
+_CODE = textwrap.dedent(inspect.getsource(textwrap.TextWrapper._handle_long_word)).split('"""')[2]
+# Each opens its own reply, so that even a small model does as it is asked.
+TASKS = {
+    "Quoting a passage": (f"Repeat this exactly:\n\n{_PASSAGE}", _PASSAGE[:20].rpartition(" ")[0]),
+    "Editing code": (
+        f"Rename `space_left` to `room`, and give all of the code:\n```python{_CODE}```",
+        "```python" + _CODE[: _CODE.index("space_left")] + "room",
+    ),
+    "Open-ended text": ("Tell a story about a lighthouse keeper.", "Once"),
+}
+
+
+def tokens_a_second(server, task, temperature):
+    """From the first token to the last, so the prompt is not counted, cached or not."""
+    question, opening = TASKS[task]
+    prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{opening}"
+    body = {"prompt": prompt, "max_tokens": REPLY_TOKENS + 1, "temperature": temperature, "seed": 1}
+    events, _ = loads.events_of(server, "/v1/completions", body, 0)
+    return REPLY_TOKENS / (events[-1][0] - events[0][0])
+
+
+def report(args, model):
+    def ours(**settings):
+        return our_build(args, model, weights=args.weights, **settings)
+
+    flags = (*ONE_SLOT, "--threads", args.threads)
+    peer = {"model": model, "weights": {"q8": "q8_0"}.get(args.weights, args.weights)}
+    starts = {OURS: [ours()], PLAIN: [ours(speculation=False)]}
+    if model == LARGE:
+        starts[DRAFTED] = [ours(draft=SMALL)]
+    if LLAMACPP in args.peers:
+        starts[LLAMACPP] = [llamacpp(*flags, *n, build="llamacpp-native", **peer) for n in NGRAMS]
+    with ExitStack() as stack:
+        servers = {name: list(map(stack.enter_context, each)) for name, each in starts.items()}
+        print(f"\n{model}, {args.weights}, in tokens a second")
+        print(f"| Reply | Temperature | {' | '.join(servers)} |")
+        for task, temperature in itertools.product(TASKS, args.temperatures):
+            (speeds,) = turn_about(
+                servers,
+                lambda server, task=task, t=temperature: tokens_a_second(server, task, t),
+                args.rounds,
+            )
+            cells = " | ".join(f"{speed:.1f}" for speed in speeds.values())
+            print(f"| {task} | {temperature} | {cells} |", flush=True)
+
+
+def main():
+    parser = common_options(__doc__)
+    parser.add_argument("--models", nargs="+", default=[SMALL, LARGE])
+    parser.add_argument("--weights", default="q8")
+    parser.add_argument("--temperatures", nargs="+", type=float, default=[0])
+    args = parser.parse_args()
+    for model in args.models:
+        report(args, model)
+
+
+if __name__ == "__main__":
+    main()

@@ -76,6 +76,13 @@ def tiny_llamacpp(tmp_path_factory):
     return start
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PARTYWALL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _no_settings_from_outside(monkeypatch, tmp_path):
     monkeypatch.setenv("PARTYWALL_DATA", str(tmp_path / "data"))

@@ -63,9 +63,11 @@ class ModelLoader:
         config = own_table(config)
         if isinstance(config, EmbeddedConfig):
             self._host.require_kernels()  # before anything is downloaded
-            # Only once, since a branch may move between two fetches.
-            folder = fetch_description(config.source or name, config.revision)
-            with refusing_with_a_recipe(config.source or name, folder):
+            source = config.source or name
+            with refusing_with_a_recipe(source):
+                # Only once, since a branch may move between two fetches.
+                folder = fetch_description(source, config.revision)
+            with refusing_with_a_recipe(source, folder):
                 if encoder := self._encoder(name, role, config, folder):
                     return encoder
                 loaded = self.load(name, config, folder)

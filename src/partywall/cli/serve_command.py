@@ -41,7 +41,8 @@ def serve(
     model: Annotated[
         str | None,
         typer.Argument(
-            help=f"A hub id or a folder. Default: the config's models, or else {DEFAULT_MODEL}."
+            help="A hub id, a folder or a GGUF file. "
+            f"Default: the config's models, or else {DEFAULT_MODEL}."
         ),
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",

@@ -36,6 +36,7 @@ OPERATION_VERSIONS = {
     "soft_cap": 3,
     # Of a checkpoint's files, where that gives another model than the first did.
     "second_reading": 3,
+    "gguf": 4,
 }
 # Of the embedding and every product with weights.
 WEIGHTS_MODE_VERSIONS = {"bf16": 1, "q8": 1}

@@ -12,7 +12,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from partywall.engine.checkpoint import read_json
+from partywall.engine.checkpoint import as_named, read_json
 from partywall.errors import RequestError, SetupError, first_line
 
 
@@ -125,7 +125,8 @@ def read_templates(folder: Path, special_names: Mapping[str, str]) -> Templates:
             path = files[name]
             found[name] = compiled(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, LookupError, TypeError, jinja2.TemplateError) as error:
-        raise SetupError(f"cannot use the chat template in {path}: {first_line(error)}") from error
+        where = as_named(path, folder)
+        raise SetupError(f"cannot use the chat template in {where}: {first_line(error)}") from error
     return Templates(found["default"], found["tool_use"], first)
 
 

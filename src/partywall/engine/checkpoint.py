@@ -1,4 +1,4 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub.
+"""Finds a model's files, in a folder, in a GGUF file or on the Hugging Face hub.
 
 The weights are fetched last, so that a model that cannot be served costs no long download.
 All of a model's files come from one commit, even if its branch moves meanwhile.
@@ -6,6 +6,7 @@ All of a model's files come from one commit, even if its branch moves meanwhile.
 
 import glob
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -35,10 +36,20 @@ _DESCRIPTION_FILES = [
 ]
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+ORIGIN_FILE = "partywall-gguf.json"
+_GGUF_ON_THE_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+)|/(.+\.gguf))", re.IGNORECASE)
 
 
 class UnsupportedModelError(SetupError):
     """The checkpoint may be sound, but the embedded engine cannot run it."""
+
+
+class GgufOrigin(BaseModel, frozen=True, defer_build=True):
+    """Where the GGUF file is that a folder describes."""
+
+    source: str  # an absolute path, or OWNER/REPO/FILE on the hub
+    revision: str | None
+    files: list[Path]
 
 
 def fetch_description(source: str, revision: str | None) -> Path:
@@ -48,8 +59,19 @@ def fetch_description(source: str, revision: str | None) -> Path:
         if revision is not None:
             raise SetupError(f"{source} is a folder, so it cannot have a revision")
         return folder
+    # Both are imported late: a checkpoint should not wait for them.
     if folder.exists():
-        raise SetupError(f"{source} is a file; give the folder that holds config.json")
+        from partywall.engine.gguf.description import write_description
+
+        if revision is not None:
+            raise SetupError(f"{source} is a file, so it cannot have a revision")
+        return write_description(folder.absolute(), str(folder.absolute()), None)
+    if named := _GGUF_ON_THE_HUB.fullmatch(source):
+        from partywall.engine.gguf.hub_files import describe_from_the_hub
+
+        return describe_from_the_hub(named[1], named[2] or named[3], revision)
+    if source.lower().endswith(".gguf"):
+        raise SetupError(f"there is no file {source}")
     if source.startswith(("/", ".", "~")):
         raise SetupError(f"there is no folder {source}")
     return _download(source, _commit_of(source, revision), _DESCRIPTION_FILES, show_progress=False)
@@ -57,7 +79,7 @@ def fetch_description(source: str, revision: str | None) -> Path:
 
 def fetch_weights(source: str, folder: Path) -> None:
     """Complete the folder that fetch_description gave."""
-    if typed_path(source).is_dir():
+    if typed_path(source).is_dir() or gguf_origin(folder):
         return
     _download(source, folder.name, [_SINGLE_FILE, _INDEX], show_progress=True)
     # Only the index knows what the shards are called.
@@ -65,7 +87,20 @@ def fetch_weights(source: str, folder: Path) -> None:
         _download(source, folder.name, shards, show_progress=True)
 
 
+def gguf_origin(folder: Path) -> GgufOrigin | None:
+    path = folder / ORIGIN_FILE
+    return validated(GgufOrigin, read_json(path), path) if path.exists() else None
+
+
+def as_named(path: Path, folder: Path) -> Path:
+    """For a message about a path in a model's folder: nobody chose the folder of a GGUF file."""
+    origin = gguf_origin(folder)
+    return Path(origin.source) if origin else path
+
+
 def weight_files(folder: Path) -> list[Path]:
+    if origin := gguf_origin(folder):
+        return origin.files
     single = folder / _SINGLE_FILE
     index = folder / _INDEX
     if single.exists():
@@ -85,7 +120,7 @@ def _commit_of(repo: str, revision: str | None) -> str:
 
     from partywall.engine.download_progress import download_bar
 
-    with _explained(repo, revision):
+    with explained(repo, revision):
         bar = download_bar(repo, enabled=False)
         download = partial(hf_hub_download, repo, revision=revision, tqdm_class=bar)
         try:
@@ -100,17 +135,20 @@ def _download(repo: str, commit: str, files: list[str], *, show_progress: bool) 
 
     from partywall.engine.download_progress import download_bar
 
-    with _explained(repo, commit):
+    with explained(repo, commit):
         bar = download_bar(repo, enabled=show_progress)
         return Path(snapshot_download(repo, revision=commit, allow_patterns=files, tqdm_class=bar))
 
 
 @contextmanager
-def _explained(repo: str, revision: str | None) -> Iterator[None]:
+def explained(repo: str, revision: str | None, file: str | None = None) -> Iterator[None]:
+    """Turns the hub client's errors into ours."""
     from huggingface_hub import errors
 
     try:
         yield
+    except SetupError:
+        raise
     except errors.GatedRepoError as error:
         raise SetupError(f"{repo} is gated: accept its terms and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
@@ -118,7 +156,8 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise SetupError(f"{repo} is neither a folder nor a model on the hub") from error
     except errors.RemoteEntryNotFoundError as error:
-        raise SetupError(f"{repo} has no config.json and no tokenizer.json") from error
+        lacking = f"config.json and no tokenizer.json; for GGUF, give a type, as in {repo}:Q4_K_M"
+        raise SetupError(f"{repo} has no {file or lacking}") from error
     except Exception as error:  # the client lets its transport's errors through
         raise SetupError(
             f"{repo} is not a folder, and cannot be downloaded: {first_line(error)}"

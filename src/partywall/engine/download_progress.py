@@ -9,7 +9,7 @@ from huggingface_hub.utils.tqdm import tqdm
 _SECONDS_BETWEEN_LINES = 5.0
 
 
-def download_bar(repo: str, *, enabled: bool) -> type[tqdm]:
+def download_bar(repo: str, *, enabled: bool, of_one_file: bool = False) -> type[tqdm]:
     """A class for the hub client's `tqdm_class`. It stays silent for files that are cached."""
 
     class Bar(tqdm):
@@ -18,7 +18,7 @@ def download_bar(repo: str, *, enabled: bool) -> type[tqdm]:
         def __init__(self, *args: Any, **options: Any) -> None:
             self._last_line = -_SECONDS_BETWEEN_LINES
             # The client makes several bars. One counts the bytes written to the files.
-            wanted = options.get("name") == "huggingface_hub.snapshot_download"
+            wanted = of_one_file or options.get("name") == "huggingface_hub.snapshot_download"
             wanted = enabled and wanted and options.get("unit") == "B"
             super().__init__(*args, **{**options, "disable": not wanted, "leave": False})  # type: ignore[no-untyped-call]
 

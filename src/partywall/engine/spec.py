@@ -48,6 +48,7 @@ class ModelSpec:
     # Of its checkpoint, and of no concern to a back end.
     unused: tuple[str, ...] = ()  # how the names begin of layers' tensors that are passed over
     is_reread: bool = False  # arithmetic 1 read another model from the same files
+    is_from_gguf: bool = False
 
     @property
     def vocabulary(self) -> int:
@@ -60,6 +61,8 @@ class ModelSpec:
             used.add("multipliers")
         if self.is_reread:
             used.add("second_reading")
+        if self.is_from_gguf:
+            used.add("gguf")
         return used | ({"soft_cap"} if self.logits_cap else set())
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Reads safetensors files into the CPU back end, a few megabytes at a time.
+"""Reads safetensors or GGUF files into the CPU back end, a few megabytes at a time.
 
 The checkpoint must hold every tensor that the spec names, and no layer's tensor that it does not.
 """
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,10 @@ from safetensors import SafetensorError, safe_open
 
 from partywall.engine import _native
 from partywall.engine.arithmetic import WeightsMode
-from partywall.engine.checkpoint import UnsupportedModelError, weight_files
+from partywall.engine.checkpoint import UnsupportedModelError, as_named, gguf_origin, weight_files
+from partywall.engine.gguf.split_files import open_gguf
+from partywall.engine.gguf.tensor_names import renamed_tensors
+from partywall.engine.gguf.tensor_types import QUANTISED, TENSOR_TYPES, Blocks
 from partywall.engine.parameters import Stored, TensorSpec
 from partywall.engine.spec import ModelSpec, WeightedSpec
 from partywall.errors import SetupError, first_line
@@ -42,30 +46,66 @@ class FileTensor:
 
     name: str
     shape: tuple[int, ...]
-    number_format: str
+    number_format: str  # such as BF16, or Q4_K
     path: Path
     start: int  # in bytes
+    is_from_gguf: bool = False
+    interleaved_head: int = 0  # a head's size, if its two halves were shuffled together
 
     def check(self, shape: tuple[int, ...]) -> None:
         where = f"{self.path}: {self.name}"
-        if self.number_format not in _NUMBER_FORMATS:
+        if self.number_format not in TENSOR_TYPES:
             raise UnsupportedModelError(
                 f"{where} is {self.number_format}; weights must be bf16, f16 or f32"
             )
         if self.shape != shape:
             raise SetupError(
-                f"{where} has shape {list(self.shape)}, but config.json implies {list(shape)}"
+                f"{where} has shape {list(self.shape)}, but {self.settings} implies {list(shape)}"
             )
 
+    @property
+    def settings(self) -> str:
+        return "its metadata" if self.is_from_gguf else "config.json"
+
     def rows(self, first: int, count: int) -> NDArray[np.float32]:
-        """Read, and not mapped: what was read of a mapped file stays resident."""
-        stored = np.dtype(_NUMBER_FORMATS[self.number_format])
-        width = self.shape[-1]
-        offset = self.start + first * width * stored.itemsize
-        values = np.fromfile(self.path, stored, count * width, offset=offset)
+        if self.number_format in QUANTISED:
+            values = self.blocks(first, count).dequantised()
+        else:
+            values = self._floats(first, count)
+        if self.interleaved_head and len(self.shape) == 1:  # a bias
+            return values[:, self._stored_order(0, self.shape[0])]
+        return values
+
+    def blocks(self, first: int, count: int) -> Blocks:
+        """Only if it is quantised."""
+        return TENSOR_TYPES[self.number_format].blocks(self._stored_rows(first, count))
+
+    def _floats(self, first: int, count: int) -> NDArray[np.float32]:
+        values: NDArray[Any] = self._stored_rows(first, count)
+        values = values.view(_NUMBER_FORMATS[self.number_format])
         if self.number_format == "BF16":  # the upper half of a float, which NumPy does not know
             values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-        return values.astype(np.float32, copy=False).reshape(count, width)
+        return values.astype(np.float32, copy=False)
+
+    def _stored_rows(self, first: int, count: int) -> NDArray[np.uint8]:
+        if not self.interleaved_head or len(self.shape) == 1:
+            return self._read(first, count)
+        order = self._stored_order(first, count)
+        lowest = int(order.min())
+        return self._read(lowest, int(order.max()) + 1 - lowest)[order - lowest]
+
+    def _stored_order(self, first: int, count: int) -> NDArray[np.intp]:
+        """A head's first half is in its even places, and its second in the odd ones."""
+        head, within = np.divmod(np.arange(first, first + count), self.interleaved_head)
+        half, pair = np.divmod(within, self.interleaved_head // 2)
+        places: NDArray[np.intp] = head * self.interleaved_head + 2 * pair + half
+        return places
+
+    def _read(self, first: int, count: int) -> NDArray[np.uint8]:
+        """Read, and not mapped: what was read of a mapped file stays resident."""
+        size = TENSOR_TYPES[self.number_format].bytes_for(self.shape[-1])
+        data = np.fromfile(self.path, np.uint8, count * size, offset=self.start + first * size)
+        return data.reshape(count, size)
 
 
 @dataclass(frozen=True)
@@ -89,6 +129,18 @@ class TensorSlice:
             values = values * np.float32(tensor.times) + np.float32(tensor.plus)
         return values
 
+    @property
+    def has_blocks(self) -> bool:
+        tensor = self.tensor
+        is_as_stored = (tensor.times, tensor.plus) == (1, 0) and not tensor.source.transposed
+        return self.file.number_format in QUANTISED and len(tensor.shape) == 2 and is_as_stored
+
+    def blocks(self) -> Blocks | None:
+        """The same rows as `read` gives, still quantised, if they are a matrix's and as stored."""
+        if not self.has_blocks:
+            return None
+        return self.file.blocks(self.tensor.source.first_row + self.first, self.count)
+
 
 def load_weights(
     folder: Path, spec: WeightedSpec, model: _native.Model | _native.Encoder, threads: int
@@ -98,7 +150,7 @@ def load_weights(
             model.load(rows.tensor.name, rows.first, rows.read())
         except (ValueError, OSError) as error:
             reason = f"cannot use the tensor {rows.tensor.name}: {error}"
-            raise SetupError(f"{folder}: {reason}") from error
+            raise SetupError(f"{as_named(folder, folder)}: {reason}") from error
 
     with ThreadPoolExecutor(min(threads, _MOST_READERS)) as readers:
         list(readers.map(load, find_slices(folder, spec)))
@@ -116,15 +168,25 @@ def find_slices(folder: Path, spec: WeightedSpec) -> list[TensorSlice]:
     for name, file in held.items():
         if name not in used and name.startswith(spec.layer_prefix) and ".inv_freq" not in name:
             raise SetupError(
-                f"{file.path} has a tensor {file.name}, which config.json does not use"
+                f"{file.path} has a tensor {file.name}, which {file.settings} does not use"
             )
     slices: list[TensorSlice] = []
     for tensor in tensors:
         if tensor.source.name not in held:
             names = ", or ".join(dict.fromkeys([tensor.name, tensor.source.name]))
-            raise SetupError(f"the weights in {folder} lack the tensor {names}")
-        slices += _in_slices(tensor, held[tensor.source.name])
+            raise SetupError(f"the weights in {as_named(folder, folder)} lack the tensor {names}")
+        file = held[tensor.source.name]
+        # The converter has already added to a norm's weights what its family would.
+        slices += _in_slices(tensor._replace(plus=0) if file.is_from_gguf else tensor, file)
     return slices
+
+
+def quantised_types(folder: Path, spec: WeightedSpec) -> dict[str, str]:
+    """The stored type, such as Q4_K, of each declared tensor whose slices have blocks."""
+    if not gguf_origin(folder):  # a checkpoint's weights may not be fetched yet
+        return {}
+    slices = find_slices(folder, spec)
+    return {rows.tensor.name: rows.file.number_format for rows in slices if rows.has_blocks}
 
 
 def with_stored_head(folder: Path, spec: ModelSpec) -> ModelSpec:
@@ -155,6 +217,11 @@ def _in_slices(tensor: TensorSpec, file: FileTensor) -> Iterator[TensorSlice]:
 
 
 def _tensors_held(folder: Path, spec: WeightedSpec) -> dict[str, FileTensor]:
+    if origin := gguf_origin(folder):
+        return {
+            name: FileTensor(one.name, one.shape, one.type_name, path, one.start, True, head)
+            for name, path, one, head in renamed_tensors(open_gguf(origin.files[0]))
+        }
     files = (file for path in weight_files(folder) for file in _tensors_in(path))
     return {spec.declared_name(file.name): file for file in files}
 

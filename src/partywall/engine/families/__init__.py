@@ -9,7 +9,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from partywall.engine.checkpoint import UnsupportedModelError, read_json, validated
+from partywall.engine.checkpoint import UnsupportedModelError, gguf_origin, read_json, validated
 from partywall.engine.families.decoder import DecoderFamily
 from partywall.engine.families.rope import ORIGINAL_CONTEXT
 from partywall.engine.spec import ModelSpec
@@ -22,6 +22,8 @@ def read_model_spec(folder: Path, *, as_first_read: bool = False) -> ModelSpec:
     """From config.json alone. `as_first_read` is for receipts of arithmetic 1."""
     path = folder / "config.json"
     config = read_json(path)
+    if origin := gguf_origin(folder):
+        return replace(_declared(config, Path(origin.source)), is_from_gguf=True)
     if as_first_read:
         return _declared(_as_first_read(config), path)
     spec = _declared(config, path)

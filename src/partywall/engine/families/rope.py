@@ -20,7 +20,7 @@ ORIGINAL_CONTEXT = "original_max_position_embeddings"
 class RopeSettings(BaseModel, frozen=True, allow_inf_nan=False):
     """A config's `rope_parameters`, under transformers' names."""
 
-    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional", "divided"] = "default"
     rope_theta: PositiveFloat = 10_000.0
     partial_rotary_factor: float = Field(1, gt=0, le=1)
     factor: PositiveFloat = 1.0
@@ -28,6 +28,8 @@ class RopeSettings(BaseModel, frozen=True, allow_inf_nan=False):
     # Llama 3's.
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
+    # Ours, for a GGUF file, which has Llama 3's as what each pair's frequency is divided by.
+    divisors: tuple[PositiveFloat, ...] = ()
     # YaRN's. A zero stands for the default.
     attention_factor: PositiveFloat | None = None
     beta_fast: NonNegativeFloat = 0
@@ -76,6 +78,11 @@ def declare_rope(rope: RopeSettings, head_size: int) -> Rope:
         return Rope((*(frequency / rope.factor for frequency in turning), *still))
     if rope.rope_type == "yarn":
         return _yarn(rope, rotated)
+    if rope.rope_type == "divided":
+        if len(rope.divisors) != rotated // 2:
+            raise ValueError("RoPE must have a divisor for each pair in a head")
+        pairs = zip(_plain(rope, rotated), rope.divisors, strict=True)
+        return Rope(tuple(frequency / divisor for frequency, divisor in pairs))
     return Rope(tuple(_scaled(rope, frequency) for frequency in _plain(rope, rotated)))
 
 

@@ -10,7 +10,7 @@ from datetime import date
 from pathlib import Path
 
 from partywall.engine.chat_template import ChatTemplate, read_templates
-from partywall.engine.checkpoint import read_json, validated
+from partywall.engine.checkpoint import as_named, read_json, validated
 from partywall.engine.sampling_params import SamplingDefaults
 from partywall.engine.special_tokens import SpecialTokenEscaper
 from partywall.engine.structured_output import GrammarCompiler
@@ -39,7 +39,8 @@ class PromptEncoder:
         self.vocabulary = vocabulary or self.tokenizer.size
         self.grammars = GrammarCompiler(self.tokenizer, self.vocabulary)
         path = folder / "generation_config.json"
-        self.defaults = validated(SamplingDefaults, read_json(path, optional=True), path)
+        stated = read_json(path, optional=True)
+        self.defaults = validated(SamplingDefaults, stated, as_named(path, folder))
         self._escaper = SpecialTokenEscaper(self.tokenizer.special_texts)
         templates = read_templates(folder, self.tokenizer.special_names)
         self.template = templates.default

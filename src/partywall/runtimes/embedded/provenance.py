@@ -10,7 +10,7 @@ from blake3 import blake3
 
 from partywall.engine.arithmetic import WeightsMode, arithmetic_version
 from partywall.engine.chat_template import ChatTemplate
-from partywall.engine.checkpoint import weight_files
+from partywall.engine.checkpoint import gguf_origin, weight_files
 from partywall.engine.spec import ModelSpec
 from partywall.engine.structured_output import grammar_version
 from partywall.errors import SetupError
@@ -38,12 +38,10 @@ def describe_model(
     tokenizer = encoder.tokenizer
     # These come from several files, which also hold much that does not matter.
     settings = json.dumps([tokenizer.special_names, sorted(tokenizer.end_tokens)], sort_keys=True)
-    from_hub = not typed_path(source).is_dir()
     return {
         "format": FIRST_FORMAT,
         "arithmetic": arithmetic_version(spec, weights),
-        "source": source if from_hub else str(folder.absolute()),
-        "revision": folder.name if from_hub else None,  # the hub's cache names it by its commit
+        **_whereabouts(source, folder),
         "weights": weights,
         "hashes": {
             "weights": hash_of_files([folder / "config.json", *weight_files(folder)]),
@@ -52,6 +50,14 @@ def describe_model(
             **({"tool_template": _hash_of(encoder.tool_template)} if encoder.tool_template else {}),
         },
     }
+
+
+def _whereabouts(source: str, folder: Path) -> Json:
+    if origin := gguf_origin(folder):
+        return {"source": origin.source, "revision": origin.revision}
+    if typed_path(source).is_dir():
+        return {"source": str(folder.absolute()), "revision": None}
+    return {"source": source, "revision": folder.name}  # the hub's cache names it by its commit
 
 
 def hashes_used(hashes: Json, encoder: PromptEncoder, generation: Generation) -> Json:

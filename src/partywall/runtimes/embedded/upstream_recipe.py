@@ -6,16 +6,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import get_args
 
-from partywall.engine.checkpoint import UnsupportedModelError, read_json
+from partywall.engine.checkpoint import UnsupportedModelError, gguf_origin, read_json
 from partywall.engine.pooling.bert_family import EncoderType
 from partywall.errors import SetupError
 
+_FOR_GGUF = (
+    "To serve it on an upstream engine, start llama.cpp as docs/deployment.md has it, and in "
+    'partywall.toml give the model runtime = "llamacpp", its urls and an api_key_env'
+)
+
 
 @contextmanager
-def refusing_with_a_recipe(source: str, folder: Path) -> Iterator[None]:
+def refusing_with_a_recipe(source: str, folder: Path | None = None) -> Iterator[None]:
+    """Only a GGUF file can be refused before it has a folder."""
     try:
         yield
     except UnsupportedModelError as error:
+        if folder is None or gguf_origin(folder):
+            raise SetupError(f"{error}. {_FOR_GGUF}") from error
         raise SetupError(f"{error}. {_recipe(shlex.quote(source), _task_of(folder))}") from error
 
 

@@ -59,10 +59,12 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel_set(avx2 -mavx2 -mfma -mf16c)
+  add_kernel_set(avx2_vnni -mavx2 -mfma -mf16c -mavxvnni)
   add_kernel_set(avx512 -mavx512f -mavx512bw -mfma)
   add_kernel_set(avx512_vnni -mavx512f -mavx512bw -mavx512vnni -mfma)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernel_set(neon)
+  add_kernel_set(neon_dot -march=armv8.2-a+dotprod)
 endif()
 
 if(SKBUILD)

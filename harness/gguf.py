@@ -4,9 +4,10 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
-from harness.models import SMALL
-from harness.peers import gguf_of, installed
+from harness.installing import PEERS, installed
+from harness.models import SMALL, folder_of
 
 # The converter takes seconds to start, so one process runs it for all.
 _CONVERT_EACH = """
@@ -42,9 +43,19 @@ def quantised(whole, kind):
     return path
 
 
-def quantised_gguf_of(model=SMALL, kind="Q4_K_M"):
-    """A real model, kept under .peers/."""
-    return quantised(gguf_of(model), kind)
+def gguf_of(model=SMALL, weights="bf16"):
+    """The same model, in llama.cpp's format."""
+    name = f"{Path(model).name}-{weights}.gguf"
+    path = (model if isinstance(model, Path) else PEERS) / name
+    if weights not in ("f32", "bf16", "q8_0"):  # which is all that the converter writes
+        return quantised(gguf_of(model), weights)
+    if not path.exists():
+        converter = installed("llamacpp-source") / "convert_hf_to_gguf.py"
+        partial = path.with_suffix(f".{os.getpid()}.partial")
+        command = [sys.executable, converter, folder_of(str(model)), "--outtype", weights]
+        subprocess.run([*command, "--outfile", partial], check=True, capture_output=True)
+        partial.rename(path)
+    return path
 
 
 def _run(*command):

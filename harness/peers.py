@@ -1,24 +1,26 @@
-"""llama.cpp, vLLM and SGLang on the CPU. Each is installed under .peers/ on first use."""
+"""Other engines on the CPU. Each is installed under .peers/ on first use."""
 
 import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+from harness.gguf import gguf_of
+from harness.installing import PEERS, installed
 from harness.models import SMALL, folder_of
 from harness.processes import free_port, running
 from partywall.lab.engine_launch import flags_to_serve, launch_of, with_the_lab
 from partywall.lab.engine_plugin.planter import SWITCH
 from partywall.lab.engine_scenarios import CONTEXT, POOL
 
-PEERS = Path(os.environ.get("PARTYWALL_PEERS", Path(__file__).parents[1] / ".peers"))
 KEYS = ["key-of-a", "key-of-b"]
 # As docs/deployment.md has them.
 LLAMACPP_FLAGS = ["--cache-ram", 0, "--parallel", 2, "--ctx-size", 4096, "--no-kv-unified"]
+_NO_TELEMETRY = {"CI": "true", "NNCF_CI": "1"}
 
 
 def quickest_dtype():
@@ -27,26 +29,25 @@ def quickest_dtype():
     return "bfloat16" if has_bf16 else "float32"
 
 
-def installed(name):
-    subprocess.run([Path(__file__).parent / "install" / f"{name}.sh"], check=True)
-    return PEERS / name
-
-
 def partywall_at(commit):
     """The command, as an earlier commit built it."""
     subprocess.run([Path(__file__).parent / "install/partywall.sh", commit], check=True)
     return [PEERS / f"partywall-{commit}/venv/bin/python", "-m", "partywall"]
 
 
-def gguf_of(model=SMALL, weights="bf16"):
-    """The same model, in llama.cpp's format."""
-    name = f"{Path(model).name}-{weights}.gguf"
-    path = (model if isinstance(model, Path) else PEERS) / name
+def openvino_model_of(model, weights):
+    """The same model, exported. Weights are "fp16", "int8" or "int4", which is symmetric."""
+    path = PEERS / f"{Path(model).name}-{weights}-openvino"
     if not path.exists():
-        converter = installed("llamacpp-source") / "convert_hf_to_gguf.py"
-        partial = path.with_suffix(f".{os.getpid()}.partial")
-        command = [sys.executable, converter, folder_of(str(model)), "--outtype", weights]
-        subprocess.run([*command, "--outfile", partial], check=True, capture_output=True)
+        partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+        command = [installed("openvino") / "venv/bin/optimum-cli", "export", "openvino"]
+        command += ["--model", folder_of(model), "--task", "text-generation-with-past"]
+        command += [
+            "--weight-format",
+            weights,
+            *["--sym", "--group-size", "64"] * (weights == "int4"),
+        ]
+        subprocess.run([*command, partial], check=True, env=os.environ | _NO_TELEMETRY)
         partial.rename(path)
     return path
 
@@ -65,6 +66,21 @@ def llamacpp(*flags, model=SMALL, build="llamacpp", weights="f32", port=None):
     command = [installed(build) / "bin/llama-server", "--model", gguf_of(model, weights)]
     command += ["--alias", model]
     return _engine([*command, "--api-key", ",".join(KEYS), *flags], model, port)
+
+
+def ik_llamacpp(*flags, model, weights):
+    """It is given no key, and accepts any."""
+    # It cannot take a port that is in TIME_WAIT, as `free_port` leaves one.
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    command = [installed("ik-llamacpp") / "bin/llama-server", "--model", gguf_of(model, weights)]
+    return _engine([*command, *flags], model, port)
+
+
+def openvino(model, weights, **properties):
+    command = [python_of("openvino"), Path(__file__).with_name("openvino_server.py")]
+    command += [openvino_model_of(model, weights), json.dumps(properties)]
+    return _engine(command, model, env=_NO_TELEMETRY)
 
 
 def python_of(engine):

@@ -22,7 +22,8 @@ compile_llamacpp() {
   shift
   cmake -S "$PEERS/llamacpp-source" -B . -DCMAKE_BUILD_TYPE=Release "$@" \
     -DLLAMA_{OPENSSL,USE_PREBUILT_UI,BUILD_TESTS,BUILD_EXAMPLES,BUILD_APP}=OFF
-  cmake --build . --parallel "$(getconf _NPROCESSORS_ONLN)" --target llama-server llama-perplexity
+  cmake --build . --parallel "$(getconf _NPROCESSORS_ONLN)" \
+    --target llama-{server,perplexity,quantize,gguf-split}
   finish
 }
 

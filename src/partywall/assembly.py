@@ -103,7 +103,7 @@ class ModelLoader:
         tenants = self._store.tenants.snapshot().tenants.values()
         host = self._host
         reserved = reserved_pages(tenant.cache_reserve for tenant in tenants)
-        loaded = load_model(name, config, host, reserved, folder=folder)
+        loaded = load_model(name, config, host, reserved, folder=folder, keeps_packed=True)
         self._host = replace(host, memory=host.memory - loaded.memory)
         self.loaded.append((name, loaded))
         return loaded

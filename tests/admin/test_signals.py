@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 from standardwebhooks import Webhook
 
-from harness.peers import installed
+from harness.installing import installed
 from tests.support.admin_port import alerts_of, ok, with_clients
 from tests.support.clients import admin, eventually, key_file, metric
 from tests.support.engine import ROOT

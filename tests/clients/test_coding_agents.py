@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.peers import installed
+from harness.installing import installed
 from partywall.gateway.gateway_app import GatewayApp
 from tests.support.admin_port import ok
 from tests.support.clients import call, events_in

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import struct
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -13,9 +14,10 @@ from safetensors.numpy import load_file, save_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from harness.partywall import partywall
-from partywall.engine.arithmetic import arithmetic_version
+from partywall.engine.arithmetic import WeightsMode, arithmetic_version
 from partywall.engine.families import read_model_spec
-from partywall.engine.weight_loader import find_slices, weight_bytes, with_stored_head
+from partywall.engine.packing import weight_bytes
+from partywall.engine.weight_loader import find_slices, with_stored_head
 from partywall.errors import SetupError
 from partywall.receipt_check import check_receipt
 from partywall.registry import MODEL_FAMILIES
@@ -207,12 +209,13 @@ def test_a_tensor_that_no_layer_uses_is_refused(tmp_path, name, extra):
         find_slices(folder, read_model_spec(folder))
 
 
-def test_weight_bytes_counts_each_value_once_and_at_its_size(tmp_path):
-    folder = write_tiny_model(tmp_path, **variant("glm", tie_word_embeddings=True))
+@pytest.mark.parametrize("weights", get_args(WeightsMode))
+def test_weight_bytes_is_what_the_back_end_holds(tmp_path, weights):
+    """With sizes that leave no band part empty."""
+    folder = write_tiny_model(
+        tmp_path, hidden_size=320, intermediate_size=64, vocab_size=320, tie_word_embeddings=True
+    )
     held = load_file(folder / "model.safetensors")
     floats = sum(values.size for values in held.values() if values.ndim == 1)
-    packed = sum(values.size for values in held.values()) - floats
-    routers = sum(held[name].size for name in held if name.endswith("mlp.gate.weight"))
-    spec = read_model_spec(folder)
-    assert weight_bytes(spec, "bf16") == 4 * floats + 2 * packed
-    assert weight_bytes(spec, "q8") == 4 * floats + packed + routers
+    model = load(folder, weights=weights)
+    assert weight_bytes(model.spec, weights) == 4 * floats + model.backend._model.packed().size

@@ -8,8 +8,8 @@ import pytest
 import tokenizers
 import transformers
 
+from harness.installing import installed
 from harness.models import GRANITE, MIXTURE, SMOLLM3
-from harness.peers import installed
 from partywall.engine.checkpoint import fetch_description
 from partywall.engine.detokenizer import Detokenizer
 from partywall.errors import RequestError

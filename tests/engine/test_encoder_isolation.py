@@ -8,10 +8,10 @@ import tokenizers
 from safetensors.numpy import load_file, save_file
 
 from partywall.engine import _native
+from partywall.engine.packing import weight_bytes
 from partywall.engine.pooling.encoder_model import encoder_bytes
 from partywall.engine.pooling.encoder_spec import read_encoder_spec
 from partywall.engine.pooling.encoder_tokenizer import EncoderInput, EncoderTokenizer
-from partywall.engine.weight_loader import weight_bytes
 from tests.support.tiny_encoder import (
     AWKWARD,
     NAMES,

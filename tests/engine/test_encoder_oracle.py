@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
+from harness.installing import installed
 from harness.models import E5, MINILM, RERANKER, folder_of
-from harness.peers import installed
 from partywall.engine.pooling.encoder_model import relevance
 from partywall.engine.pooling.encoder_spec import read_encoder_spec
 from tests.support.tiny_encoder import (

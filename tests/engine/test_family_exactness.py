@@ -57,14 +57,28 @@ def scheduler_for(model, sequences=1, **limits):
     return new_scheduler(model, sequences * most_pages(model.spec.layout, PROMPT + REPLY), **limits)
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, pytest.param(MIXTURE, marks=pytest.mark.long)])
+def case(name, weights, *, brief):
+    return pytest.param(
+        (name, weights), id=f"{name}-{weights}", marks=[pytest.mark.long] * (not brief)
+    )
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        *(case(name, "bf16", brief=name in FAMILIES) for name in [*FAMILIES, MIXTURE]),
+        *(case(name, "q4", brief=name in ("gemma4-moe", "qwen3.5-moe")) for name in FAMILIES),
+    ],
+)
 def family(request, tmp_path_factory):
-    if request.param in FAMILIES:
-        folder = write_tiny_model(tmp_path_factory.mktemp("family"), **FAMILIES[request.param])
+    name, weights = request.param
+    if name in FAMILIES:
+        folder = write_tiny_model(tmp_path_factory.mktemp("family"), **FAMILIES[name])
     else:
-        folder = folder_of(request.param)
-    model = load(folder, threads=1)
-    return SimpleNamespace(folder=folder, model=model, alone=cache(lambda: alone_in(model)))
+        folder = folder_of(name)
+    model = load(folder, threads=1, weights=weights)
+    alone = cache(lambda: alone_in(model))
+    return SimpleNamespace(folder=folder, weights=weights, model=model, alone=alone)
 
 
 def alone_in(model):
@@ -77,8 +91,9 @@ def test_decoding_equals_prefill(family):
     assert list(map(digest_of, logits[PROMPT - 1 :])) == digests
 
 
-@pytest.mark.parametrize("weights", ["bf16", "q8"])
-def test_on_every_kernel_set_and_any_number_of_threads(family, weights):
+@pytest.mark.parametrize("in_8_bits", [False, True])
+def test_on_every_kernel_set_and_any_number_of_threads(family, in_8_bits):
+    weights = {"bf16": "q8", "q4": "w8a8"}[family.weights] if in_8_bits else family.weights
     digests = {
         digest_of(all_logits(load(family.folder, kernels, threads, weights), TOKENS[:270], 100))
         for kernels, threads in [*((name, 1) for name in KERNEL_SETS), (None, 3)]

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from harness.gguf import quantised, quantised_gguf_of
+from harness.gguf import gguf_of, quantised
 from harness.models import SMALL
 from harness.partywall import gateway, partywall
 from partywall.engine.host import choose_kernels
@@ -127,7 +127,7 @@ def test_what_the_hub_has_not_or_we_cannot_serve_is_refused_with_no_download(
 
 @pytest.mark.long
 def test_a_real_model_answers_and_drafts_for_its_checkpoint():
-    model = str(quantised_gguf_of(SMALL, "Q4_K_M"))
+    model = str(gguf_of(SMALL, "q4_k_m"))
     small = {"context": 512, "cache_mb": 64}
     models = {
         "gguf": {"source": model, **small},

@@ -8,8 +8,8 @@ import sentencepiece
 from blake3 import blake3
 
 from harness.gguf import convert
+from harness.installing import installed
 from harness.models import GRANITE, MIXTURE, SMALL, SMOLLM3, folder_of
-from harness.peers import installed
 from partywall.engine.checkpoint import fetch_description
 from partywall.engine.families import read_model_spec
 from partywall.engine.gguf.description import description_of

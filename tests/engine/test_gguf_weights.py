@@ -4,9 +4,8 @@ import gguf
 import numpy as np
 import pytest
 
-from harness.gguf import llamacpp_tool, quantised, quantised_gguf_of
+from harness.gguf import gguf_of, llamacpp_tool, quantised
 from harness.models import folder_of
-from harness.peers import gguf_of
 from partywall.engine import weight_loader
 from partywall.engine.arithmetic import arithmetic_version
 from partywall.engine.families import read_model_spec
@@ -128,7 +127,7 @@ def test_a_real_model_keeps_its_logits_in_bf16_and_stays_near_them_when_quantise
     original = logits_of(folder_of(), tokens)
     assert np.array_equal(logits_of(described(gguf_of()), tokens), original)
     for kind, least in [("Q8_0", 0.93), ("Q4_K_M", 0.8), ("Q4_0", 0.65)]:
-        logits = logits_of(described(quantised_gguf_of(kind=kind)), tokens)
+        logits = logits_of(described(gguf_of(weights=kind.lower())), tokens)
         agreement = np.mean(logits.argmax(axis=1) == original.argmax(axis=1))
         print(f"{kind}: the same top token at {agreement:.0%} of positions")
         assert agreement > least

@@ -24,22 +24,23 @@ def remedy(attempt, pattern):
 
 
 def test_a_cache_that_is_too_large_names_the_largest():
-    sizes = 1000 * MB, 2000 * MB, 500 * MB
+    sizes = 1000 * MB, 2000 * MB, {"w8a8": 500 * MB}
     most = remedy(lambda: cache_bytes("m", 900, *sizes), r"--cache-mb (\d+) or less")
     assert cache_bytes("m", most, *sizes) == 800 * MB
 
 
-def test_weights_that_are_too_large_name_q8():
-    most = remedy(
-        lambda: cache_bytes("m", None, 3000 * MB, 2000 * MB, 1500 * MB), r"q8 .* (\d+) MB"
-    )
-    assert cache_bytes("m", most, 1500 * MB, 2000 * MB, 1500 * MB) == 300 * MB
+@pytest.mark.parametrize(("available", "mode", "cache"), [(2000, "w8a8", 300), (1500, "q4", 400)])
+def test_weights_that_are_too_large_name_the_widest_mode_that_fits(available, mode, cache):
+    narrower = {"w8a8": 1500 * MB, "q4": 900 * MB}
+    sizes = available * MB, narrower
+    most = remedy(lambda: cache_bytes("m", None, 3000 * MB, *sizes), rf"{mode} .* (\d+) MB")
+    assert cache_bytes("m", most, narrower[mode], *sizes) == cache * MB
 
 
 def test_a_model_that_is_too_large_names_a_size():
-    sizes = 6000 * MB, 2000 * MB, 3000 * MB
+    sizes = 12000 * MB, 2000 * MB, {"q4": 3600 * MB}
     count = remedy(lambda: cache_bytes("m", None, *sizes), r"under (\d+) million") * 10**6
-    assert cache_bytes("m", None, count, 2000 * MB, count) > 0
+    assert cache_bytes("m", None, count * 5 // 8, 2000 * MB, {}) > 0
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -39,8 +39,9 @@ def repeating(model, domain=A, length=60):
 
 
 @pytest.mark.parametrize("family", ["granite", "gemma4", "mistral", "glm"])
-def test_it_leaves_memory_as_if_the_drafts_had_never_run(tmp_path, family):
-    model = load(write_tiny_model(tmp_path, **FAMILIES[family]), threads=1)
+@pytest.mark.parametrize("weights", ["bf16", "w8a8"])
+def test_it_leaves_memory_as_if_the_drafts_had_never_run(tmp_path, family, weights):
+    model = load(write_tiny_model(tmp_path, **FAMILIES[family]), None, 1, weights)
     plain, drafted = (new_pool(model, 5 * (1 + model.spec.layout.side_pages)) for _ in range(2))
     write(model, plain, Lease(plain, A, TEXT, reuse=0), 47)
     lease, _ = with_drafts_run(model, drafted)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from partywall.isolation.domain import PUBLIC
@@ -11,8 +12,10 @@ from partywall.isolation.memory import PageMemory
 from partywall.isolation.violations import IsolationError
 from tests.support.engine import (
     Recorded,
+    all_logits,
     digest_of,
     domain_of,
+    load,
     new_pool,
     random_tokens,
     run,
@@ -20,6 +23,8 @@ from tests.support.engine import (
     with_backend,
     write,
 )
+from tests.support.families import FAMILIES
+from tests.support.tiny import write_tiny_model
 
 A = domain_of("a")
 B = domain_of("b")
@@ -145,3 +150,13 @@ def test_a_back_end_that_drops_a_row_of_logits_is_caught(tiny_model):
     careless = with_backend(tiny_model, lambda *step: tiny_model.backend.run(*step)[1:])
     with pytest.raises(IsolationError, match="other rows"):
         careless.step(pool.memory, batch)
+
+
+@pytest.mark.parametrize("left_over", [0x7E00, 0xFFFF, 0x7F80, 0x1234])
+def test_what_a_page_held_before_has_no_say_in_integer_attention(tmp_path, left_over):
+    model = load(write_tiny_model(tmp_path, **FAMILIES["gemma4"]), None, 1, "w8a8")
+    pool = new_pool(model, 5 * (1 + model.spec.layout.side_pages))
+    pool.memory.data[:] = left_over
+    lease = Lease(pool, domain_of("a"), tokens := random_tokens(70, 0), reuse=0)
+    logits = [write(model, pool, lease, count, rows=count) for count in (1, 2, 6, 10, 51)]
+    assert np.array_equal(np.concatenate(logits), all_logits(model, tokens))

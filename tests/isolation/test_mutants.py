@@ -144,9 +144,18 @@ MUTANTS = {
     ),
     "wiping rejected drafts": Mutant(
         "engine/native/model.cpp",
-        "layer->wipe(token);",
+        "layer->wipe(kernels, token);",
         "{}",
-        [f"{DRAFTS}it_leaves_memory_as_if_the_drafts_had_never_run[glm]"],
+        [
+            f"{DRAFTS}it_leaves_memory_as_if_the_drafts_had_never_run[bf16-glm]",
+            f"{DRAFTS}it_leaves_memory_as_if_the_drafts_had_never_run[w8a8-gemma4]",
+        ],
+    ),
+    "passing over unwritten values in integer attention": Mutant(
+        "engine/native/kernels/integer_attention.hpp",
+        "select(weight > 0.0f, weight * scale, Floats{})",
+        "weight * scale",
+        [f"{LAYERS}what_a_page_held_before_has_no_say_in_integer_attention[65535]"],
     ),
     "rolling back only private pages": Mutant(
         "isolation/lease.py",

@@ -281,3 +281,8 @@ def test_every_response_equals_its_solo_run(tiny_model, long, request):
 def test_so_it_does_with_every_kind_of_state(tmp_path, family, long, request):
     model = load(write_tiny_model(tmp_path, **FAMILIES[family]), threads=1)
     play(model, 300 if long else 15, request)
+
+
+def test_so_it_does_with_a_cache_in_integers(tmp_path, long, request):
+    model = load(write_tiny_model(tmp_path, **FAMILIES["gemma3"]), None, 1, "q4")
+    play(model, 300 if long else 15, request)

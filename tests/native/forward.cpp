@@ -1,4 +1,4 @@
-// The engine without Python, for emulators and sanitizers: forward KERNELS THREADS WEIGHTS < job.
+// The engine without Python, for emulators and sanitizers: forward KERNELS THREADS < job.
 // test_other_builds.py writes the job, and compares the results with the extension's.
 #include <cstdio>
 #include <cstdlib>
@@ -46,12 +46,20 @@ void read_weights(Weights& weights) {
     const int first_row = read_int();
     const int rows = read_int();
     const int columns = read_int();
-    weights.load(tensor, first_row, read<float>(size_t(rows) * columns).data(), rows, columns);
+    const size_t count = size_t(rows) * columns;
+    if (const bool is_quantised = read_int(); !is_quantised) {
+      weights.load(tensor, first_row, read<float>(count).data(), rows, columns);
+      continue;
+    }
+    const auto codes = read<int8_t>(count);
+    const auto scales = read<float>(count / kLanes);
+    const auto offsets = read<float>(count / kLanes);
+    weights.load(tensor, first_row, {codes.data(), scales.data(), offsets.data()}, rows, columns);
   }
 }
 
-void run_encoder(const Kernels& kernels, ThreadPool& threads, bool byte_weights) {
-  Encoder encoder(encoder_from(read_spec()), kernels, byte_weights);
+void run_encoder(const Kernels& kernels, ThreadPool& threads, const Spec& packings) {
+  Encoder encoder(encoder_from(read_spec()), kernels, packings);
   read_weights(encoder.weights());
 
   const EncoderBatch batch{read<int32_t>(read_int()), read<int32_t>(read_int()),
@@ -66,9 +74,9 @@ void run_encoder(const Kernels& kernels, ThreadPool& threads, bool byte_weights)
   write(out.data(), out.size());
 }
 
-void run_decoder(const Kernels& kernels, ThreadPool& threads, bool byte_weights) {
+void run_decoder(const Kernels& kernels, ThreadPool& threads, const Spec& packings) {
   const size_t f16_per_page = read_int();
-  Model model(read_spec(), f16_per_page, kernels, byte_weights);
+  Model model(read_spec(), f16_per_page, kernels, packings);
   read_weights(model.weights());
 
   const size_t parts = 1 + model.side_layout().pages;
@@ -106,16 +114,16 @@ void run_decoder(const Kernels& kernels, ThreadPool& threads, bool byte_weights)
 }
 
 // Runs pairs of one-token sequences, and writes how many words of weights each step read.
-void count_weights_read(const Kernels& kernels, ThreadPool& threads, bool byte_weights) {
+void count_weights_read(const Kernels& kernels, ThreadPool& threads, const Spec& packings) {
   static std::atomic<int32_t> words;
   static const auto matmul = kernels.matmul;
   Kernels counting = kernels;
-  counting.matmul = [](Rows in, int rows, Panels weights, Rows out) {
-    words += weights.count * weights.slots;
+  counting.matmul = [](Rows in, int rows, Band weights, Rows out) {
+    words += weights.panels * weights.slots;
     matmul(in, rows, weights, out);
   };
   const size_t f16_per_page = read_int();
-  Model model(read_spec(), f16_per_page, counting, byte_weights);
+  Model model(read_spec(), f16_per_page, counting, packings);
   read_weights(model.weights());
 
   for (int pairs = read_int(); pairs > 0; pairs--) {
@@ -143,5 +151,5 @@ int main(int, char** arguments) {
   const auto run = job == "encoder"   ? run_encoder
                    : job == "decoder" ? run_decoder
                                       : count_weights_read;
-  run(kernels_named(arguments[1]), threads, arguments[3] == std::string("q8"));
+  run(kernels_named(arguments[1]), threads, read_spec());
 }

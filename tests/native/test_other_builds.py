@@ -9,14 +9,17 @@ import subprocess
 
 import pytest
 
+from harness.gguf import quantised
 from harness.models import folder_of
 from partywall.engine import _native
+from partywall.engine.packing import choose_packings
 from partywall.engine.pooling.encoder_model import normalized, relevance
 from partywall.engine.pooling.encoder_spec import read_encoder_spec
 from partywall.engine.weight_loader import find_slices
 from tests.support import tiny_encoder
 from tests.support.engine import ROOT, all_logits, load, random_tokens
 from tests.support.families import FAMILIES
+from tests.support.gguf_files import converted, described
 from tests.support.native import cmake
 from tests.support.tiny import AWKWARD, BIASED, QWEN3, write_tiny_model
 from tests.support.tiny_encoder import load_encoder, random_inputs
@@ -50,8 +53,9 @@ def packed_spec(value):
 def with_weights(folder, spec):
     yield packed_spec(spec)
     for rows in find_slices(folder, spec):
-        values = rows.read()
-        yield from (packed(rows.tensor.name), ints(rows.first, *values.shape), values.tobytes())
+        arrays = rows.blocks() or [rows.read()]
+        yield packed(rows.tensor.name) + ints(rows.first, *arrays[0].shape, rows.has_blocks)
+        yield from (array.tobytes() for array in arrays)
     yield packed("")
 
 
@@ -61,12 +65,13 @@ def encoder_job_and_answer(folder, lengths, weights):
     tokens, types = (tuple(itertools.chain(*lists)) for lists in zip(*inputs, strict=True))
     job = [
         packed("encoder"),
+        packed_spec(choose_packings(network, weights)),
         *with_weights(folder, network),
         *map(packed, (lengths, tokens, types)),
     ]
     out = load_encoder(folder, weights=weights).run(inputs).ravel()
     answer = out.tobytes() + struct.pack("<d", relevance(out[0])) + normalized(out).tobytes()
-    return b"".join(job), answer, weights
+    return b"".join(job), answer
 
 
 def job_and_answer(folder, chunks, weights):
@@ -74,6 +79,7 @@ def job_and_answer(folder, chunks, weights):
     tokens = random_tokens(sum(chunks), 0)
     job = [
         packed("decoder"),
+        packed_spec(model.backend.packings),
         ints(model.spec.layout.f16_per_page),
         *with_weights(folder, model.spec),
         ints(len(tokens) // 16 + 1),
@@ -90,7 +96,7 @@ def job_and_answer(folder, chunks, weights):
         ]
         tokens = tokens[count:]
         logits = logits[count:]
-    return b"".join([*job, ints(0)]), b"".join(answer), weights
+    return b"".join([*job, ints(0)]), b"".join(answer)
 
 
 def build(folder, *settings):
@@ -99,8 +105,8 @@ def build(folder, *settings):
     return folder / "forward"
 
 
-def agrees(command, job, answer, weights):
-    result = subprocess.run([*command, weights], input=job, capture_output=True, check=False)
+def agrees(command, job, answer):
+    result = subprocess.run(command, input=job, capture_output=True, check=False)
     assert (result.returncode, result.stderr.decode()) == (0, "")
     return result.stdout == answer
 
@@ -122,11 +128,15 @@ def awkward(tmp_path_factory, long):
         tiny_encoder.write_tiny_encoder(folder, normalizes=False, **config)
         return encoder_job_and_answer(folder, lengths, weights)
 
+    whole = converted(tmp_path_factory.getbasetemp())["llama"]
     return [
         job(BIASED, "bf16"),
         job(QWEN3, "q8"),
         *(family_job(name, "bf16") for name in (FAMILIES if long else ["gemma4", "qwen3.5-moe"])),
         family_job("glm", "q8"),
+        family_job("gemma4", "q4"),
+        job({"num_hidden_layers": 1}, "q4"),
+        job_and_answer(described(quantised(whole, "Q4_K_M")), CHUNKS[:6], "bf16"),
         encoder_job(tiny_encoder.AWKWARD | {"num_hidden_layers": 1}, (1, 18, 5), "bf16"),
         encoder_job(tiny_encoder.ROBERTA | {"task": "rank"}, (3, 260), "q8"),
     ]
@@ -140,7 +150,7 @@ def emulated(tmp_path_factory):
     return ["qemu-aarch64", build(folder, "-DCMAKE_BUILD_TYPE=Release", *ARM)]
 
 
-@pytest.mark.parametrize("kernels", ["neon", "portable"])
+@pytest.mark.parametrize("kernels", ["neon", "neon-dot", "portable"])
 def test_arm_gives_the_same_bits(emulated, awkward, kernels):
     assert [agrees([*emulated, kernels, "2"], *job) for job in awkward] == [True] * len(awkward)
 
@@ -150,9 +160,10 @@ def test_the_experts_that_a_step_reads_say_nothing_of_another_domains_token(emul
 
     def amounts_read(neighbours_owner):
         pairs = [ints(neighbours_owner, 5, token) for token in range(5, 25)]
-        job = [packed("weights read"), ints(model.spec.layout.f16_per_page)]
+        job = [packed("weights read"), packed_spec(model.backend.packings)]
+        job.append(ints(model.spec.layout.f16_per_page))
         job += [*with_weights(folder, model.spec), ints(len(pairs)), *pairs]
-        answer = subprocess.check_output([*emulated, "neon", "2", "bf16"], input=b"".join(job))
+        answer = subprocess.check_output([*emulated, "neon", "2"], input=b"".join(job))
         return set(struct.unpack(f"<{len(pairs)}i", answer))
 
     assert len(amounts_read(neighbours_owner=2)) > 1  # the same domain: the control
@@ -160,8 +171,9 @@ def test_the_experts_that_a_step_reads_say_nothing_of_another_domains_token(emul
 
 
 @pytest.mark.long
-def test_neon_gives_the_same_bits_on_real_weights(emulated):
-    assert agrees([*emulated, "neon", "2"], *job_and_answer(folder_of(), [7, 1], "bf16"))
+@pytest.mark.parametrize(("kernels", "weights"), [("neon", "bf16"), ("neon-dot", "w8a8")])
+def test_neon_gives_the_same_bits_on_real_weights(emulated, kernels, weights):
+    assert agrees([*emulated, kernels, "2"], *job_and_answer(folder_of(), [7, 1], weights))
 
 
 @pytest.mark.long

@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
+from harness.installing import installed
 from harness.models import folder_of
-from harness.peers import installed
 
 pytestmark = pytest.mark.peers
 

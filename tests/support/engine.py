@@ -13,6 +13,7 @@ from partywall.engine.detokenizer import Detokenizer
 from partywall.engine.families import read_model_spec
 from partywall.engine.host import choose_kernels
 from partywall.engine.model_runner import ModelRunner
+from partywall.engine.packing import for_mode
 from partywall.engine.page_budget import most_pages
 from partywall.engine.running_batch import RunningBatch
 from partywall.engine.sampler import Sampler
@@ -36,7 +37,7 @@ class RunnerWithKernels(ModelRunner):
 
 
 def load(folder, isa=None, threads=2, weights="bf16"):
-    spec = with_stored_head(folder, read_model_spec(folder))
+    spec = for_mode(with_stored_head(folder, read_model_spec(folder)), weights)
     kernels = choose_kernels(isa)
     return RunnerWithKernels(spec, CpuBackend(folder, spec, kernels, threads, weights), kernels)
 

@@ -7,7 +7,7 @@ from functools import cache
 
 import tokenizers
 
-from harness.peers import installed
+from harness.installing import installed
 from partywall.engine.tokenizer import Tokenizer
 from tests.support.clients import sdk, user
 from tests.support.inside import served_in_process
@@ -88,9 +88,9 @@ def using_tools(folder, calls=BOTH_CITIES, context=8192, **options):
 
         def script_for(window):
             running = (sequence for sequence, _ in server.scheduler.batch.running())
-            return script_of(
-                next(s for s in running if s.tokens[window.start :] == [*window.tokens])
-            )
+            # Drafts may follow its tokens.
+            own = (s for s in running if s.tokens == window.context[: len(s.tokens)])
+            return script_of(max(own, key=lambda sequence: len(sequence.tokens)))
 
         _nudge(server.backend, script_for)
         yield server

@@ -79,6 +79,13 @@ def random_values(random, name, shape):
     return 1 + noise / 8 if noise.ndim == 1 else noise * 1.5 / np.sqrt(shape[-1])
 
 
+def set_weight(folder, name, value):
+    """Every element of one tensor."""
+    tensors = load_file(path := folder / "model.safetensors")
+    tensors[name] = np.full_like(tensors[name], value)
+    save_file(tensors, path, {"format": "pt"})
+
+
 def write_tiny_model_for_engines(folder):
     """With a real tokenizer, since llama.cpp's converter takes only those that it knows."""
     write_tiny_model(folder, vocab_size=49152, hidden_size=128)

@@ -53,8 +53,10 @@ def serve(
         int | None, typer.Option(min=1, max=1024, help="Default: one for each core.")
     ] = None,
     weights: Annotated[
-        Literal["bf16", "q8"] | None,
-        typer.Option(help="16 bits for each weight (the default), or 8."),
+        Literal["bf16", "q8", "w8a8", "q4"] | None,
+        typer.Option(
+            help="Bits for each weight: 16 (the default), 8, 8 with 8-bit activations, or 4."
+        ),
     ] = None,
     cache_mb: Annotated[
         int | None,

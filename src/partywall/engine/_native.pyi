@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from partywall.engine.packing import Packing, Packings
 from partywall.engine.pooling.encoder_layers import EncoderNetwork
 from partywall.engine.spec import ModelSpec
 from partywall.isolation.memory import PageMemory
@@ -33,6 +34,7 @@ class Kernels:
     def log_partition(self, logits: NDArray[np.float32], /) -> float: ...
 
 def best_tokens(logits: NDArray[np.float32], count: int, /) -> list[int]: ...
+def packed_row_bytes(packing: Packing, inputs: int, /) -> int: ...
 def supported_kernels() -> list[Kernels]:
     """Slowest first."""
 
@@ -58,8 +60,22 @@ class Segment:
 class Model:
     """A ModelSpec's layers, with their packed weights."""
 
-    def __init__(self, spec: ModelSpec, kernels: Kernels, byte_weights: bool, /) -> None: ...
+    def __init__(self, spec: ModelSpec, kernels: Kernels, packings: Packings, /) -> None: ...
     def load(self, tensor: str, first_row: int, values: NDArray[np.float32], /) -> None: ...
+    def load_quantised(
+        self,
+        tensor: str,
+        first_row: int,
+        codes: NDArray[np.int8],
+        scales: NDArray[np.float32],
+        offsets: NDArray[np.float32],
+        /,
+    ) -> None:
+        """There is a scale and an offset for every 16 codes."""
+
+    def packed(self) -> NDArray[np.uint8]:
+        """The memory of all its matrices, which is the same from every kernel set."""
+
     def scratch_size(self, rows: int, threads: int, /) -> int: ...
     def step(
         self,
@@ -76,7 +92,7 @@ class Model:
 class Encoder:
     """An EncoderNetwork, with its packed weights."""
 
-    def __init__(self, spec: EncoderNetwork, kernels: Kernels, byte_weights: bool, /) -> None: ...
+    def __init__(self, spec: EncoderNetwork, kernels: Kernels, packings: Packings, /) -> None: ...
     def load(self, tensor: str, first_row: int, values: NDArray[np.float32], /) -> None: ...
     def scratch_size(self, rows: int, threads: int, /) -> int: ...
     def run(

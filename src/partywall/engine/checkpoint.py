@@ -6,6 +6,7 @@ All of a model's files come from one commit, even if its branch moves meanwhile.
 
 import glob
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from platformdirs import user_cache_path
 from pydantic import BaseModel, ValidationError
 
 from partywall.errors import SetupError, first_line
@@ -85,6 +87,12 @@ def fetch_weights(source: str, folder: Path) -> None:
     # Only the index knows what the shards are called.
     if shards := [glob.escape(path.name) for path in weight_files(folder) if not path.exists()]:
         _download(source, folder.name, shards, show_progress=True)
+
+
+def cache_folder() -> Path:
+    """For what is derived from models, and can be made again."""
+    chosen = os.environ.get("PARTYWALL_CACHE")
+    return typed_path(chosen).absolute() if chosen else user_cache_path("partywall")
 
 
 def gguf_origin(folder: Path) -> GgufOrigin | None:

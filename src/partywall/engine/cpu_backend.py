@@ -9,8 +9,12 @@ from numpy.typing import NDArray
 
 from partywall.engine import _native
 from partywall.engine.arithmetic import WeightsMode
+from partywall.engine.checkpoint import as_named
+from partywall.engine.packed_file import PackedFile
+from partywall.engine.packing import choose_packings, is_slow_to_pack
 from partywall.engine.spec import ModelSpec
-from partywall.engine.weight_loader import load_weights
+from partywall.engine.weight_loader import load_weights, quantised_types
+from partywall.errors import SetupError
 from partywall.isolation.lease import Chunk, Window
 from partywall.isolation.memory import PageMemory
 from partywall.isolation.violations import IsolationError
@@ -26,10 +30,23 @@ class CpuBackend:
         kernels: _native.Kernels,
         threads: int,
         weights: WeightsMode,
+        *,
+        keeps_packed: bool = False,
     ) -> None:
         self._vocabulary = spec.vocabulary
-        self._model = _native.Model(spec, kernels, weights == "q8")
-        load_weights(folder, spec, self._model, threads)
+        self.packings = choose_packings(spec, weights, quantised_types(folder, spec))
+        try:
+            self._model = _native.Model(spec, kernels, self.packings)
+        except ValueError as error:  # such as experts of different types
+            raise SetupError(f"{as_named(folder, folder)}: {error}") from error
+        kept = None
+        if keeps_packed and is_slow_to_pack(self.packings):
+            kept = PackedFile(folder, spec, weights, threads)
+        was_kept = kept is not None and kept.read_into(self._model.packed())
+        load_weights(folder, spec, self._model, threads, matrices=not was_kept)
+        if kept and not was_kept:
+            kept.write(self._model.packed())
+        self.weights_hash = kept.source_hash if kept else None
         self._thread_count = threads
         self._threads = _native.ThreadPool(threads)
 

@@ -78,6 +78,7 @@ class Attention(Layer):
     v_norm: RmsNorm | None = None
     gated: bool = False  # after each head's query, q_proj gives a sigmoid gate for its output
     borrows_cache: bool = False  # it reads that of the earlier layer which has its k_proj
+    in_integers: bool = False  # 16-bit keys and 8-bit values, each with a scale, in place of f16
 
     @property
     def operations(self) -> set[str]:
@@ -92,7 +93,8 @@ class Attention(Layer):
     @property
     def _f16_per_head(self) -> list[int]:
         heads = 0 if self.borrows_cache else self.k_proj.outputs // self.head_size
-        return [2 * _padded(self.head_size)] * heads
+        size = _padded(self.head_size)
+        return [size + size // 2 + 4 if self.in_integers else 2 * size] * heads
 
     @property
     def f16_per_token(self) -> int:

@@ -23,6 +23,7 @@ class TensorSpec(NamedTuple):
     # Each value becomes value * times + plus, in float32.
     times: float = 1
     plus: float = 0
+    is_matrix: bool = False  # so it is packed
     keeps_16_bits: bool = False
 
     @property
@@ -44,7 +45,11 @@ class Linear:
     def tensors(self) -> Iterator[TensorSpec]:
         shape = (self.outputs, self.inputs)
         yield TensorSpec(
-            f"{self.name}.weight", shape, self.stored, keeps_16_bits=self.keeps_16_bits
+            f"{self.name}.weight",
+            shape,
+            self.stored,
+            is_matrix=True,
+            keeps_16_bits=self.keeps_16_bits,
         )
         if self.bias:
             yield TensorSpec(f"{self.name}.bias", (self.outputs,))

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from partywall.engine import _native
-from partywall.engine.arithmetic import WeightsMode
 from partywall.engine.checkpoint import UnsupportedModelError, as_named, gguf_origin, weight_files
 from partywall.engine.gguf.split_files import open_gguf
 from partywall.engine.gguf.tensor_names import renamed_tensors
@@ -29,15 +28,6 @@ _NUMBER_FORMATS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 _VALUES_PER_READ = 2**18
 _MOST_READERS = 8
 _HEAD = "lm_head.weight"
-
-
-def weight_bytes(spec: WeightedSpec, weights: WeightsMode) -> int:
-    def bytes_per_value(tensor: TensorSpec) -> int:
-        if len(tensor.shape) != 2:  # only matrices are packed
-            return 4
-        return 1 if weights == "q8" and not tensor.keeps_16_bits else 2
-
-    return sum(math.prod(tensor.shape) * bytes_per_value(tensor) for tensor in spec.tensors())
 
 
 @dataclass(frozen=True)
@@ -133,7 +123,7 @@ class TensorSlice:
     def has_blocks(self) -> bool:
         tensor = self.tensor
         is_as_stored = (tensor.times, tensor.plus) == (1, 0) and not tensor.source.transposed
-        return self.file.number_format in QUANTISED and len(tensor.shape) == 2 and is_as_stored
+        return self.file.number_format in QUANTISED and tensor.is_matrix and is_as_stored
 
     def blocks(self) -> Blocks | None:
         """The same rows as `read` gives, still quantised, if they are a matrix's and as stored."""
@@ -143,17 +133,26 @@ class TensorSlice:
 
 
 def load_weights(
-    folder: Path, spec: WeightedSpec, model: _native.Model | _native.Encoder, threads: int
+    folder: Path,
+    spec: WeightedSpec,
+    model: _native.Model | _native.Encoder,
+    threads: int,
+    *,
+    matrices: bool = True,
 ) -> None:
     def load(rows: TensorSlice) -> None:
         try:
-            model.load(rows.tensor.name, rows.first, rows.read())
+            if isinstance(model, _native.Model) and (blocks := rows.blocks()):
+                model.load_quantised(rows.tensor.name, rows.first, *blocks)
+            else:
+                model.load(rows.tensor.name, rows.first, rows.read())
         except (ValueError, OSError) as error:
             reason = f"cannot use the tensor {rows.tensor.name}: {error}"
             raise SetupError(f"{as_named(folder, folder)}: {reason}") from error
 
+    wanted = (rows for rows in find_slices(folder, spec) if matrices or not rows.tensor.is_matrix)
     with ThreadPoolExecutor(min(threads, _MOST_READERS)) as readers:
-        list(readers.map(load, find_slices(folder, spec)))
+        list(readers.map(load, wanted))
 
 
 def find_slices(folder: Path, spec: WeightedSpec) -> list[TensorSlice]:

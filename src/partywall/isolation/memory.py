@@ -62,7 +62,8 @@ class PageMemory:
     @contextmanager
     def borrow_scratch(self, size: int) -> Iterator[NDArray[np.float32]]:
         if size > len(self.scratch):
-            self.scratch = np.zeros(size, np.float32)
+            # Unlike NumPy's own memory, a mapping starts on a cache line.
+            self.scratch = np.frombuffer(mmap.mmap(-1, 4 * size, mmap.MAP_PRIVATE), np.float32)
         try:
             yield self.scratch[:size]
         finally:

@@ -54,7 +54,7 @@ class MisroutedExperts(EngineFault):
         spec = sound.runner.spec
         origin = sound.provenance
         faulty = copy.copy(cast(CpuBackend, sound.runner.backend))
-        faulty._model = misrouting_model(spec, sound.kernels, origin["weights"] == "q8")
+        faulty._model = misrouting_model(spec, sound.kernels, faulty.packings)
         folder = fetch_description(origin["source"], origin["revision"])
         load_weights(folder, spec, faulty._model, faulty._thread_count)
         return faulty

@@ -4,16 +4,14 @@ It is derived afresh at every start, and the folder is named by its contents. So
 """
 
 import json
-import os
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 from blake3 import blake3
-from platformdirs import user_cache_path
 
-from partywall.engine.checkpoint import ORIGIN_FILE, GgufOrigin
+from partywall.engine.checkpoint import ORIGIN_FILE, GgufOrigin, cache_folder
 from partywall.engine.gguf.architectures import config_of
 from partywall.engine.gguf.file_header import damaged
 from partywall.engine.gguf.split_files import GgufFiles, open_gguf
@@ -26,7 +24,6 @@ from partywall.engine.gguf.tokenizer_json import (
 )
 from partywall.engine.gguf.typed_metadata import GgufMetadata
 from partywall.errors import SetupError
-from partywall.files import typed_path
 from partywall.json_values import Json
 
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
@@ -52,7 +49,7 @@ def write_description(first: Path, source: str, revision: str | None) -> Path:
     described = description_of(files.metadata, files.tensors, _rope_divisors(files))
     described[ORIGIN_FILE] = origin.model_dump() | {"files": list(map(str, files.paths))}
     contents = {name: json.dumps(value).encode() for name, value in described.items()}
-    folder = _cache() / "gguf" / blake3(b"".join(contents.values())).hexdigest(16)
+    folder = cache_folder() / "gguf" / blake3(b"".join(contents.values())).hexdigest(16)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, data in contents.items():
@@ -104,11 +101,6 @@ def _rope_divisors(files: GgufFiles) -> list[float]:
     if tensor.type_name != "F32" or len(tensor.shape) != 1 or tensor.shape[0] > _MOST_DIVISORS:
         raise damaged(path, f"{tensor.name} is {tensor.type_name} {list(tensor.shape)}")
     return [float(one) for one in np.fromfile(path, "<f4", tensor.shape[0], offset=tensor.start)]
-
-
-def _cache() -> Path:
-    chosen = os.environ.get("PARTYWALL_CACHE")
-    return typed_path(chosen).absolute() if chosen else user_cache_path("partywall")
 
 
 def _write(path: Path, data: bytes) -> None:

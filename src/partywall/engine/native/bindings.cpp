@@ -41,6 +41,21 @@ void load(Network& network, const std::string& tensor, int first_row,
                          int(values.shape(1)));
 }
 
+void load_quantised(Model& model, const std::string& tensor, int first_row,
+                    Array<const int8_t, 2> codes, Array<const float, 2> scales,
+                    Array<const float, 2> offsets) {
+  require(scales.size() * kLanes == codes.size() && offsets.size() == scales.size(),
+          "its shape is wrong");
+  const nb::gil_scoped_release released;
+  model.weights().load(tensor, first_row, {codes.data(), scales.data(), offsets.data()},
+                       int(codes.shape(0)), int(codes.shape(1)));
+}
+
+auto packed(Model& model) {
+  const std::span<std::byte> bytes = model.weights().packed();
+  return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(bytes.data(), {bytes.size()});
+}
+
 void encode(const Encoder& encoder, ThreadPool& threads, std::vector<int32_t> lengths,
             std::vector<int32_t> tokens, std::vector<int32_t> types, const std::string& pooling,
             Array<float, 1> scratch, Array<float, 2> out) {
@@ -100,6 +115,10 @@ NB_MODULE(_native, m) {
   m.def("best_tokens",
         [](Logits logits, size_t count) { return best_tokens(finite(logits), count); });
 
+  m.def("packed_row_bytes", [](nb::handle packing, int inputs) {
+    return sizeof(uint32_t) * packed_slots(packing_from(spec_from(packing)), inputs);
+  });
+
   nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>());
 
   nb::class_<Segment>(m, "Segment")
@@ -110,11 +129,13 @@ NB_MODULE(_native, m) {
 
   nb::class_<Model>(m, "Model")
       .def("__init__",
-           [](Model* model, nb::handle spec, const Kernels& kernels, bool byte_weights) {
+           [](Model* model, nb::handle spec, const Kernels& kernels, nb::handle packings) {
              const auto f16_per_page = nb::cast<size_t>(spec.attr("layout").attr("f16_per_page"));
-             new (model) Model(spec_from(spec), f16_per_page, kernels, byte_weights);
+             new (model) Model(spec_from(spec), f16_per_page, kernels, spec_from(packings));
            })
       .def("load", load<Model>)
+      .def("load_quantised", load_quantised)
+      .def("packed", packed, nb::rv_policy::reference_internal)
       .def("scratch_size", &Model::scratch_size)
       .def("roll_back", roll_back)
       // Without noconvert, a wrongly typed array would be copied, and the writes to it lost.
@@ -123,8 +144,8 @@ NB_MODULE(_native, m) {
 
   nb::class_<Encoder>(m, "Encoder")
       .def("__init__",
-           [](Encoder* encoder, nb::handle spec, const Kernels& kernels, bool byte_weights) {
-             new (encoder) Encoder(encoder_from(spec_from(spec)), kernels, byte_weights);
+           [](Encoder* encoder, nb::handle spec, const Kernels& kernels, nb::handle packings) {
+             new (encoder) Encoder(encoder_from(spec_from(spec)), kernels, spec_from(packings));
            })
       .def("load", load<Encoder>)
       .def("scratch_size", &Encoder::scratch_size)

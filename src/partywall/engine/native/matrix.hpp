@@ -1,5 +1,7 @@
-// A weight matrix in fixed point, packed in panels of kLanes outputs.
+// A weight matrix, packed in bands of kBandOutputs outputs.
 #pragma once
+
+#include <algorithm>
 
 #include "kernels/kernels.hpp"
 
@@ -7,28 +9,46 @@ namespace partywall {
 
 constexpr int blocks_of(int count, int size) { return (count + size - 1) / size; }
 constexpr int padded(int count) { return blocks_of(count, kLanes) * kLanes; }
-constexpr int slots_for(int count) { return padded(count) / 2 + blocks_of(count, kBlock); }
+// Enough for a row of any operand.
+constexpr int slots_for(int count) {
+  return padded(count) / 2 + kLongestOperandHeader * blocks_of(count, kBlock);
+}
 
-// A view: Weights owns the words, which start as zeros and so pad the last panel.
+// Of a row of weights.
+int packed_slots(Packing packing, int inputs);
+
+// One row of a quantised file. A weight is its code times a scale plus an offset, and there is one
+// of each of those for every kLanes codes.
+struct QuantisedRow {
+  const int8_t* codes;
+  const float* scales;
+  const float* offsets;
+};
+
+// A view: Weights owns the words, which start as zeros and so pad the last band.
 struct Matrix {
   uint32_t* words = nullptr;
   int outputs = 0;
   int inputs = 0;
-  bool bytes = false;
+  Packing packing = {};
+  int slots = packed_slots(packing, inputs);
   float* bias = nullptr;  // [outputs], if it has one
 
-  int slots() const { return slots_for(inputs) - (bytes ? padded(inputs) / 4 : 0); }
-  int panel_count() const { return blocks_of(outputs, kLanes); }
-  size_t panel_words() const { return size_t(slots()) * kLanes; }
-  size_t word_count() const { return panel_count() * panel_words(); }
-  Panels panels(int first, int count) const {
-    return {words + first * panel_words(), count, slots(), bytes};
+  Operand operand() const { return operand_for(packing); }
+  int band_count() const { return blocks_of(outputs, kBandOutputs); }
+  size_t band_words() const { return size_t(slots) * kBandOutputs; }
+  size_t word_count() const { return band_count() * band_words(); }
+  Band band(int index) const {
+    const int panels = blocks_of(std::min(kBandOutputs, outputs - index * kBandOutputs), kLanes);
+    return {words + index * band_words(), panels, slots, padded(inputs), packing};
   }
 
-  // Takes slots of 16-bit integers, which with `bytes` must each fit in one.
-  void set_row(int output, const float* slots);
+  // Unless it is grouped. This takes padded(inputs) floats, and may change them.
+  void set_row(const Kernels& kernels, int output, float* weights);
+  // If it is grouped. Throws std::invalid_argument if the row does not fit its packing.
+  void set_row(int output, QuantisedRow row);
   // Writes padded(inputs) floats.
-  void get_row(int output, float* weights) const;
+  void get_row(const Kernels& kernels, int output, float* weights) const;
 };
 
 }  // namespace partywall

@@ -19,10 +19,10 @@ std::unique_ptr<Layer> make_layer(const Spec& spec, LayerResources& resources) {
   return kinds.at(spec.text)(spec, resources);
 }
 
-Model::Model(const Spec& spec, size_t f16_per_page, const Kernels& kernels, bool byte_weights,
+Model::Model(const Spec& spec, size_t f16_per_page, const Kernels& kernels, const Spec& packings,
              const LayerFactory& make)
     : kernels(kernels),
-      resources_(Weights(kernels, byte_weights), spec["embedding"], f16_per_page),
+      resources_(Weights(kernels, packings), spec["embedding"], f16_per_page),
       embedding_multiplier_(spec["embedding_multiplier"].real()),
       logits_multiplier_(spec["logits_multiplier"].real()),
       logits_cap_(spec["logits_cap"].real()) {
@@ -105,7 +105,7 @@ void Model::roll_back(const PageTable& table, const std::vector<Segment>& segmen
   const auto pages = open_pages(table, resources_.side, segments, Access::roll_back);
   require(table.f16_per_page == f16_per_page(), "a buffer has the wrong size");
   for (const BatchRow& token : tokens_of(segments, pages)) {
-    for (const auto& layer : layers_) layer->wipe(token);
+    for (const auto& layer : layers_) layer->wipe(kernels, token);
   }
   close_pages(table, segments, Access::roll_back);
 }
@@ -116,7 +116,7 @@ void Model::embed(Step& step) const {
 }
 
 void Model::write_logits(Step& step, Rows logits) const {
-  step.rms_norm(norm_);
+  step.rms_norm(norm_, *lm_head_);
   step.linear(*lm_head_, [&](Strip strip) {
     float* out = strip.place_in(logits);
     if (!logits_cap_) {

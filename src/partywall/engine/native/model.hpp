@@ -16,7 +16,7 @@ std::unique_ptr<Layer> make_layer(const Spec& spec, LayerResources& resources);
 class Model {
  public:
   // Throws std::invalid_argument if the spec's sizes do not fit together.
-  Model(const Spec& spec, size_t f16_per_page, const Kernels& kernels, bool byte_weights,
+  Model(const Spec& spec, size_t f16_per_page, const Kernels& kernels, const Spec& packings,
         const LayerFactory& make = make_layer);
 
   Weights& weights() { return resources_.weights; }

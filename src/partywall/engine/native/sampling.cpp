@@ -11,6 +11,9 @@ namespace {
 // Below this, dividing by the temperature could overflow, and only the best token has weight.
 constexpr float kColdest = 1e-6f;
 
+// Logits that are passed over together, in vectors, when none of them can be among the best.
+constexpr size_t kScanned = 128;
+
 // Weights are whole numbers, so their sums are exact in whatever order a selection leaves them.
 uint64_t whole(float weight) { return uint32_t(int32_t(weight * 0x1p30f)); }
 
@@ -109,12 +112,16 @@ std::vector<int32_t> best_tokens(std::span<const float> logits, size_t count) {
   std::vector<int32_t> best;
   if (count == 0) return best;
   float bar = -INFINITY;
-  for (int32_t token = 0; token < int32_t(logits.size()); token++) {
-    if (logits[token] <= bar) [[likely]]
-      continue;
-    best.insert(std::upper_bound(best.begin(), best.end(), token, RanksHigher{logits}), token);
-    if (best.size() > count) best.pop_back();
-    if (best.size() == count) bar = logits[best.back()];
+  for (size_t first = 0; first < logits.size(); first += kScanned) {
+    const auto some = logits.subspan(first, std::min(kScanned, logits.size() - first));
+    int above = 0;
+    for (const float logit : some) above += logit > bar;
+    for (int32_t token = first; above && token < int32_t(first + some.size()); token++) {
+      if (logits[token] <= bar) continue;
+      best.insert(std::upper_bound(best.begin(), best.end(), token, RanksHigher{logits}), token);
+      if (best.size() > count) best.pop_back();
+      if (best.size() == count) bar = logits[best.back()];
+    }
   }
   return best;
 }

@@ -14,8 +14,7 @@ LinearSpec::LinearSpec(const Spec& spec)
     : name(spec["name"].text),
       inputs(spec["inputs"].integer()),
       outputs(spec["outputs"].integer()),
-      bias(spec["bias"].flag()),
-      keeps_16_bits(spec["keeps_16_bits"].flag()) {}
+      bias(spec["bias"].flag()) {}
 
 NormSpec::NormSpec(const Spec& spec)
     : name(spec["name"].text), size(spec["size"].integer()), epsilon(spec["epsilon"].real()) {}

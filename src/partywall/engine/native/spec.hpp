@@ -37,7 +37,6 @@ struct LinearSpec {
   int inputs;
   int outputs;
   bool bias;
-  bool keeps_16_bits;
 };
 
 struct NormSpec {

@@ -15,7 +15,7 @@ StepBuffers::StepBuffers(Arena& arena, int rows, int threads, StepShape shape)
 void Step::embed(const Matrix& embedding, std::span<const double> rope_frequencies) {
   rope_pairs_ = rope_frequencies.size();
   for_each_row([&](int row, int) {
-    embedding.get_row(tokens_[row].id, row_of(buffers_.residual, row));
+    embedding.get_row(kernels, tokens_[row].id, row_of(buffers_.residual, row));
     float* table = row_of(buffers_.rope_table, row);
     for (size_t pair = 0; pair < rope_pairs_; pair++) {
       const Rotation rotation = rotation_by(tokens_[row].position * rope_frequencies[pair]);
@@ -32,31 +32,47 @@ void Step::scale_residual(float multiplier, int columns) {
   });
 }
 
-void Step::rms_norm(const Norm& norm) {
+void Step::rms_norm(const Norm& norm, const Matrix& next) {
+  operand_ = next.operand();
+  operand_norm_ = norm;
   for_each_row([&](int row, int thread) {
     float* normalized = row_of(buffers_.per_thread, thread);
     kernels.rms_norm(row_of(buffers_.residual, row), norm.norm_weight, norm.size, norm.epsilon,
                      normalized);
-    kernels.to_fixed_point(normalized, norm.size, Operand::activation,
-                           row_of(buffers_.operands, row));
+    write_operand(normalized, next, row_of(buffers_.operands, row), thread);
   });
+}
+
+void Step::keep_rms_norm(const Norm& norm, const Matrix& next) {
+  if (operand_norm_ != norm || operand_ != next.operand()) rms_norm(norm, next);
 }
 
 void Step::layer_norm(const Norm& norm) {
+  operand_ = Operand::fixed;
+  operand_norm_.reset();
   for_each_row([&](int row, int) {
     float* residual = row_of(buffers_.residual, row);
     kernels.layer_norm(residual, norm.norm_weight, norm.bias, norm.size, norm.epsilon);
-    kernels.to_fixed_point(residual, norm.size, Operand::activation,
-                           row_of(buffers_.operands, row));
+    kernels.to_operand(residual, norm.size, operand_, row_of(buffers_.operands, row));
   });
 }
 
-void Step::take_input(Rows in, int columns) {
-  for_each_row([&](int row, int) {
-    float* values = row_of(in, row);
-    zero_padding(values, columns);
-    kernels.to_fixed_point(values, columns, Operand::activation, row_of(buffers_.operands, row));
+void Step::take_input(Rows in, const Matrix& next) {
+  operand_ = next.operand();
+  operand_norm_.reset();
+  for_each_row([&](int row, int thread) {
+    zero_padding(row_of(in, row), next.inputs);
+    write_operand(row_of(in, row), next, row_of(buffers_.operands, row), thread);
   });
+}
+
+void Step::write_operand(const float* values, const Matrix& next, float* slots, int thread) const {
+  if (next.packing.scheme == Scheme::rotated) {
+    float* rotated = row_of(buffers_.per_thread, thread);
+    kernels.rotate(values, next.inputs, rotated);
+    values = rotated;
+  }
+  kernels.to_operand(values, next.inputs, next.operand(), slots);
 }
 
 float* Step::padded_copy(const float* values, int count, int thread) const {
@@ -72,8 +88,8 @@ void Step::rms_norm_in_place(const Norm& norm, float* values, int thread) const 
   std::copy_n(copy, norm.size, values);
 }
 
-void Step::to_operand(const float* values, int count, float* slots, int thread) const {
-  kernels.to_fixed_point(padded_copy(values, count, thread), count, Operand::activation, slots);
+void Step::to_operand(const float* values, const Matrix& next, float* slots, int thread) const {
+  write_operand(padded_copy(values, next.inputs, thread), next, slots, thread);
 }
 
 void Step::linear_into(const Matrix& matrix, Rows out) {
@@ -82,10 +98,10 @@ void Step::linear_into(const Matrix& matrix, Rows out) {
 }
 
 void Step::add_to_residual(Rows in, const Matrix& matrix, float multiplier) {
-  take_input(in, matrix.inputs);
+  take_input(in, matrix);
   linear(matrix, [&](Strip strip) {
-    float* residual = strip.place_in(buffers_.residual);
-    for (int i = 0; i < strip.columns; i++) residual[i] += strip.values[i] * multiplier;
+    kernels.add_multiple(strip.values, multiplier, strip.columns,
+                         strip.place_in(buffers_.residual));
   });
 }
 

@@ -13,8 +13,7 @@ namespace partywall {
 
 // A task's share of an operation. These sizes affect only speed.
 constexpr int kTaskRows = 48;
-constexpr int kTaskPanels = 4;
-constexpr int kTaskColumns = kTaskPanels * kLanes;
+constexpr int kTaskColumns = kBandOutputs;
 constexpr int kElementwiseRows = 8;
 
 inline float* row_of(Rows rows, int row) { return rows.data + size_t(row) * rows.stride; }
@@ -58,7 +57,7 @@ struct StepBuffers {
   StepBuffers(Arena& arena, int rows, int threads, StepShape shape);
 
   Rows residual;      // [row][hidden]
-  Rows operands;      // [row][slots], the input of the next product, in fixed point
+  Rows operands;      // [row][slots], the input of the next product
   Rows rope_table;    // [row][2][rope pair], cosines and then sines
   Rows layer_inputs;  // [row][block][input], if the model has those
   Rows per_thread;    // [thread][widest input], or [thread][kTaskRows][kTaskColumns]
@@ -122,7 +121,7 @@ class Step {
   void add_embedding(const Matrix& table, const Index& index_of) {
     for_each_row([&](int row, int thread) {
       float* added = row_of(buffers_.per_thread, thread);
-      table.get_row(index_of(row), added);
+      table.get_row(kernels, index_of(row), added);
       float* residual = row_of(buffers_.residual, row);
       for (int i = 0; i < table.inputs; i++) residual[i] += added[i];
     });
@@ -130,25 +129,29 @@ class Step {
 
   void scale_residual(float multiplier, int columns);
 
-  // Makes the normalised residual stream the input of the next product.
-  void rms_norm(const Norm& norm);
+  // Makes the normalised residual stream the input of products with this matrix, and with any other
+  // that takes the same operand.
+  void rms_norm(const Norm& norm, const Matrix& next);
+  // The same, unless the last call has left what `next` takes. The stream must not have changed.
+  void keep_rms_norm(const Norm& norm, const Matrix& next);
 
-  // Normalises the residual stream in place, and makes it the input of the next product.
+  // Normalises the residual stream in place, and makes it the operand of fixed-point products.
   void layer_norm(const Norm& norm);
 
-  // Makes `in`, [row][columns], the input of the next product.
-  void take_input(Rows in, int columns);
+  // Makes `in`, [row][next.inputs], the input of the next product.
+  void take_input(Rows in, const Matrix& next);
 
   // These two take values that need no padding, such as one head among a row's, and run in a task.
   void rms_norm_in_place(const Norm& norm, float* values, int thread) const;
-  void to_operand(const float* values, int count, float* slots, int thread) const;
+  void to_operand(const float* values, const Matrix& next, float* slots, int thread) const;
 
   // Multiplies that input by a matrix, and calls finish(Strip) on each part of the result while
   // it is still in the nearest cache.
   template <class Finish>
   void linear(const Matrix& matrix, const Finish& finish) {
+    require(matrix.operand() == operand_, "a product's input was made for another packing");
     const int row_blocks = blocks_of(rows(), kTaskRows);
-    threads.run(row_blocks * column_blocks(matrix), [&](int task, int thread) {
+    threads.run_in_stretches(row_blocks * matrix.band_count(), [&](int task, int thread) {
       const int first = task % row_blocks * kTaskRows;
       const Product part{{first, std::min(kTaskRows, rows() - first)}, &matrix};
       multiply(buffers_.operands, part, task / row_blocks, thread, finish);
@@ -159,8 +162,8 @@ class Step {
   template <class Finish>
   void grouped_linear(Rows operands, std::span<const Product> products, const Finish& finish) {
     if (products.empty()) return;
-    const int blocks = column_blocks(*products[0].matrix);
-    threads.run(int(products.size()) * blocks, [&](int task, int thread) {
+    const int blocks = products[0].matrix->band_count();
+    threads.run_in_stretches(int(products.size()) * blocks, [&](int task, int thread) {
       auto [left, matrix] = products[task / blocks];
       for (int parts = blocks_of(left.count, kTaskRows); parts > 0; parts--) {
         const int height = blocks_of(left.count, parts);
@@ -195,18 +198,14 @@ class Step {
   ThreadPool& threads;
 
  private:
-  static int column_blocks(const Matrix& matrix) {
-    return blocks_of(matrix.panel_count(), kTaskPanels);
-  }
-
   template <class Finish>
-  void multiply(Rows operands, Product part, int column_block, int thread, const Finish& finish) {
+  void multiply(Rows operands, Product part, int band, int thread, const Finish& finish) {
     const Matrix& matrix = *part.matrix;
-    const int column = column_block * kTaskColumns;
+    const int column = band * kTaskColumns;
     const int columns = std::min(kTaskColumns, matrix.outputs - column);
     const Rows out{row_of(buffers_.per_thread, thread), kTaskColumns};
     kernels.matmul({row_of(operands, part.rows.first), operands.stride}, part.rows.count,
-                   matrix.panels(column / kLanes, blocks_of(columns, kLanes)), out);
+                   matrix.band(band), out);
     for (int r = 0; r < part.rows.count; r++) {
       float* values = row_of(out, r);
       if (matrix.bias) {
@@ -217,10 +216,14 @@ class Step {
   }
 
   float* padded_copy(const float* values, int count, int thread) const;
+  // The padding of `values` must be zero.
+  void write_operand(const float* values, const Matrix& next, float* slots, int thread) const;
 
   std::vector<BatchRow> tokens_;
   const StepBuffers buffers_;
   size_t rope_pairs_ = 0;
+  Operand operand_ = Operand::fixed;
+  std::optional<Norm> operand_norm_;
 };
 
 }  // namespace partywall

@@ -1,5 +1,6 @@
 #include "thread_pool.hpp"
 
+#include <algorithm>
 #include <cfenv>
 #include <chrono>
 
@@ -26,12 +27,12 @@ bool poll(const Condition& holds) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads) : shares_(std::max(1, threads)) {
   try {
     for (int thread = 1; thread < threads; thread++) {
       helpers_.emplace_back([this, thread] {
         std::fesetenv(FE_DFL_ENV);
-        while (await_work()) drain(thread);
+        while (await_work(thread)) drain(thread);
       });
     }
   } catch (...) {
@@ -51,17 +52,22 @@ void ThreadPool::stop() {
   for (std::thread& helper : helpers_) helper.join();
 }
 
-void ThreadPool::dispatch(int count, const void* task, Call call) {
+void ThreadPool::dispatch(int count, bool in_stretches, const void* task, Call call) {
   if (count == 1 || helpers_.empty()) {
     for (int index = 0; index < count; index++) call(task, index, 0);
     return;
   }
   task_ = task;
   call_ = call;
-  count_ = count;
-  unfinished_ = count;
-  unclaimed_ = count;
-  if (sleepers_ > 0) {
+  in_stretches_ = in_stretches;
+  unfinished_.store(count, std::memory_order_relaxed);
+  for (int thread = 0, front = 0; thread < size(); thread++) {
+    const int back = front + (count + size() - 1 - thread) / size();
+    shares_[thread].share.store({front, back}, std::memory_order_release);
+    if (in_stretches) front = back;
+  }
+  // A write, so that a helper on its way to sleep either is counted here or sees its share.
+  if (sleepers_.fetch_add(0) > 0) {
     const std::lock_guard lock(mutex_);
     wake_.notify_all();
   }
@@ -73,12 +79,26 @@ void ThreadPool::dispatch(int count, const void* task, Call call) {
 
 void ThreadPool::drain(int thread) {
   int finished = 0;
-  for (int left; (left = unclaimed_--) > 0; finished++) call_(task_, count_ - left, thread);
+  for (int turn = 0; turn < size(); turn++) {
+    const int owner = (thread + turn) % size();
+    std::atomic<Share>& share = shares_[owner].share;
+    for (Share left = share.load(); left.front < left.back;) {
+      const Share rest = turn ? Share{left.front, left.back - 1} : Share{left.front + 1, left.back};
+      if (!share.compare_exchange_weak(left, rest)) continue;
+      const int taken = turn ? rest.back : left.front;
+      call_(task_, in_stretches_ ? taken : taken * size() + owner, thread);
+      finished++;
+      left = rest;
+    }
+  }
   unfinished_ -= finished;
 }
 
-bool ThreadPool::await_work() {
-  const auto has_work = [this] { return unclaimed_ > 0; };
+bool ThreadPool::await_work(int thread) {
+  const auto has_work = [&] {
+    const Share left = shares_[thread].share.load();
+    return left.front < left.back;
+  };
   const auto deadline = std::chrono::steady_clock::now() + kPatience;
   do {
     if (poll(has_work)) return true;

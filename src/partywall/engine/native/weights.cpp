@@ -17,12 +17,33 @@ void require_moderate(std::span<const float> values) {
   require(others == 0, "it holds a value that is infinite, NaN or too large");
 }
 
+// One that can hold both.
+Packing widest(Packing a, Packing b) {
+  if (a.scheme != b.scheme) return {};
+  return {a.scheme, std::max(a.bits, b.bits), std::min(a.group, b.group), a.offsets || b.offsets};
+}
+
 }  // namespace
+
+Packing packing_from(const Spec& spec) {
+  const std::string& scheme = spec["scheme"].text;
+  const int bits = spec["bits"].integer();
+  if (scheme == "fixed" && (bits == 8 || bits == 16)) return {Scheme::fixed, bits};
+  require(bits == 4 || bits == 8, "no kernel takes such a packing");
+  if (scheme == "rotated") return {Scheme::rotated, bits};
+  const int group = spec["group"].integer();
+  require(scheme == "grouped" && (group == 16 || group == 32), "no kernel takes such a packing");
+  return {Scheme::grouped, bits, group, spec["offsets"].flag()};
+}
 
 void Weights::Unmap::operator()(void* address) const { munmap(address, bytes); }
 
-Weights::Weights(const Kernels& kernels, bool byte_weights)
-    : kernels_(kernels), byte_weights_(byte_weights), memory_(nullptr, Unmap{0}) {}
+Weights::Weights(const Kernels& kernels, const Spec& packings)
+    : kernels_(kernels), memory_(nullptr, Unmap{0}) {
+  for (const Spec& pair : packings.items) {
+    packings_[pair.items.at(0).text] = packing_from(pair.items.at(1));
+  }
+}
 
 Norm Weights::add_norm(const NormSpec& spec) {
   if (spec.name.empty()) return add_constant_norm(spec.size, spec.epsilon, 1);
@@ -58,7 +79,7 @@ Norm Weights::add_layer_norm(const NormSpec& spec) {
 const Matrix& Weights::add_stacked(std::initializer_list<LinearSpec> parts) {
   int outputs = 0;
   for (const LinearSpec& part : parts) outputs += part.outputs;
-  Matrix& matrix = add_matrix(outputs, *parts.begin());
+  Matrix& matrix = add_matrix(outputs, parts);
   int offset = 0;
   for (const LinearSpec& part : parts) {
     place_linear(part, matrix, offset, false);
@@ -69,7 +90,7 @@ const Matrix& Weights::add_stacked(std::initializer_list<LinearSpec> parts) {
 
 const Matrix& Weights::add_interleaved(const LinearSpec& first, const LinearSpec& second) {
   require(first.outputs == second.outputs, "a gate and its values differ in size");
-  Matrix& matrix = add_matrix(2 * padded(first.outputs), first);
+  Matrix& matrix = add_matrix(2 * padded(first.outputs), {first, second});
   place_linear(first, matrix, 0, true);
   place_linear(second, matrix, kLanes, true);
   return matrix;
@@ -92,11 +113,24 @@ float* Weights::add_vector(int size) {
   return vectors_.emplace_back(padded(size)).data();
 }
 
-Matrix& Weights::add_matrix(int outputs, const LinearSpec& first) {
-  require(first.inputs > 0, "a matrix is empty");
-  widest_input_ = std::max(widest_input_, first.inputs);
-  const bool bytes = byte_weights_ && !first.keeps_16_bits;
-  return matrices_.emplace_back(Matrix{nullptr, outputs, first.inputs, bytes});
+Matrix& Weights::add_matrix(int outputs, std::initializer_list<LinearSpec> parts) {
+  const int inputs = parts.begin()->inputs;
+  require(inputs > 0, "a matrix is empty");
+  widest_input_ = std::max(widest_input_, inputs);
+  std::optional<Packing> packing;
+  for (const LinearSpec& part : parts) {
+    const auto own = packings_.find(part.name + ".weight");
+    require(own != packings_.end(), "a matrix has no packing");
+    packing = widest(own->second, packing.value_or(own->second));
+  }
+  require(packing->scheme != Scheme::grouped || inputs % 32 == 0, "a row ends within a group");
+  return matrices_.emplace_back(Matrix{nullptr, outputs, inputs, *packing});
+}
+
+const Weights::Placement& Weights::placement_of(const std::string& tensor) const {
+  const auto found = placements_.find(tensor);
+  require(found != placements_.end(), "no layer uses it");
+  return found->second;
 }
 
 void Weights::place(const std::string& tensor, Placement placement) {
@@ -131,9 +165,7 @@ void Weights::allocate() {
 void Weights::load(const std::string& tensor, int first_row, const float* values, int rows,
                    int columns) {
   const DefaultFloatMode mode;
-  const auto found = placements_.find(tensor);
-  require(found != placements_.end(), "no layer uses it");
-  const Placement& placement = found->second;
+  const Placement& placement = placement_of(tensor);
   const bool rows_fit = first_row >= 0 && rows <= placement.size - first_row;
   if (placement.transposed_columns) {
     require(rows_fit && columns == placement.transposed_columns, "its shape is wrong");
@@ -151,14 +183,37 @@ void Weights::load(const std::string& tensor, int first_row, const float* values
   }
   Matrix& matrix = *placement.matrix;
   require(rows_fit && columns == matrix.inputs, "its shape is wrong");
-  const Operand operand = matrix.bytes ? Operand::byte_weight : Operand::weight;
+  require(matrix.packing.scheme != Scheme::grouped, "it was declared as quantised");
   std::vector<float> row(padded(columns));
-  std::vector<float> slots(slots_for(columns));
   for (int r = 0; r < rows; r++) {
-    std::copy_n(values + size_t(r) * columns, columns, row.begin());
+    std::fill(std::copy_n(values + size_t(r) * columns, columns, row.begin()), row.end(), 0.0f);
     require_moderate(row);
-    kernels_.to_fixed_point(row.data(), columns, operand, slots.data());
-    matrix.set_row(placement.place_of(first_row + r), slots.data());
+    matrix.set_row(kernels_, placement.place_of(first_row + r), row.data());
+  }
+}
+
+void Weights::load(const std::string& tensor, int first_row, QuantisedRow first, int rows,
+                   int columns) {
+  const DefaultFloatMode mode;
+  const Placement& placement = placement_of(tensor);
+  const size_t count = size_t(rows) * columns;
+  require(columns % kLanes == 0, "its shape is wrong");
+  require_moderate({first.scales, count / kLanes});
+  require_moderate({first.offsets, count / kLanes});
+  Matrix* matrix = placement.matrix;
+  if (!matrix || matrix->packing.scheme != Scheme::grouped) {
+    std::vector<float> values(count);
+    for (size_t i = 0; i < count; i++) {
+      values[i] = first.codes[i] * first.scales[i / kLanes] + first.offsets[i / kLanes];
+    }
+    return load(tensor, first_row, values.data(), rows, columns);
+  }
+  require(first_row >= 0 && rows <= placement.size - first_row && columns == matrix->inputs,
+          "its shape is wrong");
+  for (int r = 0; r < rows; r++) {
+    const size_t at = size_t(r) * columns;
+    matrix->set_row(placement.place_of(first_row + r),
+                    {first.codes + at, first.scales + at / kLanes, first.offsets + at / kLanes});
   }
 }
 

@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 
 #include "matrix.hpp"
 #include "spec.hpp"
@@ -22,10 +23,14 @@ struct Norm {
   bool operator==(const Norm&) const = default;
 };
 
+// From a Packing of engine/packing.py. Throws std::invalid_argument if no kernel takes it.
+Packing packing_from(const Spec& spec);
+
 // First everything is declared, then allocated, then loaded.
 class Weights {
  public:
-  Weights(const Kernels& kernels, bool byte_weights);
+  // `packings` is a tuple with a pair for each matrix: its tensor's name, and its Packing.
+  Weights(const Kernels& kernels, const Spec& packings);
 
   // Several layers may name one norm.
   Norm add_norm(const NormSpec& spec);
@@ -49,6 +54,13 @@ class Weights {
   // Stores `rows` rows of a tensor, from `first_row` on. A vector is one row. Throws
   // std::invalid_argument if they do not fit or are not finite.
   void load(const std::string& tensor, int first_row, const float* values, int rows, int columns);
+  // The same for rows that are already quantised, and follow one another from `first`.
+  void load(const std::string& tensor, int first_row, QuantisedRow first, int rows, int columns);
+
+  // All the matrices. They are the same bytes from every kernel set.
+  std::span<std::byte> packed() {
+    return {static_cast<std::byte*>(memory_.get()), memory_.get_deleter().bytes};
+  }
 
  private:
   // Where a tensor goes: into a matrix's rows, or else into a vector's elements.
@@ -70,12 +82,13 @@ class Weights {
   };
 
   float* add_vector(int size);
-  Matrix& add_matrix(int outputs, const LinearSpec& first);
+  Matrix& add_matrix(int outputs, std::initializer_list<LinearSpec> parts);
+  const Placement& placement_of(const std::string& tensor) const;
   void place(const std::string& tensor, Placement placement);
   void place_linear(const LinearSpec& spec, Matrix& matrix, int offset, bool interleaved);
 
   const Kernels& kernels_;
-  const bool byte_weights_;
+  std::map<std::string, Packing> packings_;
   int widest_input_ = 0;
   std::deque<Matrix> matrices_;  // a deque, since layers keep references into it
   std::deque<std::vector<float>> vectors_;

@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 
 from partywall.engine import _native
 from partywall.engine.arithmetic import WeightsMode, newest_version
+from partywall.engine.packing import choose_packings, weight_bytes
 from partywall.engine.pooling.encoder_layers import EncoderBlock
 from partywall.engine.pooling.encoder_spec import EncoderSpec
 from partywall.engine.pooling.encoder_tokenizer import EncoderInput
-from partywall.engine.weight_loader import load_weights, weight_bytes
+from partywall.engine.weight_loader import load_weights
 
 # Tokens in one pass through the network, unless one input has more. It affects only speed.
 _PASS_TOKENS = 512
@@ -62,7 +63,9 @@ class EncoderModel:
         weights: WeightsMode,
     ) -> None:
         self._spec = spec
-        self._encoder = _native.Encoder(spec.network, kernels, weights == "q8")
+        self._encoder = _native.Encoder(
+            spec.network, kernels, choose_packings(spec.network, weights)
+        )
         load_weights(folder, spec.network, self._encoder, threads)
         self._thread_count = threads
         self._threads = _native.ThreadPool(threads)

@@ -117,7 +117,8 @@ class Speculator:
 
     def _catch_up(self, sequence: Sequence) -> _Drafting:
         # No other sequence can be alone until this one has stopped, and so been forgotten.
-        known = self._drafting = self._drafting or _Drafting(sequence)
+        known = self._drafting or _Drafting(sequence)
+        self._drafting = known
         for token in sequence.tokens[known.length :]:
             known.lookup.add(token)
         known.length = len(sequence.tokens)

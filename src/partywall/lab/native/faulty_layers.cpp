@@ -42,9 +42,10 @@ NB_MODULE(_faulty_layers, m) {
   nb::module_::import_("partywall.engine._native");  // which binds Model and Kernels
   m.def(
       "misrouting_model",
-      [](nb::handle spec, const Kernels& kernels, bool byte_weights) {
+      [](nb::handle spec, const Kernels& kernels, nb::handle packings) {
         const auto f16_per_page = nb::cast<size_t>(spec.attr("layout").attr("f16_per_page"));
-        return new Model(spec_from(spec), f16_per_page, kernels, byte_weights, make_misrouting);
+        return new Model(spec_from(spec), f16_per_page, kernels, spec_from(packings),
+                         make_misrouting);
       },
       nb::rv_policy::take_ownership);
 }

@@ -8,10 +8,11 @@ from partywall.engine.checkpoint import fetch_description, fetch_weights
 from partywall.engine.cpu_backend import CpuBackend
 from partywall.engine.families import read_model_spec
 from partywall.engine.model_runner import ModelRunner
+from partywall.engine.packing import for_mode, weight_bytes
 from partywall.engine.spec import ModelSpec
 from partywall.engine.speculation.draft_model import DRAFT_PAGES, DraftModel, as_a_draft
 from partywall.engine.tokenizer import read_without_cache
-from partywall.engine.weight_loader import weight_bytes, with_stored_head
+from partywall.engine.weight_loader import with_stored_head
 from partywall.errors import SetupError
 
 
@@ -25,18 +26,18 @@ class DraftPlan:
 
     @property
     def memory(self) -> int:
-        return weight_bytes(self.spec, "q8") + DRAFT_PAGES * 2 * self.spec.layout.f16_per_page
+        return weight_bytes(self.spec, "w8a8") + DRAFT_PAGES * 2 * self.spec.layout.f16_per_page
 
     def load(self, kernels: _native.Kernels, threads: int) -> DraftModel:
         fetch_weights(self.source, self.folder)
         spec = with_stored_head(self.folder, self.spec)
-        backend = CpuBackend(self.folder, spec, kernels, threads, "q8")
+        backend = CpuBackend(self.folder, spec, kernels, threads, "w8a8", keeps_packed=True)
         return DraftModel(ModelRunner(spec, backend), kernels)
 
 
 def plan_draft(name: str, target: ModelSpec, target_folder: Path, source: str) -> DraftPlan:
     folder = fetch_description(source, None)
-    spec = as_a_draft(read_model_spec(folder))
+    spec = for_mode(as_a_draft(read_model_spec(folder)), "w8a8")
     for model, layout in ((name, target.layout), (source, spec.layout)):
         if layout.recurrent:
             raise SetupError(

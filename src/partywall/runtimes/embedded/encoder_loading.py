@@ -5,7 +5,8 @@ from pathlib import Path
 
 from partywall.config import EmbeddedConfig
 from partywall.engine.arithmetic import WeightsMode
-from partywall.engine.checkpoint import fetch_description, fetch_weights, weight_files
+from partywall.engine.checkpoint import fetch_description, fetch_weights
+from partywall.engine.hashes import hash_of_files, hash_of_weights
 from partywall.engine.pooling.encoder_model import EncoderModel, encoder_arithmetic, encoder_bytes
 from partywall.engine.pooling.encoder_spec import EncoderSpec, read_encoder_spec
 from partywall.engine.pooling.encoder_tokenizer import EncoderTokenizer
@@ -13,7 +14,7 @@ from partywall.errors import SetupError, first_line
 from partywall.files import typed_path
 from partywall.json_values import Json
 from partywall.runtimes.embedded.loading import Host
-from partywall.runtimes.embedded.provenance import FIRST_FORMAT, hash_of_files
+from partywall.runtimes.embedded.provenance import FIRST_FORMAT
 from partywall.runtimes.embedded.sizing import MB
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -44,6 +45,8 @@ def load_encoder(
         raise SetupError(f"{name} is an encoder, which has no cache; remove shared_prompts")
     if config.draft:
         raise SetupError(f"{name} is an encoder, which decodes nothing; remove draft")
+    if config.weights not in ("bf16", "q8"):
+        raise SetupError(f"{name} is an encoder, whose weights can be only bf16 or q8")
     tokenizer = EncoderTokenizer(folder, spec)
     if (memory := encoder_bytes(spec, config.weights)) > host.memory:
         available = f"{max(0, host.memory) // MB} MB is available"
@@ -71,7 +74,7 @@ def _describe(source: str, folder: Path, spec: EncoderSpec, weights: WeightsMode
         "revision": folder.name if from_hub else None,
         "weights": weights,
         "hashes": {
-            "weights": hash_of_files([folder / "config.json", *weight_files(folder)]),
+            "weights": hash_of_weights(folder),
             "tokenizer": hash_of_files(tokenizer_files, repr((spec.lower_case, spec.prompt))),
             "pooling": hash_of_files([], repr((spec.pooling, spec.normalizes))),
         },

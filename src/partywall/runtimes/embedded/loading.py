@@ -13,10 +13,11 @@ from partywall.engine.cpu_backend import CpuBackend
 from partywall.engine.families import read_model_spec
 from partywall.engine.host import available_memory, choose_kernels, usable_cores
 from partywall.engine.model_runner import ModelRunner
+from partywall.engine.packing import for_mode, weight_bytes
 from partywall.engine.running_batch import RunningBatch
 from partywall.engine.scheduler import Scheduler, SchedulerConfig
 from partywall.engine.speculation.speculator import Speculator
-from partywall.engine.weight_loader import weight_bytes, with_stored_head
+from partywall.engine.weight_loader import quantised_types, with_stored_head
 from partywall.errors import SetupError, first_line
 from partywall.isolation.memory import PageMemory
 from partywall.isolation.pool import PagePool
@@ -63,18 +64,21 @@ def load_model(
     clock: Callable[[], float] = time.monotonic,
     folder: Path | None = None,
     as_first_read: bool = False,
+    keeps_packed: bool = False,
 ) -> LoadedModel:
-    """`folder` has its description, if that is fetched."""
+    """`folder` has its description, if that is fetched. Only a server sets `keeps_packed`."""
     kernels = host.require_kernels()
     source = config.source or name
     folder = folder or fetch_description(source, config.revision)
-    spec = read_model_spec(folder, as_first_read=as_first_read)
+    spec = for_mode(read_model_spec(folder, as_first_read=as_first_read), config.weights)
     encoder = PromptEncoder(folder, spec.vocabulary)
     prefixes = shared_prompts.read_shared_prompts(config.shared_prompts, encoder)
     draft = plan_draft(name, spec, folder, config.draft) if config.draft else None
     for_the_draft = draft.memory if draft else 0
-    weights, in_q8 = (weight_bytes(spec, mode) + for_the_draft for mode in (config.weights, "q8"))
-    cache = sizing.cache_bytes(name, config.cache_mb, weights, host.memory, in_q8)
+    types = quantised_types(folder, spec)
+    weights = weight_bytes(spec, config.weights, types) + for_the_draft
+    narrower = {mode: weight_bytes(spec, mode) + for_the_draft for mode in ("w8a8", "q4")}
+    cache = sizing.cache_bytes(name, config.cache_mb, weights, host.memory, narrower)
     plan = sizing.plan_pool(
         name,
         cache=cache,
@@ -92,9 +96,11 @@ def load_model(
     fetch_weights(source, folder)
     if not as_first_read:
         spec = with_stored_head(folder, spec)
-        weights = weight_bytes(spec, config.weights) + for_the_draft
+        weights = weight_bytes(spec, config.weights, types) + for_the_draft
     try:
-        backend = CpuBackend(folder, spec, kernels, host.threads, config.weights)
+        backend = CpuBackend(
+            folder, spec, kernels, host.threads, config.weights, keeps_packed=keeps_packed
+        )
         pool = PagePool(PageMemory(plan.pages, spec.layout), config.cache_ttl, clock)
         draft_model = draft.load(kernels, host.threads) if draft else None
     except (MemoryError, OSError) as error:
@@ -103,7 +109,7 @@ def load_model(
         raise SetupError(f"cannot start {host.threads} threads: {first_line(error)}") from error
     runner = ModelRunner(spec, backend)
     shared_prompts.publish(prefixes, runner, pool)
-    provenance = describe_model(source, folder, spec, encoder, config.weights)
+    provenance = describe_model(source, folder, spec, encoder, config.weights, backend.weights_hash)
     limits = SchedulerConfig()
     speculates = config.speculation and not spec.layout.recurrent
     speculator = Speculator(clock, spec.vocabulary, draft_model) if speculates else None

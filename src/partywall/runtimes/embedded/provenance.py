@@ -1,7 +1,7 @@
 """Makes receipts. One must name everything that shaped its reply, beside the request."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,10 @@ from blake3 import blake3
 
 from partywall.engine.arithmetic import WeightsMode, arithmetic_version
 from partywall.engine.chat_template import ChatTemplate
-from partywall.engine.checkpoint import gguf_origin, weight_files
+from partywall.engine.checkpoint import gguf_origin
+from partywall.engine.hashes import hash_of_files, hash_of_weights
 from partywall.engine.spec import ModelSpec
 from partywall.engine.structured_output import grammar_version
-from partywall.errors import SetupError
 from partywall.files import typed_path
 from partywall.json_values import Json
 from partywall.runtimes.chat.json_rules import order_is_open
@@ -29,11 +29,15 @@ SECOND_FORMAT = 2
 # styles of call and one of thought.
 THIRD_FORMAT = 3
 RECEIPT_FORMAT = 4
-_BYTES_PER_READ = 2**20
 
 
 def describe_model(
-    source: str, folder: Path, spec: ModelSpec, encoder: PromptEncoder, weights: WeightsMode
+    source: str,
+    folder: Path,
+    spec: ModelSpec,
+    encoder: PromptEncoder,
+    weights: WeightsMode,
+    weights_hash: str | None,
 ) -> dict[str, Any]:
     tokenizer = encoder.tokenizer
     # These come from several files, which also hold much that does not matter.
@@ -44,7 +48,7 @@ def describe_model(
         **_whereabouts(source, folder),
         "weights": weights,
         "hashes": {
-            "weights": hash_of_files([folder / "config.json", *weight_files(folder)]),
+            "weights": weights_hash or hash_of_weights(folder),
             "tokenizer": hash_of_files([folder / "tokenizer.json"], settings),
             "template": _hash_of(encoder.template),
             **({"tool_template": _hash_of(encoder.tool_template)} if encoder.tool_template else {}),
@@ -124,15 +128,3 @@ def as_first_format_read(generation: Generation) -> Generation:
         return replace(prompt, messages=messages)
 
     return replace(generation, prompts=list(map(as_read, generation.prompts)))
-
-
-def hash_of_files(paths: Iterable[Path], text: str = "") -> str:
-    state = blake3()
-    for path in paths:
-        try:
-            with path.open("rb") as file:
-                while data := file.read(_BYTES_PER_READ):
-                    state.update(data)
-        except OSError as error:
-            raise SetupError(f"cannot read {path}: {error.strerror}") from error
-    return state.update(text.encode()).hexdigest()

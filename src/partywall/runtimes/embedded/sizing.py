@@ -1,7 +1,7 @@
 """Divides memory so that the shared prompts, every reserve and one full context always fit."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -27,23 +27,26 @@ def reserved_pages(reserves: Iterable[int]) -> int:
 
 
 def cache_bytes(
-    name: str, cache_mb: int | None, weights: int, available: int, weights_in_q8: int
+    name: str, cache_mb: int | None, weights: int, available: int, narrower: Mapping[str, int]
 ) -> int:
+    """`narrower` has the size of the weights in other modes, widest first."""
     spare = available - weights - _OVERHEAD
     cache = min(_DEFAULT_CACHE, spare // 2) if cache_mb is None else cache_mb * MB
     if 0 < cache <= spare:
         return cache
-    spare_in_q8 = spare + weights - weights_in_q8
+    spare_in = {mode: spare + weights - size for mode, size in narrower.items()}
     if spare >= MB:
         remedy = f"it would fit with --cache-mb {spare // MB} or less"
-    elif spare_in_q8 >= MB:
-        remedy = f"it would fit with --weights q8 and a cache of {spare_in_q8 // MB} MB or less"
-    else:
-        least = (weights_in_q8 + _OVERHEAD) // MB
+    elif mode := next((mode for mode, left in spare_in.items() if left >= MB), None):
         remedy = (
-            f"even with --weights q8 it needs more than {least} MB, so choose a model of under "
-            f"{max(0, available - _OVERHEAD) // 2 // 10**6} million parameters, or an upstream "
-            "runtime"
+            f"it would fit with --weights {mode} and a cache of {spare_in[mode] // MB} MB or less"
+        )
+    else:
+        *_, (mode, size) = narrower.items()
+        remedy = (
+            f"even with --weights {mode} it needs more than {(size + _OVERHEAD) // MB} MB, so "
+            f"choose a model of under {max(0, available - _OVERHEAD) // 10**6} million parameters, "
+            "or an upstream runtime"
         )
     caching = f", {cache_mb} MB of cache" if cache_mb else ""
     raise SetupError(

@@ -4,11 +4,11 @@
 
 namespace partywall {
 
-Encoder::Encoder(const EncoderSpec& spec, const Kernels& kernels, bool byte_weights)
+Encoder::Encoder(const EncoderSpec& spec, const Kernels& kernels, const Spec& packings)
     : kernels_(kernels),
       hidden_(spec.words.inputs),
       padding_token_(spec.padding_token),
-      weights_(kernels, byte_weights),
+      weights_(kernels, packings),
       words_(weights_.add_stacked({spec.words})),
       positions_(weights_.add_stacked({spec.positions})),
       types_(weights_.add_stacked({spec.types})),
@@ -86,7 +86,7 @@ void Encoder::classify(Step& step, Arena arena, float* logits) const {
     float* out = row_of(pooled, strip.row) + strip.column;
     for (int i = 0; i < strip.columns; i++) out[i] = float(hyperbolic_tangent(strip.values[i]));
   });
-  step.take_input(pooled, hidden_);
+  step.take_input(pooled, *out_proj_);
   step.linear_into(*out_proj_, {logits, size_t(dimensions())});
 }
 

@@ -16,7 +16,7 @@ struct EncoderBatch {
 class Encoder {
  public:
   // Throws std::invalid_argument if the spec's sizes do not fit together.
-  Encoder(const EncoderSpec& spec, const Kernels& kernels, bool byte_weights);
+  Encoder(const EncoderSpec& spec, const Kernels& kernels, const Spec& packings);
 
   Weights& weights() { return weights_; }
   int dimensions() const { return out_proj_ ? out_proj_->outputs : hidden_; }

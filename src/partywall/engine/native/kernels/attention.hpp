@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/elementwise.hpp"
+#include "kernels/spans.hpp"
 #include "kernels/tiles.hpp"
 
 namespace partywall {
@@ -96,27 +97,23 @@ void merge_span(RowState& state, const float* span, int size, bool first, float*
 }
 
 void attend_span(const AttentionTask& task, int start, Rows scores, Rows sums) {
-  // Each row sees the span's positions from begin_of(row) to end_of(row).
-  const auto position_of = [&](int row) { return task.first_position + row / task.group - start; };
-  const auto begin_of = [&](int row) { return larger(0, position_of(row) + 1 - task.window); };
-  const auto end_of = [&](int row) { return smaller(kSpan, position_of(row) + 1); };
-  // Rows `first` to `last` see some of it.
-  const int first = larger(0, -position_of(0)) * task.group;
-  const int last = smaller(task.tokens, kSpan - 1 + task.window - position_of(0)) * task.group - 1;
+  const SpanView span{task, start};
+  const int first = span.first_row();
+  const int last = span.last_row();
   uint16_t* const* pages = task.pages + start / kLanes;
 
-  const int first_page = begin_of(first) / kLanes;
-  const int page_count = panels_for(end_of(last)) - first_page;
+  const int first_page = span.begin_of(first) / kLanes;
+  const int page_count = panels_for(span.end_of(last)) - first_page;
   multiply(from_row(task.queries, first), last + 1 - first,
            KeyProduct{pages + first_page, task.offset, task.key_size, page_count}, page_count,
            {from_row(scores, first).data + first_page * kLanes, scores.stride});
   for (int row = first; row <= last; row++) {
     RowState& state = state_of(scores, row);
     // From the start of a page, so that a position always joins the same lane of the sum.
-    const int from = begin_of(row) / kLanes * kLanes;
+    const int from = span.begin_of(row) / kLanes * kLanes;
     float* weights = from_row(scores, row).data;
-    for (int k = from; k < begin_of(row); k++) weights[k] = -kInfinity;
-    state.span_sum = exponentiate_with(weights + from, end_of(row) - from, &state.span_max,
+    for (int k = from; k < span.begin_of(row); k++) weights[k] = -kInfinity;
+    state.span_sum = exponentiate_with(weights + from, span.end_of(row) - from, &state.span_max,
                                        [](Floats x) { return shortened(exponential(x)); });
   }
 
@@ -127,16 +124,16 @@ void attend_span(const AttentionTask& task, int start, Rows scores, Rows sums) {
     multiply(from_row(scores, row), rows, values, panels, from_row(sums, row));
   };
   // All rows go together over the positions that they all see, and alone before and after those.
-  const bool staggered = begin_of(first) < begin_of(last);
+  const bool staggered = span.begin_of(first) < span.begin_of(last);
   for (int row = first; row <= last && staggered; row += task.group) {
-    add_values(row, task.group, begin_of(row), begin_of(last), false);
+    add_values(row, task.group, span.begin_of(row), span.begin_of(last), false);
   }
-  add_values(first, last + 1 - first, begin_of(last), end_of(first), staggered);
-  for (int row = first + task.group; row <= last && end_of(first) < kSpan; row += task.group) {
-    add_values(row, task.group, end_of(first), end_of(row), true);
+  add_values(first, last + 1 - first, span.begin_of(last), span.end_of(first), staggered);
+  for (int row = first + task.group; row <= last && span.end_of(first) < kSpan; row += task.group) {
+    add_values(row, task.group, span.end_of(first), span.end_of(row), true);
   }
   for (int row = first; row <= last; row++) {
-    const bool sees_earlier = start > 0 && position_of(row) + 1 < task.window;
+    const bool sees_earlier = start > 0 && span.position_of(row) + 1 < task.window;
     merge_span(state_of(scores, row), from_row(sums, row).data, panels * kLanes, !sees_earlier,
                from_row(task.out, row).data);
   }
@@ -147,11 +144,7 @@ void attend(const AttentionTask& task) {
   const int size = panels_for(task.value_size) * kLanes;
   const Rows scores{task.scratch, kAttentionRowScratch};       // [rows][kSpan], then a RowState
   const Rows sums{from_row(scores, rows).data, size_t(size)};  // [rows][value_size], of one span
-  const int oldest = larger(0, task.first_position + 1 - task.window);
-  const int end = task.first_position + task.tokens;
-  for (int start = oldest / kSpan * kSpan; start < end; start += kSpan) {
-    attend_span(task, start, scores, sums);
-  }
+  for_each_span(task, [&](int start) { attend_span(task, start, scores, sums); });
   for (int row = 0; row < rows; row++) {
     float* out = from_row(task.out, row).data;
     for (int i = 0; i < size; i += kWidth) {

@@ -2,10 +2,16 @@
 
 #include <stdexcept>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 namespace partywall {
 
-extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512VnniKernels,
-    kNeonKernels;
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvx2VnniKernels, kAvx512Kernels,
+    kAvx512VnniKernels, kNeonKernels, kNeonDotKernels;
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> sets{&kPortableKernels};
@@ -13,6 +19,10 @@ std::vector<const Kernels*> supported_kernels() {
   // Every CPU that has these two also has F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     sets.push_back(&kAvx2Kernels);
+    unsigned features, other;
+    if (__get_cpuid_count(7, 1, &features, &other, &other, &other) && (features & bit_AVXVNNI)) {
+      sets.push_back(&kAvx2VnniKernels);
+    }
     if (__builtin_cpu_supports("avx512bw")) {
       sets.push_back(&kAvx512Kernels);
       if (__builtin_cpu_supports("avx512vnni")) sets.push_back(&kAvx512VnniKernels);
@@ -20,6 +30,7 @@ std::vector<const Kernels*> supported_kernels() {
   }
 #elif defined(__aarch64__)
   sets.push_back(&kNeonKernels);
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&kNeonDotKernels);
 #endif
   return sets;
 }

@@ -116,6 +116,13 @@ void rms_norm(const float* in, const float* norm_weight, int count, float epsilo
   }
 }
 
+void add_multiple(const float* values, float multiplier, int count, float* sums) {
+  int i = 0;
+  for (; i + kWidth <= count; i += kWidth)
+    store(sums + i, load(sums + i) + load(values + i) * multiplier);
+  for (; i < count; i++) sums[i] += values[i] * multiplier;
+}
+
 // Each is a factor times a sigmoid. For GELU, (1 + tanh(u)) / 2 is the sigmoid of 2u.
 PARTYWALL_INLINE Floats activated(Activation activation, Floats x) {
   const Floats factor = activation == Activation::sigmoid ? splat(1) : x;

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/packing.hpp"
+
 namespace partywall {
 
 // Outputs in a weight panel, tokens in a cache page, and lanes in every sum.
@@ -12,27 +14,27 @@ constexpr int kLanes = 16;
 // Attention takes its softmax over spans of this many positions, counted from position 0.
 constexpr int kSpan = 256;
 
-// Inputs of a weight product that share one scale.
-constexpr int kBlock = 256;
-
 // Rows of floats. A row's storage always extends to a multiple of kLanes.
 struct Rows {
   float* data;
   size_t stride;
 };
 
-// A row in fixed point is a run of 32-bit slots: for each block, its scale as a float and then
-// its 16-bit integers, two to a slot.
-enum class Operand { activation, weight, byte_weight };
-constexpr int kSlotsPerBlock = 1 + kBlock / 2;
+// The Euclidean lengths that blocks of 16-bit integers are scaled to. Their product is below 2^31,
+// with room for rounding, so by Cauchy-Schwarz no dot product overflows.
+constexpr float kActivationLength = 32700;
+constexpr float kWeightLength = 65400;
+enum class Scaling { activation, weight, byte_weight };
 
-// Consecutive panels of a weight matrix. A panel is kLanes rows in fixed point, [slot][kLanes].
-// With `bytes`, two slots of integers share one: the first has its high bytes, the second its low.
-struct Panels {
+// A panel is kLanes rows of a weight matrix, and a band is four panels: [slot][kBandOutputs]. So a
+// product reads one stream, which runs on into the next band.
+constexpr int kBandOutputs = 4 * kLanes;
+struct Band {
   const uint32_t* words;
-  int count;
+  int panels;  // that are in use
   int slots;
-  bool bytes;
+  int inputs;  // padded
+  Packing packing;
 };
 
 constexpr int kNoWindow = 1 << 30;
@@ -47,11 +49,23 @@ struct AttentionTask {
   int window;  // the positions that a token sees, with its own
   int first_position;
   // Each page's keys, [padded key_size][kLanes], then its values, [kLanes][padded value_size],
-  // both f16, start at pages[i] + offset. A page that no token sees is never touched.
+  // both f16, start at pages[i] + offset. integer_attention.hpp has the other layout. A page that
+  // no token sees is never touched.
   uint16_t* const* pages;
   size_t offset;
   Rows out;        // [tokens * group][value_size]
   float* scratch;  // [tokens * group][kAttentionRowScratch + padded value_size]
+};
+
+// One token's key and value, for a head's block of a page in integers. Their padding must be zero.
+struct IntegerToken {
+  const float* key;  // if it is null, the token is wiped
+  const float* value;
+  int key_size;  // no more than kBlock
+  int value_size;
+  int position;
+  uint16_t* block;
+  float* scratch;  // [the greater padded size]
 };
 
 // Floats of AttentionTask::scratch for each query row, beyond its padded value size.
@@ -74,16 +88,25 @@ enum class Activation { silu, gelu_tanh, sigmoid };
 // Where a `count` is not a multiple of kLanes, the padding is read and written too.
 struct Kernels {
   const char* name;
-  // `in` is [rows][slots], in fixed point, and `out` is [rows][weights.count * kLanes].
-  void (*matmul)(Rows in, int rows, Panels weights, Rows out);
+  // `in` is [rows][slots], the packing's operand, and `out` is [rows][weights.panels * kLanes].
+  void (*matmul)(Rows in, int rows, Band weights, Rows out);
   void (*attend)(const AttentionTask& task);
+  // Each row needs kLanes more floats of scratch. Keys and values must be of one size.
+  void (*attend_in_integers)(const AttentionTask& task);
+  void (*append_integers)(const IntegerToken& token);
   void (*delta_rule)(const DeltaRuleTask& task);
-  // The padding of `in` must be zero.
-  void (*to_fixed_point)(const float* in, int count, Operand operand, float* slots);
+  // For these three, the padding of `in` must be zero, or have been before a rotation.
+  void (*rotate)(const float* in, int count, float* out);
+  void (*to_operand)(const float* in, int count, Operand operand, float* slots);
+  void (*to_fixed_point)(const float* in, int count, Scaling scaling, float* slots);
+  // For each of the kLanes bases, the squared error of the values on the grid of 16 codes.
+  void (*grid_errors)(const float* values, int count, int step, float* errors);
   void (*to_f16)(const float* in, int count, uint16_t* out);
   // Rounds in place to 13 significant bits, whose product with an f16 is exact in a float.
   void (*shorten)(float* values, int count);
   void (*rms_norm)(const float* in, const float* norm_weight, int count, float epsilon, float* out);
+  // sums += values * multiplier, for exactly `count`.
+  void (*add_multiple)(const float* values, float multiplier, int count, float* sums);
   // In place.
   void (*activate)(Activation activation, float* values, int count);
   // `in` alternates kLanes gates with kLanes values; `out` gets `count` of f(gate) * value.

@@ -1,22 +1,17 @@
-#include <arm_neon.h>
-
-#define PARTYWALL_WIDTH 4
-#define PARTYWALL_ACCUMULATORS 24
-#include "kernels/set.hpp"
+#include "kernels/arm.hpp"
 
 namespace partywall {
 namespace {
 
-Floats multiply_add(Floats a, Floats b, Floats sum) { return vfmaq_f32(sum, a, b); }
-
-Words add_pairs(Words a, Words b, Words sum) {
-  // Every word of `a` is the same.
-  const int16x4_t pair = vget_low_s16(int16x8_t(a));
-  const int32x4_t first = vmlal_lane_s16(int32x4_t(sum), vmovn_s32(int32x4_t(b)), pair, 0);
-  return Words(vmlal_lane_s16(first, vshrn_n_s32(int32x4_t(b), 16), pair, 1));
+Words add_nibbles(Words inputs, Words codes, Words sum) {
+  const int8x16_t a = int8x16_t(inputs), b = int8x16_t(codes);
+  const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
+  return Words(Halves(sum) + Halves(vpaddq_s16(low, vmull_high_s8(a, b))));
 }
 
-Floats widen(F16s values) { return vcvt_f32_f16(float16x4_t(values)); }
+Words add_scaled(Words part, Words times, Words sum) {
+  return sum + Words(vpaddlq_s16(int16x8_t(part))) * times;
+}
 
 }  // namespace
 

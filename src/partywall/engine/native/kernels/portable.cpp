@@ -13,6 +13,22 @@ Words add_pairs(Words a, Words b, Words sum) {
   return sum + low(a) * low(b) + high(a) * high(b);
 }
 
+Shorts rounded_product(Shorts a, Shorts b) {
+  for (int i = 0; i < 2 * kWidth; i++) a[i] = int16_t((a[i] * b[i] + 0x4000) >> 15);
+  return a;
+}
+
+Words add_nibbles(Words inputs, Words codes, Words sum) {
+  const Halves low = Halves(Shorts(inputs << 8) >> 8) * (Halves(codes) & 0xff);
+  return Words(Halves(sum) + low + Halves(Shorts(inputs) >> 8) * (Halves(codes) >> 8));
+}
+
+Words add_scaled(Words part, Words times, Words sum) {
+  return add_pairs(in_both_halves(times), part, sum);
+}
+
+Bytes to_bytes(Ints words) { return __builtin_convertvector(words, Bytes); }
+
 Floats widen(F16s values) {
   const Words bits = __builtin_convertvector(values, Words);
   const Words shifted = (bits & 0x7fffu) << 13;

@@ -22,6 +22,7 @@ PARTYWALL_INLINE Rows from_row(Rows rows, int row) {
 
 template <class Vector, int RowCount, int PanelCount>
 struct Tile {
+  static constexpr int kPanels = PanelCount;
   static constexpr int kVectors = PanelCount * kVectorsPerPanel;
   Vector sums[RowCount][kVectors];
 
@@ -38,6 +39,25 @@ struct Tile {
         const int v = kRowsInner ? outer : inner;
         sums[r][v] =
             add(input(r), factor(v / kVectorsPerPanel, v % kVectorsPerPanel * kWidth), sums[r][v]);
+      }
+    }
+  }
+
+  // sum = input(row), for every sum.
+  template <class Input>
+  PARTYWALL_INLINE void fill(Input input) {
+    update(input, [](int, int) { return 0; }, [](Vector value, int, Vector) { return value; });
+  }
+
+  // sum = join(sum, the other's, panel, lane), for every sum.
+  template <class Join>
+  PARTYWALL_INLINE void merge(const Tile& other, Join join) {
+    PARTYWALL_UNROLL
+    for (int v = 0; v < kVectors; v++) {
+      PARTYWALL_UNROLL
+      for (int r = 0; r < RowCount; r++) {
+        sums[r][v] =
+            join(sums[r][v], other.sums[r][v], v / kVectorsPerPanel, v % kVectorsPerPanel * kWidth);
       }
     }
   }
@@ -73,14 +93,24 @@ void tile_row(Rows in, int rows, const Product& product, int panels, Rows out) {
   tiles_across<RowCount, tile_panels(RowCount)>(in, product, 0, panels, out);
 }
 
+constexpr int row_tiles(int rows) { return (rows + kTileRows - 1) / kTileRows; }
+
+// Calls work(first row, height). The heights are as equal as can be.
+template <class Work>
+PARTYWALL_INLINE void for_each_row_tile(int rows, Work work) {
+  for (int row = 0, tiles = row_tiles(rows); tiles > 0; tiles--) {
+    const int height = (rows - row + tiles - 1) / tiles;
+    work(row, height);
+    row += height;
+  }
+}
+
 // A product's run<RowCount, PanelCount>(in, first panel, out) computes one tile.
 template <class Product>
 void multiply(Rows in, int rows, const Product& product, int panels, Rows out) {
-  for (int row = 0, tiles = (rows + kTileRows - 1) / kTileRows; tiles > 0; tiles--) {
-    const int height = (rows - row + tiles - 1) / tiles;
+  for_each_row_tile(rows, [&](int row, int height) {
     tile_row<kTileRows>(from_row(in, row), height, product, panels, from_row(out, row));
-    row += height;
-  }
+  });
 }
 
 }  // namespace

@@ -9,7 +9,7 @@
 
 #define PARTYWALL_INLINE inline __attribute__((always_inline))
 #define PARTYWALL_TILE __attribute__((noinline, flatten))
-#define PARTYWALL_UNROLL _Pragma("GCC unroll 16")
+#define PARTYWALL_UNROLL _Pragma("GCC unroll 64")
 
 namespace partywall {
 namespace {
@@ -21,13 +21,37 @@ using Floats = float __attribute__((vector_size(kWidth * 4)));
 using Words = uint32_t __attribute__((vector_size(kWidth * 4)));
 using Ints = int32_t __attribute__((vector_size(kWidth * 4)));
 using Shorts = int16_t __attribute__((vector_size(kWidth * 4)));
+using Halves = uint16_t __attribute__((vector_size(kWidth * 4)));
+using Bytes = uint8_t __attribute__((vector_size(kWidth)));
 using F16s = uint16_t __attribute__((vector_size(kWidth * 2)));
 
-// Each instruction set defines these three. The product in multiply_add must be exact; add_pairs
-// takes each word as two signed 16-bit integers and adds both their products.
+// Each instruction set defines these. The product in multiply_add must be exact.
 PARTYWALL_INLINE Floats multiply_add(Floats a, Floats b, Floats sum);
-PARTYWALL_INLINE Words add_pairs(Words a, Words b, Words sum);
 PARTYWALL_INLINE Floats widen(F16s values);
+// Of words that are each within a signed byte.
+PARTYWALL_INLINE Bytes to_bytes(Ints words);
+// Takes each word as two signed 16-bit integers, and adds both their products. Every word of `a`
+// is the same.
+PARTYWALL_INLINE Words add_pairs(Words a, Words b, Words sum);
+// (a * b + 2^14) >> 15.
+PARTYWALL_INLINE Shorts rounded_product(Shorts a, Shorts b);
+// Takes each word as four bytes, and adds their products. The codes are below 16. Without
+// add_quads, it leaves two 16-bit sums in each word, which have room for one group.
+PARTYWALL_INLINE Words add_nibbles(Words inputs, Words codes, Words sum);
+// Adds a sum from add_nibbles, times a small number.
+PARTYWALL_INLINE Words add_scaled(Words part, Words times, Words sum);
+
+// As add_nibbles, for any four bytes of weights, where one instruction does that.
+enum class Quads { none, unsigned_weights, signed_weights };
+#ifdef PARTYWALL_QUADS
+constexpr Quads kQuads = Quads::PARTYWALL_QUADS;
+PARTYWALL_INLINE Words add_quads(Words inputs, Words weights, Words sum);
+#else
+constexpr Quads kQuads = Quads::none;
+constexpr auto add_quads = nullptr;
+#endif
+constexpr bool kHasQuads = kQuads != Quads::none;
+constexpr bool kQuadsAreSigned = kQuads == Quads::signed_weights;
 
 template <class Vector = Floats, class Element>
 PARTYWALL_INLINE Vector load(const Element* from) {
@@ -46,6 +70,27 @@ PARTYWALL_INLINE Floats splat(float value) { return value - Floats{}; }
 template <class Vector>
 PARTYWALL_INLINE Vector select(Ints mask, Vector yes, Vector no) {
   return mask ? yes : no;
+}
+
+// Lane i gets lane from(i).
+template <class Vector, class From>
+PARTYWALL_INLINE Vector shuffled(Vector x, From from) {
+#ifdef __clang__
+  Vector result;
+  PARTYWALL_UNROLL
+  for (int i = 0; i < kWidth; i++) result[i] = x[from(i)];
+  return result;
+#else
+  Ints places;
+  PARTYWALL_UNROLL
+  for (int i = 0; i < kWidth; i++) places[i] = from(i);
+  return __builtin_shuffle(x, places);
+#endif
+}
+
+template <int Distance, class Vector>
+PARTYWALL_INLINE Vector exchanged(Vector x) {
+  return shuffled(x, [](int i) { return i ^ Distance; });
 }
 
 constexpr int smaller(int a, int b) { return a < b ? a : b; }

@@ -86,12 +86,14 @@ class GatedDeltaNet final : public Layer {
 
   void run(Step& step, Arena arena, bool is_last_with_state) const override {
     const Buffers buffers = take_buffers(arena, step.rows());
-    step.rms_norm(norm_);
+    step.rms_norm(norm_, qkv_);
     step.linear_into(qkv_, buffers.projected);
+    step.keep_rms_norm(norm_, z_);
     step.linear(z_, [&](Strip strip) {
       step.kernels.activate(Activation::silu, strip.values, strip.columns);
       std::copy_n(strip.values, strip.columns, strip.place_in(buffers.gated));
     });
+    step.keep_rms_norm(norm_, b_a_);
     step.linear_into(b_a_, buffers.b_a);
 
     const std::vector<RowRange> sequences = step.ranges(step.rows());

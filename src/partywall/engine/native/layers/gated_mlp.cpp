@@ -24,7 +24,7 @@ void GatedMlp::measure(Arena& arena, int rows, int) const {
 
 Rows GatedMlp::run_gate(Step& step, Arena& arena) const {
   const Rows gated = arena.take(step.rows(), expert_.down.inputs);
-  step.rms_norm(norm_);
+  step.rms_norm(norm_, expert_.gate_up);
   step.linear(expert_.gate_up, [&](Strip strip) { gate_strip(step, activation_, strip, gated); });
   return gated;
 }
@@ -35,7 +35,7 @@ void GatedMlp::run(Step& step, Arena arena, bool) const {
 }
 
 void GatedMlp::run_into(Step& step, Arena arena, Rows out) const {
-  step.take_input(run_gate(step, arena), expert_.down.inputs);
+  step.take_input(run_gate(step, arena), expert_.down);
   step.linear_into(expert_.down, out);
   step.for_each_row([&](int row, int thread) { output_.finish(step, row_of(out, row), thread); });
 }

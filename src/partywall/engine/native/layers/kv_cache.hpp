@@ -10,9 +10,13 @@ struct HeadShape {
   int key_size;
   int value_size;
   int window = kNoWindow;
+  bool in_integers = false;  // 16-bit keys and 8-bit values, each with a scale, in place of f16
 
   // One key-value head's block of a page: its keys, and then its values.
-  size_t f16_per_block() const { return size_t(kLanes) * (padded(key_size) + padded(value_size)); }
+  size_t f16_per_block() const {
+    return kLanes *
+           (padded(key_size) + (in_integers ? padded(value_size) / 2 + 4 : padded(value_size)));
+  }
 };
 
 class KvCache {
@@ -38,12 +42,13 @@ class KvCache {
   }
   void append(const Step& step, int row, int kv_head, float* key, const float* value) const;
 
-  void wipe(const BatchRow& token) const;
+  void wipe(const Kernels& kernels, const BatchRow& token) const;
 
   // Fills `attended`, for all rows, or only for those that give logits.
   void attend(Step& step, const Buffers& buffers, bool only_for_logits) const;
 
  private:
+  IntegerToken integer_token(const BatchRow& token, const StatePlace& place) const;
   int rows_per_range() const { return std::clamp(kTaskRows / group_, 1, shape_.window); }
   void attend_range(const Step& step, const Buffers& buffers, RowRange range, int kv_head,
                     float* scratch) const;

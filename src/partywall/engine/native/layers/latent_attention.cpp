@@ -64,7 +64,7 @@ class LatentAttention final : public Layer {
 
   void run(Step& step, Arena arena, bool is_last_with_state) const override {
     const Buffers buffers = take_buffers(arena, step.rows(), step.threads.size());
-    step.rms_norm(norm_);
+    step.rms_norm(norm_, kv_);
     append_to_pages(step, buffers);
     project_queries(step, buffers);
     absorb_queries(step, buffers);
@@ -78,7 +78,9 @@ class LatentAttention final : public Layer {
     output_.add_product(step, buffers.heads, out_, buffers.result);
   }
 
-  void wipe(const BatchRow& token) const override { cache_.wipe(token); }
+  void wipe(const Kernels& kernels, const BatchRow& token) const override {
+    cache_.wipe(kernels, token);
+  }
 
  private:
   struct Buffers {
@@ -109,12 +111,13 @@ class LatentAttention final : public Layer {
   }
 
   void project_queries(Step& step, const Buffers& buffers) const {
+    step.keep_rms_norm(norm_, q_low_ ? *q_low_ : q_);
     if (q_low_) {
       step.linear_into(*q_low_, buffers.narrow);
       step.for_each_row([&](int row, int thread) {
         step.rms_norm_in_place(*q_norm_, row_of(buffers.narrow, row), thread);
       });
-      step.take_input(buffers.narrow, q_.inputs);
+      step.take_input(buffers.narrow, q_);
     }
     step.linear_into(q_, buffers.heads);
   }
@@ -144,7 +147,7 @@ class LatentAttention final : public Layer {
     const int rows = step.rows();
     step.for_each_row([&](int row, int thread) {
       for (int head = 0; head < heads_; head++) {
-        step.to_operand(row_of(in, row) + head * head_size, matrices[head]->inputs,
+        step.to_operand(row_of(in, row) + head * head_size, *matrices[head],
                         row_of(buffers.operands, head * rows + row), thread);
       }
     });

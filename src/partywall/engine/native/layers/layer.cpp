@@ -51,7 +51,7 @@ LayerOutput::LayerOutput(const Spec& layer, LayerResources& resources)
 
 void LayerOutput::add_product(Step& step, Rows in, const Matrix& matrix, Rows buffer) const {
   if (!norm_) return step.add_to_residual(in, matrix, multiplier_);
-  step.take_input(in, matrix.inputs);
+  step.take_input(in, matrix);
   step.linear_into(matrix, buffer);
   step.for_each_row([&](int row, int thread) { add(step, row, row_of(buffer, row), thread); });
 }

@@ -80,7 +80,7 @@ class Layer {
   virtual void run(Step& step, Arena arena, bool is_last_with_state) const = 0;
 
   // Zeroes what it wrote to the pages for one token.
-  virtual void wipe(const BatchRow&) const {}
+  virtual void wipe(const Kernels&, const BatchRow&) const {}
 };
 
 Activation activation_of(const Spec& layer);

@@ -28,7 +28,7 @@ class LayerInputs final : public Layer {
     const Rows looked_up = arena.take(step.threads.size(), table_.inputs);
     const float projected_scale = 1.0f / std::sqrt(float(proj_.inputs));
     const float table_scale = std::sqrt(float(norm_.size));
-    step.take_input(step.residual_from(0), proj_.inputs);
+    step.take_input(step.residual_from(0), proj_);
     step.linear_into(proj_, step.layer_inputs());
     step.for_each_row([&](int row, int thread) {
       float* inputs = row_of(step.layer_inputs(), row);
@@ -37,7 +37,7 @@ class LayerInputs final : public Layer {
         step.rms_norm_in_place(norm_, inputs + i, thread);
       }
       float* own = row_of(looked_up, thread);
-      table_.get_row(step.token(row).id, own);
+      table_.get_row(step.kernels, step.token(row).id, own);
       for (int i = 0; i < table_.inputs; i++) {
         inputs[i] = (inputs[i] + own[i] * table_scale) * std::sqrt(0.5f);
       }
@@ -71,7 +71,7 @@ class LayerInput final : public Layer {
 
   void run(Step& step, Arena arena, bool) const override {
     const Rows gated = arena.take(step.rows(), gate_.outputs);
-    step.take_input(step.residual_from(0), gate_.inputs);
+    step.take_input(step.residual_from(0), gate_);
     step.linear(gate_, [&](Strip strip) {
       step.kernels.activate(activation_, strip.values, strip.columns);
       const float* inputs = strip.place_in(step.layer_inputs()) + first_input_;

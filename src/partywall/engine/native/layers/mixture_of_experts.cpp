@@ -13,7 +13,10 @@ MixtureOfExperts::MixtureOfExperts(const Spec& spec, LayerResources& resources)
   resources.require_hidden({norm_.size, routed_norm_.value_or(norm_).size});
   for (const Spec& expert : spec["experts"].items) {
     experts_.emplace_back(expert, resources);
-    require(experts_.back().down.inputs == experts_[0].down.inputs, "experts differ in size");
+    const Expert &first = experts_[0], &last = experts_.back();
+    require(last.down.inputs == first.down.inputs && last.down.operand() == first.down.operand() &&
+                last.gate_up.operand() == first.gate_up.operand(),
+            "experts differ in size or packing");
   }
   require(int(experts_.size()) == router_.experts(), "a router does not fit its experts");
   if (const Spec& shared = spec["shared"]) shared_.emplace(shared, resources);
@@ -49,8 +52,11 @@ void MixtureOfExperts::measure(Arena& arena, int rows, int threads) const {
 void MixtureOfExperts::run(Step& step, Arena arena, bool) const {
   const Buffers buffers = take_buffers(arena, step.rows(), step.threads.size());
   router_.route(step, buffers.routing);
-  if (router_.norm() != norm_) step.rms_norm(norm_);
-  if (shared_gate_) step.linear_into(*shared_gate_, buffers.shared_gate);
+  if (shared_gate_) {
+    step.keep_rms_norm(norm_, *shared_gate_);
+    step.linear_into(*shared_gate_, buffers.shared_gate);
+  }
+  step.keep_rms_norm(norm_, experts_[0].gate_up);
   group_by_expert(step, buffers);
   run_experts(step, buffers);
   if (shared_) shared_->run_into(step, arena, buffers.shared);
@@ -105,7 +111,7 @@ void MixtureOfExperts::run_experts(Step& step, const Buffers& buffers) const {
                       [&](Strip strip) { gate_strip(step, activation_, strip, buffers.gated); });
   step.for_each_row([&](int row, int thread) {
     for (const Route& route : routes_of(buffers, row)) {
-      step.to_operand(row_of(buffers.gated, route.slot), experts_[0].down.inputs,
+      step.to_operand(row_of(buffers.gated, route.slot), experts_[0].down,
                       row_of(buffers.operands, route.slot), thread);
     }
   });
@@ -118,7 +124,7 @@ void MixtureOfExperts::run_experts(Step& step, const Buffers& buffers) const {
 void MixtureOfExperts::add_up(const Step& step, const Buffers& buffers, int row, int thread) const {
   float* __restrict sum = row_of(buffers.sum, thread);
   const auto add = [&](const float* output, float weight) {
-    for (int i = 0; i < norm_.size; i++) sum[i] += output[i] * weight;
+    step.kernels.add_multiple(output, weight, norm_.size, sum);
   };
   std::fill_n(sum, norm_.size, 0.0f);
   for (const Route& route : routes_of(buffers, row)) {

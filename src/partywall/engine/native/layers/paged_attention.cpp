@@ -12,7 +12,8 @@ HeadShape shape_of(const Spec& spec) {
   const int size = spec["head_size"].integer();
   require(size > 0, "a head is empty");
   const int heads = LinearSpec(spec["o_proj"]).inputs / size;
-  return {heads, size, size, spec["window"] ? spec["window"].integer() : kNoWindow};
+  return {heads, size, size, spec["window"] ? spec["window"].integer() : kNoWindow,
+          spec["in_integers"].flag()};
 }
 
 const Matrix& add_projections(const Spec& spec, Weights& weights) {
@@ -24,8 +25,8 @@ const Matrix& add_projections(const Spec& spec, Weights& weights) {
 std::vector<StatePlace> claim_cache(const Spec& spec, HeadShape shape, LayerResources& resources) {
   const LinearSpec keys = spec["k_proj"];
   // The shape is part of the name, so that a borrower reads only what its lender wrote.
-  const std::string name =
-      keys.name + " " + std::to_string(shape.key_size) + " " + std::to_string(shape.window);
+  const std::string name = keys.name + " " + std::to_string(shape.f16_per_block()) + " " +
+                           std::to_string(shape.key_size) + " " + std::to_string(shape.window);
   std::vector<StatePlace>& places = resources.caches[name];
   if (spec["borrows_cache"].flag()) return places;
   for (int head = 0; head < keys.outputs / shape.key_size; head++) {
@@ -70,7 +71,7 @@ class PagedAttention final : public Layer {
 
   void run(Step& step, Arena arena, bool is_last_with_state) const override {
     const Buffers buffers = take_buffers(arena, step.rows(), step.threads.size());
-    step.rms_norm(norm_);
+    step.rms_norm(norm_, qkv_);
     step.linear_into(qkv_, buffers.projected);
     step.for_each_row([&](int row, int thread) {
       prepare_queries(step, buffers, row, thread);
@@ -87,7 +88,9 @@ class PagedAttention final : public Layer {
     output_.add_product(step, buffers.cache.attended, out_, buffers.result);
   }
 
-  void wipe(const BatchRow& token) const override { cache_.wipe(token); }
+  void wipe(const Kernels& kernels, const BatchRow& token) const override {
+    cache_.wipe(kernels, token);
+  }
 
  private:
   struct Buffers {
@@ -112,9 +115,11 @@ class PagedAttention final : public Layer {
     for (int head = 0; head < shape_.heads; head++) {
       float* projected = projected_head(buffers, row, gated_ ? 2 * head : head);
       if (q_norm_) step.rms_norm_in_place(*q_norm_, projected, thread);
-      float* query = cache_.query(step, buffers.cache, row, head);
-      rope_.apply(step, row, projected, scale_, query);
-      cache_.finish_query(step, query);
+      rope_.apply(step, row, projected, scale_, cache_.query(step, buffers.cache, row, head));
+    }
+    // Apart, since a wide load stalls on the narrow stores just before it.
+    for (int head = 0; head < shape_.heads; head++) {
+      cache_.finish_query(step, cache_.query(step, buffers.cache, row, head));
     }
   }
 

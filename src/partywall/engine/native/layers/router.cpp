@@ -26,7 +26,7 @@ Router::Buffers Router::take_buffers(Arena& arena, int rows, int threads) const 
 }
 
 void Router::route(Step& step, const Buffers& buffers) const {
-  step.rms_norm(norm_);
+  step.rms_norm(norm_, proj_);
   step.linear_into(proj_, buffers.scores);
   step.for_each_row([&](int row, int thread) {
     float* scores = row_of(buffers.scores, row);

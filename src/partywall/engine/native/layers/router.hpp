@@ -24,7 +24,6 @@ class Router {
 
   int experts() const { return proj_.outputs; }
   int top_k() const { return top_k_; }
-  const Norm& norm() const { return norm_; }
 
   Buffers take_buffers(Arena& arena, int rows, int threads) const;
   // Fills each route's expert and weight. It leaves its normalised input in the step's operands.

@@ -15,30 +15,41 @@ import numpy as np
 from benchmarks import loads
 from harness.models import SMALL, folder_of
 from harness.partywall import COMMAND, gateway
-from harness.peers import llamacpp, partywall_at, quickest_dtype, vllm
+from harness.peers import ik_llamacpp, llamacpp, openvino, partywall_at, quickest_dtype, vllm
 from harness.processes import Running
 from partywall.engine.families import read_model_spec
 from partywall.engine.host import available_memory, choose_kernels, usable_cores
-from partywall.engine.weight_loader import weight_bytes
+from partywall.engine.packing import weight_bytes
 
 OURS = "Partywall"
 BASELINE = "The baseline"
 LLAMACPP = "llama.cpp"
+IK = "ik_llama.cpp"
+OPENVINO = "OpenVINO"
 VLLM = "vLLM"
+PEERS = [LLAMACPP, IK, OPENVINO, VLLM]
+# What is as wide as each of our modes.
+AS_GGUF = {"bf16": "bf16", "q8": "q8_0", "w8a8": "q8_0", "q4": "q4_0"}
+_AS_OPENVINO = {"bf16": "fp16", "q8": "int8", "w8a8": "int8", "q4": "int4"}
 CONTEXT = 8192
+_BYTE_CACHE = ("--cache-type-k", "q8_0", "--cache-type-v", "q8_0")
+_IK_SETTINGS = [_BYTE_CACHE, ("--run-time-repack",), ()]
+_IN_F32 = {"INFERENCE_PRECISION_HINT": "f32"}  # in which it quantises activations to 8 bits
+_OPENVINO_SETTINGS = [_IN_F32 | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 64}, _IN_F32, {}]
 # Or a peer would share its cores with the replays that Partywall leaves for idle time.
 _SECONDS_TO_SETTLE = 0.7
 _SECONDS_IN_A_SLICE = 0.02
 _WORTH_ANOTHER_ROUND = 0.95  # of the speed of a server's best setting
 
 
-def common_options(description):
+def common_options(description, peers=(LLAMACPP, VLLM)):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--avx2", action="store_true", help="hold the servers to AVX2")
+    parser.add_argument("--settings", type=int, help="try only so many for each peer")
     rivals = parser.add_mutually_exclusive_group()
-    rivals.add_argument("--peers", nargs="*", choices=[LLAMACPP, VLLM], default=[LLAMACPP, VLLM])
+    rivals.add_argument("--peers", nargs="*", choices=peers, default=peers)
     rivals.add_argument("--baseline", metavar="COMMIT", help="run against Partywall as it was then")
     return parser
 
@@ -76,28 +87,41 @@ def _speculates(commit):
     return bool(subprocess.check_output(listing))
 
 
-@contextmanager
-def peers(args, model, weights, llamacpp_flags):
-    """By name, a list of one or more settings, of which the best counts."""
-    wanted = [] if args.baseline else args.peers
+def _starts_of(peer, args, model, weights, slots):
+    """Its settings that are worth trying, with the one that most often wins first."""
     limited = args.avx2 and choose_kernels(None).name != "avx2"
-    options = {"model": model, "weights": {"q8": "q8_0"}.get(weights, weights)}
-    options["build"] = "llamacpp-avx2" if limited else "llamacpp-native"
-    flags = [*llamacpp_flags, "--threads", args.threads, "--flash-attn"]
+    gguf = {"model": model, "weights": AS_GGUF[weights]}
+    flags = [*slots, "--threads", args.threads, "--flash-attn"]
+    if peer == LLAMACPP:
+        build = "llamacpp-avx2" if limited else "llamacpp-native"
+        return [llamacpp(*flags, switch, build=build, **gguf) for switch in ("on", "off")]
+    if limited:
+        return []
+    if peer == IK:
+        # Each of its slots has a context of its own anyway.
+        flags = [flag for flag in flags if flag != "--no-kv-unified"]
+        return [ik_llamacpp(*flags, "on", *more, **gguf) for more in _IK_SETTINGS]
+    if peer == OPENVINO:
+        threads = {"INFERENCE_NUM_THREADS": args.threads}
+        width = _AS_OPENVINO[weights]
+        return [openvino(model, width, **threads, **more) for more in _OPENVINO_SETTINGS]
+    flags = "--max-model-len", CONTEXT // 2 + 128, "--enable-prompt-tokens-details"
+    # Without instructions for bf16, it is faster in float32.
+    start = vllm(*flags, model=model, dtype=quickest_dtype(), eager=False, cache_gb=4)
+    return [start] if weights == "bf16" else []
+
+
+@contextmanager
+def peers(args, model, weights, slots, wanted=None):
+    """By name, a list of one or more settings, of which the best counts."""
     with ExitStack() as stack:
         found = {}
-        if LLAMACPP in wanted:
-            starts = (llamacpp(*flags, switch, **options) for switch in ("on", "off"))
-            found[LLAMACPP] = list(map(stack.enter_context, starts))
-        if VLLM in wanted and weights == "bf16" and not limited:
-            # Without instructions for bf16, it is faster in float32.
-            dtype = quickest_dtype()
-            flags = "--max-model-len", CONTEXT // 2 + 128, "--enable-prompt-tokens-details"
-            start = vllm(*flags, model=model, dtype=dtype, eager=False, cache_gb=4)
-            found[VLLM] = [stack.enter_context(start)]
+        for peer in [] if args.baseline else wanted or args.peers:
+            if starts := _starts_of(peer, args, model, weights, slots)[: args.settings]:
+                found[peer] = list(map(stack.enter_context, starts))
         # llama.cpp maps its weights, so it alone would be slowed by reading them again.
         if available_memory() < 1.5 * weight_bytes(read_model_spec(folder_of(model)), weights):
-            raise SystemExit("These servers do not fit in memory together. Give --peers just one.")
+            raise SystemExit("These servers do not fit in memory together. Lower --settings.")
         yield found
 
 

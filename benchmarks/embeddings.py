@@ -13,8 +13,9 @@ import numpy as np
 import tokenizers
 
 from benchmarks.machine import cpu_name
+from harness.gguf import gguf_of
+from harness.installing import PEERS, installed
 from harness.models import E5, MINILM, folder_of
-from harness.peers import PEERS, gguf_of, installed
 from partywall.engine.host import choose_kernels, usable_cores
 from partywall.engine.pooling.encoder_model import EncoderModel
 from partywall.engine.pooling.encoder_spec import read_encoder_spec

@@ -11,7 +11,7 @@ from benchmarks import loads
 from harness.models import LARGE, MIXTURE, SMALL, folder_of
 from harness.partywall import partywall
 from partywall.engine.families import read_model_spec
-from partywall.engine.weight_loader import weight_bytes
+from partywall.engine.packing import weight_bytes
 from partywall.isolation.layout import pages_for
 
 MB = 2**20

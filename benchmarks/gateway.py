@@ -18,9 +18,10 @@ import numpy as np
 import uvloop
 
 from benchmarks.instant_engine import CONTEXT, MODEL, PIECES
+from harness.installing import installed
 from harness.models import SMALL
 from harness.partywall import COMMAND, gateway, tenants_in, upstream
-from harness.peers import installed, partywall_at
+from harness.peers import partywall_at
 from harness.postgres import postgres
 from harness.processes import Running, free_port, running
 

@@ -31,7 +31,8 @@ def events_of(server, route, body, key):
         events = [(time.perf_counter() - began, one[6:]) for one in lines if one[:7] == b"data: {"]
     if not events:
         raise RuntimeError(f"the server answered with status {lines.status} and no events")
-    usage = json.loads(events[-1][1])["usage"]
+    if not (usage := json.loads(events[-1][1]).get("usage")):
+        raise RuntimeError(f"the server's last event was {events[-1][1]}")
     if usage["completion_tokens"] != body["max_tokens"]:
         raise RuntimeError(f"the server did other work than was asked: {usage}")
     return events, usage

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 
 class Limits(NamedTuple):
-    multiply_adds: float  # a second
+    multiply_adds: float  # a second, in 16 bits
+    byte_multiply_adds: float
+    nibble_multiply_adds: float
     bandwidth: float  # bytes a second
 
 

@@ -1,7 +1,9 @@
-"""Partywall beside a natively built llama-server and vLLM, turn about, over HTTP."""
+"""Partywall beside llama.cpp, ik_llama.cpp, OpenVINO GenAI and vLLM, turn about, over HTTP."""
 
+import itertools
 import math
 import re
+import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +15,7 @@ from benchmarks.contenders import (
     CONTEXT,
     LLAMACPP,
     OURS,
-    VLLM,
+    PEERS,
     common_options,
     our_builds,
     peers,
@@ -24,8 +26,8 @@ from benchmarks.plot import draw
 from harness.models import LARGE, SMALL, folder_of
 from partywall.engine.families import read_model_spec
 from partywall.engine.layers import Attention, MixtureOfExperts
+from partywall.engine.packing import for_mode, weight_bytes
 from partywall.engine.parameters import tensors_in
-from partywall.engine.weight_loader import weight_bytes
 
 ONE_SLOT = ("--cache-ram", 0, "--parallel", 1, "--ctx-size", CONTEXT)
 MANY_SLOTS = ("--cache-ram", 0, "--parallel", 32, "--ctx-size", 32 * 256, "--no-kv-unified")
@@ -44,6 +46,14 @@ class Load(NamedTuple):
     run: Callable
     slots: tuple
     figures: list[Figure]
+
+
+class Row(NamedTuple):
+    figure: Figure
+    weights: str
+    speeds: dict
+    # Partywall's to each rival, from the turns that those two took together.
+    ratios: dict
 
 
 LOADS = [
@@ -77,31 +87,48 @@ def unused_experts(spec, rows):
 
 def fastest_possible(figure, model, weights, limits):
     """Tokens a second, if arithmetic or memory, whichever takes longer, were all that took time."""
-    spec = read_model_spec(folder_of(model))
+    spec = for_mode(read_model_spec(folder_of(model)), weights)
     attention = [layer for layer in spec.layers if isinstance(layer, Attention)]
+    parameters = sum(math.prod(tensor.shape) for tensor in spec.tensors())
     output = spec.lm_head.inputs * spec.lm_head.outputs
-    in_layers = weight_bytes(spec, "q8") - output * len({spec.embedding, spec.lm_head})
+    in_layers = parameters - output * len({spec.embedding, spec.lm_head})
     in_layers -= unused_experts(spec, rows=1)
-    # Each position that is attended to takes two products for each query, and f16 keys and values.
+    # Each position that is attended to takes two products for each query, and its key and value.
     attending = 2 * figure.position * sum(layer.q_proj.outputs for layer in attention)
     cache = 2 * figure.position * sum(layer.f16_per_token for layer in attention)
-    products = figure.tokens * (in_layers + attending) + figure.rows * output
+    rates = {"w8a8": limits.byte_multiply_adds, "q4": limits.nibble_multiply_adds}
+    products = figure.tokens * in_layers + figure.rows * output
+    seconds = products / rates.get(weights, limits.multiply_adds)
+    seconds += figure.tokens * attending / limits.multiply_adds
     unread = unused_experts(spec, rows=1 / figure.passes) if figure.passes else 0
-    in_a_pass = weight_bytes(spec, weights) * (1 - unread / weight_bytes(spec, "q8"))
-    read = figure.passes * in_a_pass + figure.rows * cache
-    return 1 / max(products / limits.multiply_adds, read / limits.bandwidth)
+    read = figure.passes * weight_bytes(spec, weights) * (1 - unread / parameters)
+    return 1 / max(seconds, (read + figure.rows * cache) / limits.bandwidth)
 
 
 def measure(args, model, weights):
+    """With all their settings the peers do not fit in memory, so they come one after another."""
     wanted = [load for load in LOADS if any(re.search(args.only, f.name) for f in load.figures)]
-    for slots in dict.fromkeys(load.slots for load in wanted):
-        with (
-            our_builds(args, model, weights=weights) as own,
-            peers(args, model, weights, slots) as others,
-        ):
-            for load in (load for load in wanted if load.slots == slots):
-                results = turn_about(own | others, load.run, args.rounds)
-                yield from zip(load.figures, results, strict=True)
+    seen = {figure: [] for load in wanted for figure in load.figures}
+    together = args.baseline or args.settings == 1 or not args.peers
+    groups = [args.peers] if together else [[peer] for peer in args.peers]
+    with our_builds(args, model, weights=weights) as own:
+        for group, slots in itertools.product(groups, dict.fromkeys(one.slots for one in wanted)):
+            with peers(args, model, weights, slots, group) as others:
+                if not (others or together):
+                    continue
+                for load in (load for load in wanted if load.slots == slots):
+                    results = turn_about(own | others, load.run, args.rounds)
+                    for figure, speeds in zip(load.figures, results, strict=True):
+                        print(f"{figure.name}, {weights}: {speeds}", file=sys.stderr)
+                        seen[figure].append(speeds)
+    for figure, meetings in seen.items():
+        rivals = [(name, one) for one in meetings for name in one if name != OURS]
+        if meetings:
+            speeds = {OURS: statistics.median(one[OURS] for one in meetings)}
+            speeds |= {name: one[name] for name, one in rivals}
+            yield Row(
+                figure, weights, speeds, {name: one[OURS] / one[name] for name, one in rivals}
+            )
 
 
 def report(args, model):
@@ -109,32 +136,38 @@ def report(args, model):
     seen = [measure_limits(args.threads, args.avx2)]
     rows = []
     for weights in args.weights:
-        for figure, speeds in measure(args, model, weights):
-            print(f"{figure.name}, {weights}: {speeds}", file=sys.stderr)
-            rows.append((figure, weights, speeds))
+        rows += measure(args, model, weights)
         seen.append(measure_limits(args.threads, args.avx2))
     limits = Limits(*map(max, zip(*seen, strict=True)))
-    peaks = "{:.0f} billion multiply-adds and {:.0f} GB".format(*(one / 1e9 for one in limits))
-    print(f"\n{cpu_name()}, {args.threads} threads: at most {peaks} a second")
+    peaks = "{:.0f}, {:.0f} and {:.0f} billion multiply-adds in 16, 8 and 4 bits, and {:.0f} GB"
+    peaks = peaks.format(*(one / 1e9 for one in limits))
+    print(f"\n{cpu_name()}, {args.threads} threads: at most {peaks}, a second")
     print(f"{model}, in tokens a second, and as a share of that limit")
-    names = [name for name in (OURS, BASELINE, LLAMACPP, VLLM) if any(name in r[2] for r in rows)]
-    print(f"| Load | Weights | {' | '.join(names)} | Ratio to each |")
-    print("|---" * (len(names) + 3) + "|")
-    for figure, weights, speeds in rows:
-        limit = fastest_possible(figure, model, weights, limits)
-        cells = [
-            f"{speeds[name]:,.1f} ({speeds[name] / limit:.0%})" if name in speeds else ""
-            for name in names
-        ]
-        ratios = ", ".join(f"{speeds[OURS] / speeds[name]:.3f}" for name in speeds if name != OURS)
-        print(f"| {figure.name} | {weights} | {' | '.join(cells)} | {ratios} |", flush=True)
-    return {f"{figure.name}\n{weights}": speeds for figure, weights, speeds in rows}
+    rivals = [name for name in (BASELINE, *PEERS) if any(name in row.ratios for row in rows)]
+    heads = ["Load", "Weights", OURS, *rivals, *(f"Ratio to {name}" for name in rivals[:1])]
+    print(f"| {' | '.join(heads)} | Ratio to the fastest |\n" + "|---" * (len(heads) + 1) + "|")
+    leads = []
+    for figure, weights, speeds, ratios in rows:
+        share = speeds[OURS] / fastest_possible(figure, model, weights, limits)
+        cells = [figure.name, weights, f"{speeds[OURS]:,.1f} ({share:.0%})"]
+        cells += [f"{speeds[name]:,.1f}" if name in speeds else "" for name in rivals]
+        if ratios:
+            leads.append(min(ratios.values()))
+            cells += [f"{ratios[rivals[0]]:.3f}" if rivals[0] in ratios else "", f"{leads[-1]:.3f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    if leads:
+        print(f"Geometric mean of the last column: {statistics.geometric_mean(leads):.3f}")
+    return {
+        f"{row.figure.name}\n{row.weights}": {OURS: 1}
+        | {name: 1 / ratio for name, ratio in row.ratios.items()}
+        for row in rows
+    }
 
 
 def main():
-    parser = common_options(__doc__)
+    parser = common_options(__doc__, PEERS)
     parser.add_argument("--models", nargs="+", default=[SMALL, LARGE])
-    parser.add_argument("--weights", nargs="+", default=["bf16", "q8"])
+    parser.add_argument("--weights", nargs="+", default=["bf16", "w8a8", "q4"])
     parser.add_argument("--only", default="", help="run the loads whose names match this pattern")
     parser.add_argument("--plot", type=Path, help="draw the first model's figures here")
     args = parser.parse_args()

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pydoc_data.topics import topics
 
 from benchmarks import loads
-from benchmarks.contenders import LLAMACPP, OURS, common_options, our_build, turn_about
+from benchmarks.contenders import AS_GGUF, LLAMACPP, OURS, common_options, our_build, turn_about
 from benchmarks.serving import ONE_SLOT
 from harness.models import LARGE, SMALL
 from harness.peers import llamacpp
@@ -15,26 +15,21 @@ from harness.peers import llamacpp
 PLAIN = "Without speculation"
 DRAFTED = "With a draft model"
 REPLY_TOKENS = 128
+_SIZE = "--spec-ngram-simple-size"
 # The lengths of its matches and drafts: its defaults, and others that suit short replies.
 NGRAMS = [
-    ("--spec-type", "ngram-simple"),
-    *(
-        (
-            "--spec-type",
-            "ngram-simple",
-            "--spec-ngram-simple-size-n",
-            match,
-            "--spec-ngram-simple-size-m",
-            draft,
-        )
-        for match, draft in [(3, 8), (4, 16)]
-    ),
+    ("--spec-type", "ngram-simple", f"{_SIZE}-n", match, f"{_SIZE}-m", draft)
+    for match, draft in [(12, 48), (3, 8), (4, 16)]
 ]
 _PASSAGE = " ".join(topics["execmodel"].split("\n\n", 3)[3].split()[:130])
 _CODE = textwrap.dedent(inspect.getsource(textwrap.TextWrapper._handle_long_word)).split('"""')[2]
 # Each opens its own reply, so that even a small model does as it is asked.
 TASKS = {
     "Quoting a passage": (f"Repeat this exactly:\n\n{_PASSAGE}", _PASSAGE[:20].rpartition(" ")[0]),
+    "Editing a passage": (
+        f'Copy this text, but with "block" changed to "unit":\n\n{_PASSAGE}',
+        _PASSAGE[: _PASSAGE.index("block")] + "unit",
+    ),
     "Editing code": (
         f"Rename `space_left` to `room`, and give all of the code:\n```python{_CODE}```",
         "```python" + _CODE[: _CODE.index("space_left")] + "room",
@@ -57,7 +52,7 @@ def report(args, model):
         return our_build(args, model, weights=args.weights, **settings)
 
     flags = (*ONE_SLOT, "--threads", args.threads)
-    peer = {"model": model, "weights": {"q8": "q8_0"}.get(args.weights, args.weights)}
+    peer = {"model": model, "weights": AS_GGUF[args.weights]}
     starts = {OURS: [ours()], PLAIN: [ours(speculation=False)]}
     if model == LARGE:
         starts[DRAFTED] = [ours(draft=SMALL)]
@@ -80,7 +75,7 @@ def report(args, model):
 def main():
     parser = common_options(__doc__)
     parser.add_argument("--models", nargs="+", default=[SMALL, LARGE])
-    parser.add_argument("--weights", default="q8")
+    parser.add_argument("--weights", default="w8a8")
     parser.add_argument("--temperatures", nargs="+", type=float, default=[0])
     args = parser.parse_args()
     for model in args.models:

@@ -24,7 +24,7 @@ from benchmarks.machine import cpu_name
 from harness.models import SMALL, folder_of
 from harness.partywall import partywall
 from partywall.engine.families import read_model_spec
-from partywall.engine.weight_loader import weight_bytes
+from partywall.engine.packing import weight_bytes
 
 CACHE_MB = 192
 FLOODS = 8

@@ -105,12 +105,13 @@ def test_after_preemption(real_model, alone):
     [(AWKWARD, "bf16"), (AWKWARD, "q8"), (QWEN2, "bf16"), (QWEN3, "bf16")],
     ids=["llama", "q8", "qwen2", "qwen3"],
 )
-def test_awkward_sizes_at_every_chunking(tmp_path, kernels, config, weights):
+def test_awkward_sizes_at_every_chunking(tmp_path, kernels, config, weights, long):
     folder = write_tiny_model(tmp_path, **config)
     tokens = random_tokens(530, 0)
     model = load(folder, kernels, weights=weights)
     reference = load(folder, "portable", 1, weights)
-    digests = {digest_of(all_logits(model, tokens, chunk)) for chunk in (*range(1, 9), 49, 257)}
+    chunks = (*range(1, 9), 49, 257) if long else (1, 2, 5, 7, 49, 257)
+    digests = {digest_of(all_logits(model, tokens, chunk)) for chunk in chunks}
     assert digests == {digest_of(all_logits(reference, tokens))}
 
 

@@ -29,6 +29,8 @@ KERNEL_SETS = [kernels.name for kernels in _native.supported_kernels()]
 TOKENS = [(position**2 * 7919 + 13) % 256 for position in range(320)]
 PROMPT = 250
 REPLY = 30
+# Between them, these have every kind of layer and of state.
+BRIEF = ("granite-moe", "gemma4", "mistral", "glm", "qwen3.5-moe")
 # What has been released never changes.
 PINNED_MIXTURE = {
     "bf16": "da3a98eb53f30fd864e91f2700359764e5ad68d84c25f89ba3932ef0e491f3dc",
@@ -66,7 +68,7 @@ def case(name, weights, *, brief):
 @pytest.fixture(
     scope="module",
     params=[
-        *(case(name, "bf16", brief=name in FAMILIES) for name in [*FAMILIES, MIXTURE]),
+        *(case(name, "bf16", brief=name in BRIEF) for name in [*FAMILIES, MIXTURE]),
         *(case(name, "q4", brief=name in ("gemma4-moe", "qwen3.5-moe")) for name in FAMILIES),
     ],
 )

@@ -83,7 +83,7 @@ def test_an_overflow_stays_in_the_logits_as_one(tmp_path, weights):
         assert not np.isfinite(all_logits(load(folder, kernels, 1, weights), TOKENS[:20])).any()
 
 
-@pytest.mark.parametrize("kind", [*sorted(QUANTISED), "Q4_K_M"])
+@pytest.mark.parametrize("kind", briefly_only(["Q4_0", "Q4_K_M", "Q5_K"], of=sorted(QUANTISED)))
 def test_a_quantised_file_stays_packed_and_loses_nothing_more(tmp_path_factory, monkeypatch, kind):
     folder = described(quantised(converted(tmp_path_factory.getbasetemp())["llama"], kind))
     assert len(digests_on_every_set(folder, "bf16", (1, 7, 300))) == 1

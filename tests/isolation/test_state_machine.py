@@ -274,7 +274,7 @@ def play(model, examples, request):
 
 
 def test_every_response_equals_its_solo_run(tiny_model, long, request):
-    play(tiny_model, 5000 if long else 200, request)
+    play(tiny_model, 5000 if long else 100, request)
 
 
 @pytest.mark.parametrize("family", briefly_only(["gemma4", "qwen3.5-moe"], of=FAMILIES))

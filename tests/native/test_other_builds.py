@@ -20,6 +20,7 @@ from tests.support import tiny_encoder
 from tests.support.engine import ROOT, all_logits, load, random_tokens
 from tests.support.families import FAMILIES
 from tests.support.gguf_files import converted, described
+from tests.support.marks import briefly
 from tests.support.native import cmake
 from tests.support.tiny import AWKWARD, BIASED, QWEN3, write_tiny_model
 from tests.support.tiny_encoder import load_encoder, random_inputs
@@ -143,14 +144,15 @@ def awkward(tmp_path_factory, long):
 
 
 @pytest.fixture(scope="module")
-def emulated(tmp_path_factory):
+def emulated(tmp_path_factory, long):
     if platform.machine() != "x86_64":
         pytest.skip("on Arm, NEON runs in every other test")
     folder = tmp_path_factory.mktemp("arm")
-    return ["qemu-aarch64", build(folder, "-DCMAKE_BUILD_TYPE=Release", *ARM)]
+    level = "-DCMAKE_BUILD_TYPE=Release" if long else "-DCMAKE_CXX_FLAGS=-O1"  # quicker to compile
+    return ["qemu-aarch64", build(folder, level, *ARM)]
 
 
-@pytest.mark.parametrize("kernels", ["neon", "neon-dot", "portable"])
+@pytest.mark.parametrize("kernels", briefly("neon", "neon-dot", "portable", count=2))
 def test_arm_gives_the_same_bits(emulated, awkward, kernels):
     assert [agrees([*emulated, kernels, "2"], *job) for job in awkward] == [True] * len(awkward)
 

@@ -5,6 +5,10 @@ class Kernels:
     """Only annotations name it."""
 
 
+class Segment:
+    """Only annotations name it."""
+
+
 class Model:
     """Only annotations name it."""
 

@@ -11,7 +11,7 @@ from benchmarks import loads
 from harness.models import LARGE, MIXTURE, SMALL, folder_of
 from harness.partywall import partywall
 from partywall.engine.families import read_model_spec
-from partywall.engine.packing import weight_bytes
+from partywall.engine.packing import for_mode, weight_bytes
 from partywall.isolation.layout import pages_for
 
 MB = 2**20
@@ -48,7 +48,7 @@ def peak_memory(server):
 
 def report_memory(model, mode):
     """When it is ready, and after a full batch."""
-    spec = read_model_spec(folder_of(model))
+    spec = for_mode(read_model_spec(folder_of(model)), mode)
     weights = weight_bytes(spec, mode) // MB
     cache = STREAMS * pages_for(24 + 8) * spec.layout.f16_per_page * 2 // MB
     with partywall(model, "--weights", mode) as server:
@@ -62,7 +62,7 @@ def report_memory(model, mode):
 
 
 def main():
-    for weights in ("bf16", "q8"):
+    for weights in ("bf16", "q8", "w8a8", "q4"):
         print(weights)
         report_start(weights)
         for model in (SMALL, LARGE, MIXTURE):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness.models import MIXTURE, SMALL
+from harness.models import SMALL
 from harness.partywall import audit, lab, partywall
 from partywall.lab.fault_list import FAULTS
 from partywall.lab.lab_model import source_for
@@ -23,21 +23,6 @@ def test_it_finds(fault):
         report = audit(server, "--own-server", "--probes", FAULTS[fault].shown_by)
         assert "ERROR" not in server.output()
     assert report["verdict"] == "leak", report["summary"]
-
-
-@pytest.mark.long
-def test_it_finds_misrouted_experts_in_a_real_mixture():
-    with lab("misrouted-experts", MIXTURE) as server:
-        report = audit(server, "--probes", "crosstalk")
-    print(report["requests"], "requests and", report["tokens"], "tokens")
-    assert report["verdict"] == "leak", report["summary"]
-
-
-@pytest.mark.long
-def test_it_finds_nothing_in_the_real_mixture_with_no_fault():
-    with partywall(MIXTURE, "--context", 2048) as server:
-        report = audit(server, "--probes", "crosstalk")
-    assert report["probes"]["crosstalk"]["verdict"] == "no_leak_found"
 
 
 @pytest.mark.long

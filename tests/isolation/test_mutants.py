@@ -5,6 +5,7 @@ Each mutant has a control: the very same tests must pass on the same copy, befor
 
 import os
 import re
+import signal
 import subprocess
 from typing import NamedTuple
 
@@ -193,6 +194,8 @@ def results_in(copy, tests, *, compiled):
     result = subprocess.run(
         command, env=os.environ | copy.env, cwd=ROOT, capture_output=True, text=True, check=False
     )
+    if result.returncode == -signal.SIGSEGV and len(tests) == 1:  # as a check of bounds prevents
+        return dict.fromkeys(tests, "FAILED")
     found = re.findall(r"^(PASSED|FAILED) tests/isolation/(\S+)", result.stdout, re.MULTILINE)
     assert found, result.stdout + result.stderr
     return {test: outcome for outcome, test in found}

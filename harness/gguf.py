@@ -1,12 +1,11 @@
 """GGUF files, as llama.cpp's own converter and quantiser write them."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
-from harness.installing import PEERS, installed
+from harness.installing import PEERS, installed, made_once
 from harness.models import SMALL, folder_of
 
 # The converter takes seconds to start, so one process runs it for all.
@@ -36,11 +35,7 @@ def llamacpp_tool(name, *arguments):
 def quantised(whole, kind):
     """A file beside `whole`. `kind` is one of llama-quantize's, such as Q4_0 or Q4_K_M."""
     path = whole.with_name(f"{whole.stem.removesuffix('-bf16')}-{kind.lower()}.gguf")
-    if not path.exists():
-        partial = path.with_suffix(f".{os.getpid()}.partial")
-        llamacpp_tool("llama-quantize", whole, partial, kind)
-        partial.rename(path)
-    return path
+    return made_once(path, lambda file: llamacpp_tool("llama-quantize", whole, file, kind))
 
 
 def gguf_of(model=SMALL, weights="bf16"):
@@ -49,13 +44,9 @@ def gguf_of(model=SMALL, weights="bf16"):
     path = (model if isinstance(model, Path) else PEERS) / name
     if weights not in ("f32", "bf16", "q8_0"):  # which is all that the converter writes
         return quantised(gguf_of(model), weights)
-    if not path.exists():
-        converter = installed("llamacpp-source") / "convert_hf_to_gguf.py"
-        partial = path.with_suffix(f".{os.getpid()}.partial")
-        command = [sys.executable, converter, folder_of(str(model)), "--outtype", weights]
-        subprocess.run([*command, "--outfile", partial], check=True, capture_output=True)
-        partial.rename(path)
-    return path
+    return made_once(
+        path, lambda file: convert((folder_of(str(model)), file, "--outtype", weights))
+    )
 
 
 def _run(*command):

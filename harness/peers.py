@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from harness.gguf import gguf_of
-from harness.installing import PEERS, installed
+from harness.installing import PEERS, installed, made_once
 from harness.models import SMALL, folder_of
 from harness.processes import free_port, running
 from partywall.lab.engine_launch import flags_to_serve, launch_of, with_the_lab
@@ -37,19 +37,15 @@ def partywall_at(commit):
 
 def openvino_model_of(model, weights):
     """The same model, exported. Weights are "fp16", "int8" or "int4", which is symmetric."""
-    path = PEERS / f"{Path(model).name}-{weights}-openvino"
-    if not path.exists():
-        partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+
+    def export(folder):
         command = [installed("openvino") / "venv/bin/optimum-cli", "export", "openvino"]
         command += ["--model", folder_of(model), "--task", "text-generation-with-past"]
-        command += [
-            "--weight-format",
-            weights,
-            *["--sym", "--group-size", "64"] * (weights == "int4"),
-        ]
-        subprocess.run([*command, partial], check=True, env=os.environ | _NO_TELEMETRY)
-        partial.rename(path)
-    return path
+        command += ["--weight-format", weights]
+        command += ["--sym", "--group-size", "64"] * (weights == "int4")
+        subprocess.run([*command, folder], check=True, env=os.environ | _NO_TELEMETRY)
+
+    return made_once(PEERS / f"{Path(model).name}-{weights}-openvino", export)
 
 
 @contextlib.contextmanager

@@ -27,12 +27,20 @@ compile_llamacpp() {
   finish
 }
 
+venv_with_torch() {
+  "$PYTHON" -m venv venv
+  venv/bin/pip install --quiet --no-compile uv torch==2.13.0
+  SITE=$(venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+}
+
+# It registers CUDA operators that the CPU's PyTorch lacks, and no text model needs them.
+mend_torchvision() { : > "$SITE/torchvision/_meta_registrations.py"; }
+
 # Installs a wheel in ./venv with the CPU's PyTorch, leaving out requirements that match a pattern.
 install_for_cpu() {
   local requirement=$1 unwanted=$2
   shift 2
-  "$PYTHON" -m venv venv
-  venv/bin/pip install --quiet --no-compile uv torch==2.13.0
+  venv_with_torch
   venv/bin/pip download --quiet --no-deps --dest wheels "$requirement"
   venv/bin/python - "$unwanted" wheels/*.whl > requirements.txt <<'PY'
 import email, re, sys, zipfile
@@ -44,8 +52,6 @@ for line in email.message_from_bytes(wheel.read(name)).get_all("Requires-Dist"):
 PY
   venv/bin/uv pip install --quiet --python venv -r requirements.txt "$@"
   venv/bin/uv pip install --quiet --python venv --no-deps wheels/*.whl torchvision==0.28.0
-  SITE=$(venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-  # It registers CUDA operators that the CPU's PyTorch lacks, and no text model needs them.
-  : > "$SITE/torchvision/_meta_registrations.py"
+  mend_torchvision
   rm -r wheels
 }

@@ -11,7 +11,7 @@ from partywall.engine import _native
 from partywall.engine.arithmetic import WeightsMode
 from partywall.engine.checkpoint import as_named
 from partywall.engine.packed_file import PackedFile
-from partywall.engine.packing import choose_packings, is_slow_to_pack
+from partywall.engine.packing import choose_packings, for_mode, is_slow_to_pack
 from partywall.engine.spec import ModelSpec
 from partywall.engine.weight_loader import load_weights, quantised_types
 from partywall.errors import SetupError
@@ -33,6 +33,8 @@ class CpuBackend:
         *,
         keeps_packed: bool = False,
     ) -> None:
+        if spec != for_mode(spec, weights):  # it would run, and give other bits
+            raise ValueError(f"a spec for {weights} must come from `for_mode`")
         self._vocabulary = spec.vocabulary
         self.packings = choose_packings(spec, weights, quantised_types(folder, spec))
         try:

@@ -18,19 +18,30 @@ namespace {
 constexpr size_t kSlot = 2 * kLanes;
 constexpr size_t key_slots(int key_size) { return 1 + panels_for(key_size) * kLanes / 2; }
 
+// The token's first byte of value, after which every fourth is its own. They are written a byte at
+// a time, since another thread may be writing the rest of the word.
+uint8_t* value_bytes(const IntegerToken& token) {
+  const int lane = token.position % kLanes;
+  const size_t size = panels_for(token.value_size) * kLanes;
+  uint16_t* words = token.block + (key_slots(token.key_size) + 1) * kSlot + lane / 4 * 2 * size;
+  return reinterpret_cast<uint8_t*>(words) + lane % 2 * 2 + (lane % 4 < 2);
+}
+
+void wipe_integers(const IntegerToken& token) {
+  const int lane = token.position % kLanes;
+  for (size_t slot = 0; slot <= key_slots(token.key_size); slot++) {
+    store(token.block + slot * kSlot + 2 * lane, 0.0f);
+  }
+  uint8_t* bytes = value_bytes(token);
+  for (int i = 0; i < panels_for(token.value_size) * kLanes; i++) bytes[4 * i] = 0;
+}
+
 void append_integers(const IntegerToken& token) {
   const int lane = token.position % kLanes;
   const size_t slots = key_slots(token.key_size);
   const int size = panels_for(token.value_size) * kLanes;
   uint16_t* values = token.block + slots * kSlot;
-  // A byte at a time, since another thread may be writing the rest of the word.
-  auto* bytes = reinterpret_cast<uint8_t*>(values + kSlot + lane / 4 * 2 * size);
-  bytes += lane % 2 * 2 + (lane % 4 < 2);
-  if (!token.key) {
-    for (size_t slot = 0; slot <= slots; slot++) store(token.block + slot * kSlot + 2 * lane, 0.0f);
-    for (int i = 0; i < size; i++) bytes[4 * i] = 0;
-    return;
-  }
+  uint8_t* bytes = value_bytes(token);
   to_fixed_point(token.key, token.key_size, Scaling::activation, token.scratch);
   for (size_t slot = 0; slot < slots; slot++) {
     store(token.block + slot * kSlot + 2 * lane, load<uint32_t>(token.scratch + slot));

@@ -59,7 +59,7 @@ struct AttentionTask {
 
 // One token's key and value, for a head's block of a page in integers. Their padding must be zero.
 struct IntegerToken {
-  const float* key;  // if it is null, the token is wiped
+  const float* key;
   const float* value;
   int key_size;  // no more than kBlock
   int value_size;
@@ -94,6 +94,7 @@ struct Kernels {
   // Each row needs kLanes more floats of scratch. Keys and values must be of one size.
   void (*attend_in_integers)(const AttentionTask& task);
   void (*append_integers)(const IntegerToken& token);
+  void (*wipe_integers)(const IntegerToken& token);
   void (*delta_rule)(const DeltaRuleTask& task);
   // For these three, the padding of `in` must be zero, or have been before a rotation.
   void (*rotate)(const float* in, int count, float* out);

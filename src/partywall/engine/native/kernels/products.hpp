@@ -86,6 +86,7 @@ struct RotatedByteDots {
     constexpr int kFirst = Input::kHeader;
     block.prefetch(0, Dots::kPanels);
     if (!kQuadsAreSigned) dots.fill(block.inputs(1));
+#pragma GCC unroll 2
     for (size_t slot = 0, end = block.size / 4; slot < end; slot++) {
       block.prefetch(1 + slot, Dots::kPanels);
       if constexpr (kHasQuads) {
@@ -123,6 +124,8 @@ struct RotatedNibbleDots {
       for (size_t slot = 4 * group, end = slot + 4; slot < end; slot++) {
         const size_t input = Input::kHeader + 2 * slot;
         block.prefetch(3 + slot, Dots::kPanels);
+        // Or GCC issues a group's prefetches in one burst, which stalls the arithmetic.
+        asm volatile("");
         part.update(block.inputs(input), block.unpacked(3 + slot, kLowNibbles), add_nibbles);
         part.update(block.inputs(input + 1), block.unpacked(3 + slot, kHighNibbles), add_nibbles);
       }

@@ -15,10 +15,10 @@ namespace {
 
 constexpr Kernels kernel_set(const char* name) {
   return {
-      name,        matmul,       attend,         attend_in_integers, append_integers, delta_rule,
-      rotate,      to_operand,   to_fixed_point, grid_errors,        to_f16,          shorten,
-      rms_norm,    add_multiple, activate,       activate_and_mul,   layer_norm,      gelu,
-      exponentiate};
+      name,       matmul,      attend,       attend_in_integers, append_integers,  wipe_integers,
+      delta_rule, rotate,      to_operand,   to_fixed_point,     grid_errors,      to_f16,
+      shorten,    rms_norm,    add_multiple, activate,           activate_and_mul, layer_norm,
+      gelu,       exponentiate};
 }
 
 }  // namespace

@@ -57,7 +57,11 @@ Words add_quads(Words inputs, Words weights, Words sum) {
   return sum;
 }
 
-Words add_nibbles(Words inputs, Words codes, Words sum) { return add_quads(inputs, codes, sum); }
+// Volatile, so that it stays among the prefetches.
+Words add_nibbles(Words inputs, Words codes, Words sum) {
+  asm volatile(PARTYWALL_ENCODING "vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(inputs), "v"(codes));
+  return sum;
+}
 
 Words add_scaled(Words part, Words times, Words sum) { return sum + part * times; }
 #else

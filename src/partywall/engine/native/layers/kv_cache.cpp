@@ -69,7 +69,7 @@ void KvCache::wipe(const Kernels& kernels, const BatchRow& token) const {
   const int slot = token.position % kLanes;
   for (const StatePlace& place : places_) {
     if (shape_.in_integers) {
-      kernels.append_integers(integer_token(token, place));
+      kernels.wipe_integers(integer_token(token, place));
       continue;
     }
     uint16_t* keys = place.in_page(token, token.position);

@@ -54,12 +54,12 @@ def common_options(description, peers=(LLAMACPP, VLLM)):
     return parser
 
 
-def our_build(args, model=SMALL, tenants=("a", "b"), command=COMMAND, **settings):
-    """With replay and the sentinel at their defaults, except beside a baseline."""
+def our_build(args, model=SMALL, tenants=("a", "b"), command=COMMAND, *, sliced=False, **settings):
+    """With replay and the sentinel at their defaults, unless it is to run in time slices."""
     if args.avx2:
         os.environ["PARTYWALL_ISA"] = "avx2"
     options = {"tenants": tenants, "command": command, "sentinel": 0.01}
-    if args.baseline:
+    if sliced or args.baseline:
         # They work in bursts, and a burst that falls in one build's load outweighs any change.
         options["sentinel"] = 0
         settings["replay"] = 0
@@ -125,10 +125,14 @@ def peers(args, model, weights, slots, wanted=None):
         yield found
 
 
-def turn_about(contenders, load, rounds, warm_up=lambda server: loads.decode(server, 64, 4)):
+def _short_reply(server):
+    loads.decode(server, 64, 4)
+
+
+def turn_about(contenders, load, rounds, warm_up=_short_reply):
     """`load` gives one or more speeds. For each, by name, the median of the best setting."""
     if BASELINE in contenders:
-        return _in_time_slices(contenders, load, rounds, warm_up)
+        return in_time_slices(contenders, load, rounds, warm_up)
     entries = [_Entry(name, server, []) for name, each in contenders.items() for server in each]
     # Some peers poll while idle. Partywall is never stopped, so its clocks run true.
     idlers = [entry.server for entry in entries if entry.name != OURS]
@@ -151,7 +155,7 @@ def turn_about(contenders, load, rounds, warm_up=lambda server: loads.decode(ser
     ]
 
 
-def _in_time_slices(builds, load, rounds, warm_up):
+def in_time_slices(builds, load, rounds, warm_up=_short_reply):
     """Both builds run the load at once. Each is paused half of the time, so speeds are halved.
 
     Whole turns differ by a tenth on a shared machine, which would hide what a change has cost.

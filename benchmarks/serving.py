@@ -17,6 +17,7 @@ from benchmarks.contenders import (
     OURS,
     PEERS,
     common_options,
+    in_time_slices,
     our_builds,
     peers,
     turn_about,
@@ -117,7 +118,8 @@ def measure(args, model, weights):
                 if not (others or together):
                     continue
                 for load in (load for load in wanted if load.slots == slots):
-                    results = turn_about(own | others, load.run, args.rounds)
+                    race = in_time_slices if args.sliced else turn_about
+                    results = race(own | others, load.run, args.rounds)
                     for figure, speeds in zip(load.figures, results, strict=True):
                         print(f"{figure.name}, {weights}: {speeds}", file=sys.stderr)
                         seen[figure].append(speeds)
@@ -170,7 +172,10 @@ def main():
     parser.add_argument("--weights", nargs="+", default=["bf16", "w8a8", "q4"])
     parser.add_argument("--only", default="", help="run the loads whose names match this pattern")
     parser.add_argument("--plot", type=Path, help="draw the first model's figures here")
+    parser.add_argument("--sliced", action="store_true", help="run with one peer in time slices")
     args = parser.parse_args()
+    if args.sliced and (len(args.peers), args.settings) != (1, 1):
+        parser.error("--sliced needs one of --peers, and --settings 1")
     if args.plot and (args.baseline or LLAMACPP not in args.peers):
         parser.error(f"--plot needs {LLAMACPP} among the peers")
 

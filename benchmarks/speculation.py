@@ -7,7 +7,15 @@ from contextlib import ExitStack
 from pydoc_data.topics import topics
 
 from benchmarks import loads
-from benchmarks.contenders import AS_GGUF, LLAMACPP, OURS, common_options, our_build, turn_about
+from benchmarks.contenders import (
+    AS_GGUF,
+    LLAMACPP,
+    OURS,
+    common_options,
+    in_time_slices,
+    our_build,
+    turn_about,
+)
 from benchmarks.serving import ONE_SLOT
 from harness.models import LARGE, SMALL
 from harness.peers import llamacpp
@@ -72,14 +80,33 @@ def report(args, model):
             print(f"| {task} | {temperature} | {cells} |", flush=True)
 
 
+def report_costs(args, model):
+    """Where it cannot help. Whole turns would differ by more than it costs."""
+    wanted = {
+        "Open-ended text": lambda server: tokens_a_second(server, "Open-ended text", 0),
+        "The same, sampled": lambda server: tokens_a_second(server, "Open-ended text", 0.8),
+        "32 streams": lambda server: loads.streams(server, 32, 32, 32),
+    }
+    settings = {"weights": args.weights, "sliced": True}
+    with (
+        our_build(args, model, **settings) as speculating,
+        our_build(args, model, speculation=False, **settings) as plain,
+    ):
+        print(f"\n{model}, {args.weights}: speed with speculation, over speed without")
+        for name, load in wanted.items():
+            (speeds,) = in_time_slices({OURS: [speculating], PLAIN: [plain]}, load, args.rounds)
+            print(f"| {name} | {speeds[OURS] / speeds[PLAIN]:.3f} |", flush=True)
+
+
 def main():
     parser = common_options(__doc__)
     parser.add_argument("--models", nargs="+", default=[SMALL, LARGE])
     parser.add_argument("--weights", default="w8a8")
     parser.add_argument("--temperatures", nargs="+", type=float, default=[0])
+    parser.add_argument("--costs", action="store_true", help="time what it costs, and not its gain")
     args = parser.parse_args()
     for model in args.models:
-        report(args, model)
+        (report_costs if args.costs else report)(args, model)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from partywall.console.credentials import role_needed
 from partywall.json_values import Json
 
 _REFERENCE = "#/components/schemas/{model}"
+_DESCRIPTION = "If you have signed in to [the console](./), what you try here is done as you."
 _TEXT = {"type": "string"}
 _TEXT_OR_NULL = {"type": ["string", "null"]}
 _IDEMPOTENCY_KEY = {
@@ -20,6 +21,23 @@ _IDEMPOTENCY_KEY = {
     "in": "header",
     "description": "For 24 hours, the same request with the same key gets the same answer.",
     "schema": _TEXT,
+}
+
+# Of the bodies. Swagger UI would otherwise fill every field, with values that are refused.
+_EXAMPLES: dict[str, Json] = {
+    "add_tenant": {"name": "acme", "contact": "security@acme.example", "monthly_budget": "500.00"},
+    "change_tenant": {"requests_per_minute": 600},
+    "add_key": {"label": "Staging"},
+    "change_key": {"label": "Production"},
+    "rotate_key": {"overlap_seconds": 3600},
+    "add_credential": {"name": "Grafana", "role": "metrics"},
+    "switch_model": {"to": "fallback"},
+    "drain_replica": {"replica": "http://gpu-1:30000"},
+    "restore_model": {"timeout": 600},
+    "open_incident": {"model": "@acme/large", "summary": "Reported by a customer."},
+    "set_window": {"since": "2026-12-01T09:30:00Z", "reason": "The bad flag went out then."},
+    "draft_notices": {"message": "The engine has been replaced."},
+    "publish_notices": {"message": "The engine has been replaced."},
 }
 
 
@@ -37,7 +55,11 @@ def admin_document() -> Json:
         methods[operation.method.lower()] = _describe(operation, schemas)
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Partywall's admin API", "version": version("partywall")},
+        "info": {
+            "title": "Partywall's admin API",
+            "version": version("partywall"),
+            "description": _DESCRIPTION,
+        },
         "paths": paths,
         "components": {
             "schemas": schemas,
@@ -76,7 +98,7 @@ def _describe(operation: Operation, schemas: Json) -> Json:
         for one in fields.values() if operation.method == "PATCH" else ():
             one.pop("default", None)  # a generated client would send it
         body = taken | {"required": [name for name in required if name in fields]}
-        content = {JSON: {"schema": body}}
+        content = {JSON: {"schema": body, "example": _EXAMPLES[operation.name]}}
         described["requestBody"] = {"required": bool(body["required"]), "content": content}
     return described
 

@@ -16,6 +16,7 @@ from starlette.routing import Route, compile_path
 from starlette.staticfiles import StaticFiles
 
 from partywall import sse
+from partywall.gateway.apis import examples
 from partywall.gateway.apis.api_adapter import (
     ApiAdapter,
     CatalogEndpoint,
@@ -27,17 +28,27 @@ from partywall.json_values import Json
 
 _ANY_OBJECT = {"schema": {"type": "object"}}
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; base-uri 'none'; "
     "img-src data:; connect-src 'self'; frame-ancestors 'none'"
 )
 _DESCRIPTION = (
-    "`null` means the default. A field that is not listed is refused if it would change the reply. "
-    "Otherwise it is passed over, and named in the header Partywall-Ignored."
+    "To try a route, press Authorize and give your key. Your own model and account are then put in "
+    "place of the names that start with YOUR_. [Your account](account) shows what you have used."
+    "\n\n`null` means the default. A field that is not listed is refused if it would change the "
+    "reply. Otherwise it is passed over, and named in the header Partywall-Ignored."
 )
+# By how a path starts. The first that fits is its heading.
+_TAGS = [
+    ("Your account", ("/v1/account", "/.well-known")),
+    ("Workers AI", ("/client/",)),
+    ("The server", ("/health", "/ready")),
+    ("Models", ("/",)),
+]
 # By path: the package that has the file, its folder there, and its name.
 _FILES = {
     "/docs": ("partywall.gateway", "static", "docs.html"),
     "/docs/start.js": ("partywall.gateway", "static", "start.js"),
+    "/docs/docs.css": ("partywall.gateway", "static", "docs.css"),
     "/docs/swagger-ui.js": ("swagger_ui", "static", "swagger-ui-bundle.js"),
     "/docs/swagger-ui.css": ("swagger_ui", "static", "swagger-ui.css"),
 }
@@ -88,8 +99,12 @@ def _describe(apis: Sequence[ApiAdapter], own: Sequence[OwnRoute]) -> Json:
         summary = route.summary or route.answer.__doc__ or ""
         operation = _operation(summary, _parameters(route.path, route.query), *route.other_types)
         paths[route.path] = {"get": operation if route.query else operation | {"security": []}}
+    for path, methods in paths.items():
+        for operation in methods.values():
+            operation["tags"] = [next(tag for tag, starts in _TAGS if path.startswith(starts))]
     return {
         "openapi": "3.1.0",
+        "servers": [{"url": "."}],  # under any prefix that a proxy adds
         "info": {
             "title": "Partywall",
             "version": version("partywall"),
@@ -108,9 +123,14 @@ def _parameters(path: str, query: type[BaseModel] | None) -> list[Json]:
     names = compile_path(path)[2]
     fields = query.model_json_schema()["properties"] if query else {}
     return [
-        *({"name": name, "in": "path", "required": True, "schema": text} for name in names),
+        *({"name": n, "in": "path", "required": True, "schema": text} | _example(n) for n in names),
         *({"name": n, "in": "query", "schema": one} for n, one in fields.items() if n not in names),
     ]
+
+
+def _example(parameter: str) -> Json:
+    example = examples.PATH_PARAMETERS.get(parameter)
+    return {"example": example} if example else {}
 
 
 def _describe_endpoint(endpoint: CompletionEndpoint | CatalogEndpoint) -> Json:
@@ -119,7 +139,8 @@ def _describe_endpoint(endpoint: CompletionEndpoint | CatalogEndpoint) -> Json:
     parameters = _parameters(endpoint.path, None)
     forms = [endpoint, *(variant for _, variant in endpoint.variants)]
     schemas = [{"$ref": f"#/components/schemas/{form.body.__name__}"} for form in forms]
-    body = {"schema": {"anyOf": schemas} if endpoint.variants else schemas[0]}
+    body: Json = {"schema": {"anyOf": schemas} if endpoint.variants else schemas[0]}
+    body |= {"example": endpoint.example} if endpoint.example else {}
     operation = _operation(endpoint.summary, parameters, sse.CONTENT_TYPE)
     operation["requestBody"] = {"required": True, "content": {"application/json": body}}
     return {"post": operation}

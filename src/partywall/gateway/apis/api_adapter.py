@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pkgutil import resolve_name
 from typing import Any
@@ -28,6 +28,7 @@ class CompletionEndpoint:
     name: str = ""
     # For a path that names its model: other forms, each with a test of whether a model has it.
     variants: Sequence[tuple[Callable[["ModelCard"], bool], "CompletionEndpoint"]] = ()
+    example: Json | None = field(default=None, compare=False)  # a body, for /docs
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from partywall.engine.sampling_params import MODEL_DEFAULTS, SamplingParams
 from partywall.errors import RequestError
-from partywall.gateway.apis.fields import WHOLE, only
+from partywall.gateway.apis.fields import WHOLE, Only
 from partywall.gateway.apis.request_body import RequestBody
 from partywall.runtimes.job import Generation, Prompt
 from partywall.runtimes.output_format import FREE_TEXT, OutputFormat
@@ -79,7 +79,7 @@ class Body(RequestBody):
     bad_words: Strings = Field(default_factory=list)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    typical_p: Annotated[float, only(1, "use `top_p` or `min_p`")] = 1
+    typical_p: Annotated[float, Only(1, "use `top_p` or `min_p`")] = 1
 
     # Those that a request may leave to the model's generation_config.json.
     left_to_the_model: ClassVar[frozenset[str]] = MODEL_DEFAULTS

@@ -6,6 +6,7 @@ over too, unless it looks like a misspelling. Whatever is passed over is named i
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, ClassVar
 
@@ -15,6 +16,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetCoreSchemaHandler,
     GetJsonSchemaHandler,
     model_validator,
 )
@@ -75,9 +77,10 @@ class Fields(BaseModel):
         described = handler(core_schema)
         notes = dict.fromkeys(sorted(cls.harmless), "Passed over.")
         notes |= {name: f"Another name for `{ours}`." for name, ours in cls.synonyms.items()}
-        notes |= {name: f"Refused unless empty: {way}." for name, way in cls.refused.items()}
-        properties = handler.resolve_ref_schema(described)["properties"]
-        properties |= {name: {"description": note} for name, note in notes.items()}
+        schema = handler.resolve_ref_schema(described)
+        schema["properties"] |= {name: {"description": note} for name, note in notes.items()}
+        if cls.refused:  # as properties, they would be shown and generated as fields to use
+            schema["x-refused"] = dict(cls.refused)
         return described
 
     @model_validator(mode="before")
@@ -129,15 +132,25 @@ def _near_misses(names: frozenset[str]) -> dict[str, str]:
     return {slip: name for name in sorted(names) for slip in _slips_of(name)}
 
 
-def only(allowed: object, way_out: str) -> AfterValidator:
-    """For a field that clients send with a value that asks for nothing."""
+@dataclass(frozen=True)
+class Only:
+    """Annotates a field that clients send with a value that asks for nothing."""
 
-    def check(value: Any) -> Any:
-        if value != allowed:
-            raise refusal(way_out)
+    allowed: object
+    way_out: str
+
+    def __get_pydantic_core_schema__(self, kind: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return AfterValidator(self._check).__get_pydantic_core_schema__(kind, handler)
+
+    def __get_pydantic_json_schema__(
+        self, core_schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> Json:
+        return handler(core_schema) | {"const": self.allowed}
+
+    def _check(self, value: Any) -> Any:
+        if value != self.allowed:
+            raise refusal(self.way_out)
         return value
-
-    return AfterValidator(check)
 
 
 class WithoutOutsideReferences(dict[str, Any]):

@@ -1,5 +1,6 @@
 """Anthropic's Messages API."""
 
+from partywall.gateway.apis import examples
 from partywall.gateway.apis.anthropic.error_shape import anthropic_error
 from partywall.gateway.apis.anthropic.message_body import CountBody, MessageBody
 from partywall.gateway.apis.anthropic.message_renderer import CountRenderer, MessageRenderer
@@ -13,6 +14,7 @@ API = ApiAdapter(
             MessageBody,
             MessageRenderer,
             name="messages",
+            example=examples.CHAT,
         ),
         CompletionEndpoint(
             "/v1/messages/count_tokens",
@@ -20,6 +22,7 @@ API = ApiAdapter(
             CountBody,
             CountRenderer,
             name="count_tokens",
+            example=examples.COUNT,
         ),
     ],
     paths="/v1/messages",

@@ -1,5 +1,6 @@
 """OpenAI's API. It also words the errors of paths that belong to no API."""
 
+from partywall.gateway.apis import examples
 from partywall.gateway.apis.api_adapter import ApiAdapter, CatalogEndpoint, CompletionEndpoint
 from partywall.gateway.apis.openai.completion_bodies import ChatBody, TextBody
 from partywall.gateway.apis.openai.completion_renderers import ChatRenderer, TextRenderer
@@ -12,17 +13,41 @@ from partywall.gateway.apis.openai.shapes import error_body
 
 API = ApiAdapter(
     endpoints=[
-        CompletionEndpoint("/v1/chat/completions", "Continue a chat.", ChatBody, ChatRenderer),
-        CompletionEndpoint("/v1/completions", "Continue a text.", TextBody, TextRenderer),
         CompletionEndpoint(
-            "/v1/responses", "Make a response, and store nothing.", ResponseBody, ResponsesRenderer
+            "/v1/chat/completions",
+            "Continue a chat.",
+            ChatBody,
+            ChatRenderer,
+            example=examples.CHAT,
         ),
         CompletionEndpoint(
-            "/v1/embeddings", "Embed texts.", EmbeddingsBody, EmbeddingsRenderer, "embeddings"
+            "/v1/completions", "Continue a text.", TextBody, TextRenderer, example=examples.TEXT
+        ),
+        CompletionEndpoint(
+            "/v1/responses",
+            "Make a response, and store nothing.",
+            ResponseBody,
+            ResponsesRenderer,
+            example=examples.RESPONSE,
+        ),
+        CompletionEndpoint(
+            "/v1/embeddings",
+            "Embed texts.",
+            EmbeddingsBody,
+            EmbeddingsRenderer,
+            "embeddings",
+            example=examples.EMBEDDINGS,
         ),
         # Cohere's clients add the version to the base URL themselves.
         *(
-            CompletionEndpoint(path, "Rank documents.", RerankBody, RerankRenderer, "rerank")
+            CompletionEndpoint(
+                path,
+                "Rank documents.",
+                RerankBody,
+                RerankRenderer,
+                "rerank",
+                example=examples.RERANKING,
+            )
             for path in ("/v1/rerank", "/v2/rerank")
         ),
         CatalogEndpoint("/v1/models", "List the models that this key may use.", list_models),

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, WithJsonSchema
 from partywall.errors import RequestError
 from partywall.gateway.apis.chat_options import ChatOptions
 from partywall.gateway.apis.completion_body import Body, Choices, TopLogprobs
-from partywall.gateway.apis.fields import WHOLE, Fields, TokenCount, is_tokens, only
+from partywall.gateway.apis.fields import WHOLE, Fields, Only, TokenCount, is_tokens
 from partywall.gateway.apis.messages import Messages
 from partywall.gateway.apis.structured_outputs import StructuredFields
 from partywall.runtimes.job import Generation, Prompt
@@ -61,7 +61,7 @@ class ChatBody(OpenAiBody, ChatOptions):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     include_reasoning: bool = True
-    modalities: Annotated[list[str], Field(fail_fast=True), only(["text"], _ONLY_TEXT_OUT)] = []
+    modalities: Annotated[list[str], Field(fail_fast=True), Only(["text"], _ONLY_TEXT_OUT)] = []
 
     synonyms = _OTHER_NAMES
     harmless = frozenset({"verbosity", "prediction", "separate_reasoning", "stream_reasoning"})
@@ -95,7 +95,7 @@ class TextBody(OpenAiBody, StructuredFields):
     logprobs: TopLogprobs | None = None
     echo: bool = False
     best_of: int | None = None
-    add_special_tokens: Annotated[bool, only(True, "send the prompt as token ids")] = True
+    add_special_tokens: Annotated[bool, Only(True, "send the prompt as token ids")] = True
 
     synonyms = _OTHER_NAMES | {"max_completion_tokens": "max_tokens"}
     refused = {

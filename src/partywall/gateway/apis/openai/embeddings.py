@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from partywall.gateway.apis.claims import ResponseClaims
-from partywall.gateway.apis.fields import only
+from partywall.gateway.apis.fields import Only
 from partywall.gateway.apis.pooled.pooling_body import Inputs, VectorsBody
 from partywall.gateway.apis.pooled.pooling_renderer import PoolingRenderer, input_usage, vector_of
 from partywall.gateway.apis.renderer import receipt_of
@@ -22,8 +22,8 @@ class EmbeddingsBody(VectorsBody):
     model: str
     input: Inputs
     encoding_format: Literal["float", "base64"] = "float"
-    embed_dtype: Annotated[str, only("float32", _ONLY_BINARY32)] = "float32"
-    output_dtype: Annotated[str, only("float", _ONLY_BINARY32)] = "float"
+    embed_dtype: Annotated[str, Only("float32", _ONLY_BINARY32)] = "float32"
+    output_dtype: Annotated[str, Only("float", _ONLY_BINARY32)] = "float"
 
     synonyms = {"embedding_type": "encoding_format"}
     refused = dict.fromkeys(["messages", "prompt", "text", "texts"], "put the text in `input`")

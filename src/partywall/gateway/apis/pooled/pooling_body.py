@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from partywall.engine.sampling_params import SamplingParams
 from partywall.errors import RequestError
-from partywall.gateway.apis.fields import WHOLE, Fields, TokenCount, is_tokens, only
+from partywall.gateway.apis.fields import WHOLE, Fields, Only, TokenCount, is_tokens
 from partywall.gateway.apis.request_body import RequestBody
 from partywall.runtimes.job import Generation, Prompt
 from partywall.runtimes.pooling_limits import MOST_INPUTS
@@ -73,8 +73,8 @@ class PoolingBody(RequestBody):
     ] = "NONE"
     truncate_prompt_tokens: Annotated[int, Field(ge=TO_THE_CONTEXT), WHOLE] = 0
     truncation_side: Annotated[Literal["left", "right"], BeforeValidator(_lower_case)] = "right"
-    add_special_tokens: Annotated[bool, only(True, "the model needs them")] = True
-    use_activation: Annotated[bool, only(True, "results are as the model gives them")] = True
+    add_special_tokens: Annotated[bool, Only(True, "the model needs them")] = True
+    use_activation: Annotated[bool, Only(True, "results are as the model gives them")] = True
 
     synonyms = {
         "truncation": "truncate",

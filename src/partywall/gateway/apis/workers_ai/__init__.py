@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from partywall.gateway.apis import openai
+from partywall.gateway.apis import examples, openai
 from partywall.gateway.apis.api_adapter import ApiAdapter, CatalogEndpoint, CompletionEndpoint
 from partywall.gateway.apis.workers_ai.ai_run import RunBody, RunRenderer
 from partywall.gateway.apis.workers_ai.envelope import failure_envelope
@@ -33,6 +33,7 @@ API = ApiAdapter(
                 (lambda model: model.task == "embed", _RUN_EMBED),
                 (lambda model: model.task == "rank", _RUN_RANK),
             ],
+            example=examples.MESSAGES | {"max_tokens": 32},
         ),
         CatalogEndpoint(
             f"{_ACCOUNT}/models/search",

@@ -19,12 +19,14 @@ from partywall.store.journal import JournalBatch
 from partywall.store.ledger import Entry
 from partywall.store.store import open_store
 from partywall.store.usage import UsageKey
+from partywall.times import Month
 from tests.support.clients import admin, records
 from tests.support.tiny import write_tiny_model
 
 TENANTS = 10_000
 REQUESTS = 500_000  # each has two entries
-DAYS = 30
+DAYS = 28
+PAGES = ["/", "/tenants", "/tenant?name=t0", "/ledger", "/ledger?text=nowhere", "/metrics"]
 
 
 def fill(store):
@@ -44,7 +46,7 @@ def fill(store):
             request |= {"model": "m", "role": "primary", "gateway": "gateway:8000"}
             response = {"id": request["id"], "outcome": "finished", "replicas": [], "charged": 9}
             batch.entries += [Entry("request", request), Entry("response", response)]
-            day = f"2026-01-{1 + number * DAYS // REQUESTS:02}"
+            day = f"{Month.current()}-{1 + number * DAYS // REQUESTS:02}"
             batch.charges[UsageKey(day, tenant.id, "m")].update(requests=1)
         journal.commit(batch)
     return keys
@@ -108,7 +110,7 @@ def main():
                 ask(http, key)
             incident = records("incident", "open", "m", *server.flags)["id"]
             jobs = {"Nothing": lambda: time.sleep(5) or 0}
-            for path in ("/state", "/metrics", f"/incidents/{incident}"):
+            for path in [*PAGES, f"/exposure?id={incident}", f"/incidents/{incident}"]:
                 jobs[path] = lambda path=path: megabytes_of_a_page(server, path)
             lines = [
                 "ledger export --json",

@@ -1,13 +1,18 @@
-"""Each way of installing gives a server that answers, with no PyTorch. Needs a package index."""
+"""Each way of installing gives a server that answers, and its pages, with no PyTorch.
+
+It needs a package index.
+"""
 
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from harness.models import SMALL
 from harness.processes import free_port, running
+from tests.support.browser import browser_page, sign_in
 from tests.support.clients import sdk, user
 from tests.support.engine import ROOT
 
@@ -28,6 +33,12 @@ def check_it_answers(venv, command, port, **options):
             stream=True,
         )
         assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+        console, file = re.search(r"Console at (.+);.* key in (.+)", server.output()).groups()
+        with browser_page() as page:
+            sign_in(page, console, Path(file).read_text().strip())
+            page.get_by_role("link", name=model.id).wait_for()
+            sign_in(page, f"{server.origin}/account", client.api_key)
+            assert model.id in page.inner_text("#statement")
     assert list(venv.glob("lib/*/site-packages/numpy"))
     assert not list(venv.glob("lib/*/site-packages/torch"))
     return model.id

@@ -13,11 +13,12 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from partywall.account.account_routes import AccountRoutes
-from partywall.admin.service import AdminService
+from partywall.admin.service import AdminService, OwnGateway
 from partywall.config import Config
 from partywall.console.console_app import ConsoleApp
 from partywall.console.credentials import AdminRole, Operators
 from partywall.console.gateway_view import GatewayView
+from partywall.console.status_reader import StatusReader
 from partywall.errors import SetupError
 from partywall.gateway.access_log import AccessLog
 from partywall.gateway.body_reader import BodyReader
@@ -78,7 +79,8 @@ class Server:
         self._api_port = port_of(listener)
         self._name = f"{socket.gethostname()}:{self._api_port}"
         self._tasks = Supervisor()
-        self.admin = AdminService(store, config, self._reload_from_a_thread if origin else None)
+        own = OwnGateway(self._reload_from_a_thread if origin else None, self._status_from_a_thread)
+        self.admin = AdminService(store, config, own)
 
         catalog = Catalog(models, config.prices())
         self._models = catalog.models
@@ -103,7 +105,8 @@ class Server:
 
         last_pass: dict[tuple[str, str], float] = {}
         account = AccountRoutes(store, self.admin, self.pipeline, last_pass)
-        self._gate = Gate(middleware(GatewayApp(self.pipeline, account.routes())))
+        api = GatewayApp(self.pipeline, account.routes(), account.page_routes())
+        self._gate = Gate(middleware(api))
         self._gate_for_pages = CORSMiddleware(
             self._gate,
             allow_origins=config.cors_origins,
@@ -136,11 +139,19 @@ class Server:
         )
 
         self._view = GatewayView(
-            self._name, self.pipeline, self._gate, self.sentinel, self._tasks, self.reloader
+            self._name,
+            self.pipeline,
+            self._gate,
+            self.sentinel,
+            self._containment.probes,
+            self._tasks,
+            self.reloader,
         )
+        self._could_publish = True
+        self._status = StatusReader(self._view, self.admin, lambda: self._could_publish)
         keys = {role: secret_in(store.folder, role.key_file) for role in AdminRole}
         operators = Operators(keys, self.pipeline.tenants.credential_with)
-        self._console_app = ConsoleApp(operators, self.admin, self._view)
+        self._console_app = ConsoleApp(operators, self.admin, self._view, self._status)
         self._http = uvicorn.Server(self._http_config())
 
     def run(
@@ -228,6 +239,9 @@ class Server:
     def _reload_from_a_thread(self, by: str) -> Json:
         return asyncio.run_coroutine_threadsafe(self._view.reload(by), self._loop).result()
 
+    def _status_from_a_thread(self) -> Json:
+        return asyncio.run_coroutine_threadsafe(self._status.describe(), self._loop).result()
+
     def _record_reload(self, result: ReloadResult) -> None:
         self.pipeline.recorder.note("reload", gateway=self._name, **result.to_json())
 
@@ -288,8 +302,10 @@ class Server:
         try:
             await asyncio.to_thread(self._store.fleet.report, self._name, models)
         except StoreError:  # the tenant cache logs it
-            return False
-        return True
+            self._could_publish = False
+        else:
+            self._could_publish = True
+        return self._could_publish
 
     async def _by_port(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["server"][1] != self._api_port:

@@ -9,12 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
+from partywall.admin.operations import OPERATIONS
+from partywall.admin.operations.inputs import checked
 from partywall.admin.service import Attempt
 from partywall.errors import SetupError
 from tests.support.admin_port import client, every, ok, printed, run
 from tests.support.clients import admin_origin, eventually, key_file
 from tests.support.reloading import service_of
 
+PAGES = "models model tenants tenant incidents incident exposure ledger credentials summary"
 ROLES = ("metrics", "viewer", "admin")
 
 
@@ -33,6 +36,7 @@ def test_every_route_against_every_role(shop, document, credentials):
     routes = [(m.upper(), path) for path, methods in document["paths"].items() for m in methods]
     assert len(routes) > 35
     routes += [("GET", path) for path in ("/", "/state", "/metrics", "/docs", "/incidents/x")]
+    routes += [("GET", f"/{page}") for page in PAGES.split()]
     routes += [("GET", "/admin/v1/openapi.json"), ("POST", "/quarantine"), ("POST", "/restore")]
     revoked = ok(shop.admin.post("/credentials", json={"name": "gone", "role": "admin"}))
     ok(shop.admin.delete(f"/credentials/{revoked['id']}"))
@@ -55,6 +59,18 @@ def test_every_route_against_every_role(shop, document, credentials):
                 expected[number, method, path] = "let in" if may else 403 if role else 401
     assert seen == expected
     assert every(shop.admin, "/ledger/changes") == changes
+
+
+def test_each_example_is_one_that_its_route_takes(document):
+    described = {
+        one["operationId"]: one for path in document["paths"].values() for one in path.values()
+    }
+    with_bodies = {name: one for name, one in described.items() if "requestBody" in one}
+    assert len(with_bodies) > 10
+    for name, one in with_bodies.items():
+        path = {each["name"]: "x" for each in one["parameters"] if each["in"] == "path"}
+        example = one["requestBody"]["content"]["application/json"]["example"]
+        assert checked(OPERATIONS[name].takes, path | example).model_fields_set >= example.keys()
 
 
 def test_the_two_ports_take_none_of_each_others_keys_or_routes(shop, credentials):

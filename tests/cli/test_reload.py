@@ -10,14 +10,16 @@ import pytest
 from harness.partywall import altered, config_text, gateway, partywall
 from harness.processes import free_port
 from partywall.errors import SetupError
-from tests.support.browser import browser_page
+from tests.support.browser import act, browser_page, sign_in
 from tests.support.clients import (
     admin,
+    admin_origin,
     cached_tokens,
     call,
     command,
     eventually,
     fresh_text,
+    key_file,
     metric,
     records,
     refusal,
@@ -332,16 +334,15 @@ def test_many_reloads_leave_no_thread_or_file_behind(server, small):
 
 @pytest.mark.long
 def test_the_consoles_button(server, small):
-    origin = server.output().partition("Console at http://")[2].partition(";")[0]
-    key = (server.data / "admin.key").read_text().strip()
     with browser_page() as page:
-        page.goto(f"http://me:{key}@{origin}/")
+        sign_in(page, f"{admin_origin(server)}/models", key_file(server))
         write(server, config_text({"m": small, "<b>": small}))
-        page.click("button[name=reload]")
-        page.get_by_text("Reloaded: added <b>.").wait_for()
+        act(page, "Reload the config", said="Reloaded: added <b>.")
         write(server, "models = 1")
-        page.click("button[name=reload]")
-        page.wait_for_selector("#refused")
+        act(page, "Reload the config")
+        page.locator("dialog[open]").get_by_text("config is refused").wait_for()
+        page.keyboard.press("Escape")
+        page.locator("[data-kind=reload_refused]").wait_for()
 
 
 @pytest.mark.long

@@ -201,17 +201,6 @@ def test_a_models_name_is_no_formula_in_a_spreadsheet(server):
     assert row["model"] == "'@SUM(1+1)"
 
 
-def test_the_consoles_tenants_come_a_page_at_a_time(tiny_folder):
-    names = [f"t{number:03}" for number in range(150)]
-    with gateway({"m": {"source": tiny_folder}}, tenants=names) as server:
-        first = admin(server, "/state").text
-        second = admin(server, "/state" + re.search(r'href="(\?after=[^"]+)', first)[1]).text
-    assert [re.findall(r"<td>(t\d+)", page) for page in (first, second)] == [
-        names[:100],
-        names[100:],
-    ]
-
-
 def test_each_key_of_the_admin_port_has_its_role(server):
     def statuses(role):
         key = (server.data / f"{role}.key").read_text().strip()

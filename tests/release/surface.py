@@ -63,6 +63,7 @@ def routes_and_fields(server):
 def _fields(schema, document, path=""):
     if "$ref" in schema:
         schema = document["components"]["schemas"][schema["$ref"].rpartition("/")[2]]
+    yield from (path + name for name in schema.get("x-refused", ()))  # taken if they are empty
     for name, inner in schema.get("properties", {}).items():
         yield path + name
         yield from _fields(inner, document, f"{path}{name}.")

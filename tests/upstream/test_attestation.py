@@ -93,7 +93,7 @@ def test_a_model_has_its_weakest_serving_replicas_protection(tiny, in_front_of):
         assert [r["protection"] for r in model["replicas"]] == ["guarded", "partitioned"]
         assert model["protection"] == "partitioned"
         assert f"{one.origin}: guarded" in command("model", "list", *server.flags).stdout
-        assert "<td>guarded</td>" in admin(server, "/").text
+        assert ">guarded<" in admin(server, f"/model?name={server.model}").text
         other.intercept = lambda *_: web.Response(status=500)
         eventually(lambda: listed(server)["protection"] == "guarded")
         assert metric(server, "partywall_protection", protection="guarded") == 1

@@ -2,7 +2,6 @@
 
 import hmac
 import json
-import re
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
@@ -11,7 +10,6 @@ import pytest
 from aiohttp import web
 
 from harness.partywall import altered, gateway, partywall, upstream
-from tests.support.browser import browser_page
 from tests.support.clients import (
     admin,
     cached_tokens,
@@ -134,7 +132,7 @@ def test_a_quarantine_ends_streams_and_survives_a_restart(tiny_folder, tmp_path)
         records("model", "quarantine", server.model, *data)
         with pytest.raises(openai.APIError, match="serving"):
             list(stream)
-        eventually(lambda: 'class="key"' not in admin(server, "/state").text)
+        eventually(lambda: 'class="key' not in admin(server, "/state").text)
     with partywall(tiny_folder, *flags, data=tmp_path, tenants=()) as restarted:
         assert (
             call(restarted, "/v1/completions", {"prompt": "a"}, server.keys[0]).status_code == 503
@@ -147,38 +145,3 @@ def test_the_admin_port_needs_its_own_key(tiny):
         assert call(tiny, path).status_code == 404
     forged = admin(tiny, "/quarantine", method="POST", params={"model": tiny.model})
     assert forged.status_code == 403
-
-
-def test_the_console(tiny_folder):
-    with (
-        gateway({"<b>tiny": {"source": tiny_folder, "context": 1024}}) as server,
-        browser_page() as page,
-    ):
-        origin = str(admin(server, "/").url)
-        key = (server.data / "admin.key").read_text().strip()
-        fetched = []
-        page.set_extra_http_headers({"authorization": f"Bearer {key}"})
-        page.on("request", lambda request: fetched.append(request.url))
-        page.on("dialog", lambda dialog: dialog.accept())
-        page.goto(origin)
-        assert "<b>tiny" in page.locator("#models").inner_text()
-
-        call(server, "/v1/completions", {"prompt": "a" * 160, "max_tokens": 1}, key=1)
-        page.locator(".key", has_text="b 10").wait_for()
-        assert page.locator("#tenants tr").last.inner_text().split() == [
-            "b",
-            "1",
-            "0",
-            "0",
-            "160",
-            "1",
-        ]
-
-        page.get_by_role("button", name="Quarantine").click()
-        page.locator(".quarantined").wait_for()
-        assert call(server, "/ready").status_code == 503
-        page.get_by_role("button", name="Restore").click()
-        outcome = page.locator("#message", has_text=re.compile("passed|stays"))
-        assert "is restored" in outcome.inner_text(timeout=120_000)
-        page.locator(".serving").wait_for()
-        assert all(url.startswith(origin) for url in fetched)

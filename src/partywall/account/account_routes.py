@@ -14,6 +14,7 @@ from functools import partial
 from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
 from partywall.admin.apart import ProcessesApart
 from partywall.admin.operations import OPERATIONS
@@ -37,6 +38,8 @@ from partywall.runtimes.tenant_executor import TenantExecutor
 from partywall.store.notice_store import REQUESTS_IN_A_PART, Notice
 from partywall.store.store import Store
 from partywall.times import start_of_the_hour, timestamp
+from partywall.web.charts import month_of_usage
+from partywall.web.rendering import PageRenderer, assets_at
 
 _MOST_AT_ONCE = 16
 _SHARE_OF_A_CORE = 0.1
@@ -72,6 +75,7 @@ class AccountRoutes:
         self._exports = InFlight(1, "export of evidence")
         self._exports_paid_by: dict[str, float] = {}  # by a tenant's id
         self._apart = ProcessesApart(at_once=1)
+        self._renderer = PageRenderer("partywall.account")
         self._signing_keys: dict[str, int] = {}
         self._keys_read = -math.inf
         self._reading_keys = asyncio.Lock()
@@ -98,10 +102,47 @@ class AccountRoutes:
         ]
         return [*keyed, OwnRoute("/.well-known/partywall.json", self._well_known)]
 
+    def page_routes(self) -> list[Route]:
+        return [Route("/account", self._page), assets_at("/account/assets")]
+
+    async def _page(self, request: Request) -> Response:
+        """It has no cookie. Its script asks for it again, with the key."""
+        if bearer_token(request.headers) is None:
+            return self._renderer.page("account.html", {})
+        month = request.query_params.get("month")
+        return await self._as_the_caller(
+            self._own_page, OwnEvidence, request, {"month": month} if month else {}
+        )
+
+    async def _own_page(self, caller: Caller, fields: Json) -> Response:
+        month = checked(OwnEvidence, fields).month
+        read_the_account = self._account_reader(caller)
+
+        def read() -> Response:
+            identity = caller.tenant.id
+            days = self._admin.daily_usage(identity, month.first_day, month.last_day)
+            published = sorted(self._store.notices.of(identity), key=lambda one: one.published)
+            # A later notice of an incident replaces the earlier.
+            notices = {one.incident: notice_record(one, caller.tenant.name) for one in published}
+            facts = {
+                "account": read_the_account(),
+                "usage": month_of_usage(month, map(dict, days)),
+                "statement": self._admin.statement(month, identity, "model"),
+                "notices": list(notices.values())[::-1],
+            }
+            return self._renderer.page("account.html", facts)
+
+        return await self._read(caller, read)
+
     async def _own(self, answer: _Answer, takes: type[Input], request: Request) -> Response:
+        fields = query_of(request) | request.path_params
+        return await self._as_the_caller(answer, takes, request, fields)
+
+    async def _as_the_caller(
+        self, answer: _Answer, takes: type[Input], request: Request, fields: Json
+    ) -> Response:
         tenants = self._pipeline.tenants
         caller = await tenants.authenticate(bearer_token(request.headers), request.scope)
-        fields = query_of(request) | request.path_params
         try:
             checked(takes, fields)  # which refuses any field that would name a tenant
             with self._at_once.counting(caller.tenant.id, 1):
@@ -117,18 +158,24 @@ class AccountRoutes:
             message = "This cannot be read at the moment."
             raise RequestError(message, status=503, code="store_unavailable") from None
 
-    async def _read(self, caller: Caller, read: Callable[[], Json | Document]) -> Response:
+    async def _read(
+        self, caller: Caller, read: Callable[[], Json | Document | Response]
+    ) -> Response:
         def as_its_own() -> Response:
             answer = read()
             # Its name may have gone to another since its key was checked.
             if self._store.tenants.named(caller.tenant.name).id != caller.tenant.id:
                 raise NotFoundError
-            return response_for(answer)
+            return answer if isinstance(answer, Response) else response_for(answer)
 
         return await self._executor.run(caller.tenant.id, as_its_own)
 
     async def _account(self, caller: Caller, fields: Json) -> Response:
         """Show the tenant's settings, spend and keys, and each model's protection and price."""
+        return await self._read(caller, self._account_reader(caller))
+
+    def _account_reader(self, caller: Caller) -> Callable[[], Json]:
+        """The models are read now, on the event loop, and the store when it is called."""
         models = [self._model(card.name) for card in self._pipeline.catalog.cards(caller)]
 
         def read() -> Json:
@@ -136,7 +183,7 @@ class AccountRoutes:
             more = {"key_id": caller.key_id, "keys": self._admin.keys(name), "models": models}
             return {**self._admin.tenant(name), **more}
 
-        return await self._read(caller, read)
+        return read
 
     def _model(self, name: str) -> Json:
         catalog = self._pipeline.catalog

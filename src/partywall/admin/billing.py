@@ -6,7 +6,7 @@ from datetime import date
 from itertools import chain
 from typing import Literal, TypeVar, cast
 
-from partywall.admin.records import UsageRecord
+from partywall.admin.records import DayRecord, UsageRecord
 from partywall.json_values import Json
 from partywall.money import Price, spelled
 from partywall.store.store import Store
@@ -44,6 +44,13 @@ def usage_rows(
 
 def place_of_usage(row: UsageRecord) -> list[str]:
     return [row["day"], row["tenant"], row["model"], row["tenant_id"], row.get("key_id") or ""]
+
+
+def daily_rows(
+    store: Store, tenant: str | None, first: date | None, last: date | None
+) -> list[DayRecord]:
+    totals = sorted(store.usage.daily_totals(tenant, first, last).items())
+    return [cast(DayRecord, {"day": day} | _figures(counts)) for day, counts in totals]
 
 
 def statement_columns(by: Grouping) -> list[str]:

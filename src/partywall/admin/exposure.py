@@ -38,6 +38,7 @@ def describe_incident(incident: Incident) -> Json:
         "state": "closed" if incident.closed else "open",
     }
     described = head | times | incident.details | {"since": when(incident.details["since"])}
+    described["containment"] = incident.containment
     if window := incident.details.get("window"):
         described["window"] = window | {end: when(window[end]) for end in ("since", "until")}
     return described

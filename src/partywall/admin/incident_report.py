@@ -26,8 +26,29 @@ def with_drafts(report: Json, message: str = "") -> Json:
         one | {"notice": LongText(partial(_notice, report, one, message, listed=True))}
         for one in report["tenants"]
     ]
-    disclosure = _template("disclosure.txt").render(report, opens=_start_of(report))
-    return report | {"tenants": tenants, "disclosure": disclosure}
+    return report | {"tenants": tenants, "disclosure": _disclosure(report)}
+
+
+def in_brief(report: Json, tenants: list[Json]) -> Json:
+    """With only those of its tenants, each with counts in place of its lists of requests."""
+    counted = [
+        one
+        | {key: len(one[key]) for key in _COLUMNS}
+        | {"notice": notice_without_its_list(report, one, "")}
+        for one in tenants
+    ]
+    return report | {
+        "tenants": counted,
+        "tenant_count": len(report["tenants"]),
+        "request_count": sum(len(one["may_have_leaked"]) for one in report["tenants"]),
+        "cautions": list(_cautions_about(report)),
+        "others": report["others"] | {"note": _note_on_others(report)},
+        "disclosure": _disclosure(report),
+    }
+
+
+def _disclosure(report: Json) -> str:
+    return _template("disclosure.txt").render(report, opens=_start_of(report))
 
 
 def notice_without_its_list(report: Json, tenant: Json, message: str) -> str:
@@ -77,19 +98,15 @@ def _blocks(report: Json) -> Iterator[Block]:
         "Window": f"{_start_of(report)} to {report['window']['to']}",
     }
     yield Grid(["", ""], facts.items())
-    yield from report["notes"]
-    if report["ledger_was_pruned"]:
-        yield "Part of this window may have been pruned, so the lists below may be incomplete."
+    yield from _cautions_about(report)
     yield Heading(2, "Timeline")
     yield Bullets(f"{one['time']}: {one['event'].replace('`', '')}" for one in report["timeline"])
     yield Heading(2, "Evidence")
-    yield Bullets(_evidence_in(incident))
+    yield Bullets(evidence_in(incident))
     yield Heading(2, "Other models")
     yield from _others_in(report)
     yield Heading(2, "Exposure")
     yield "Any request in the window may have leaked. A response is cleared only by its own replay."
-    if report["any_tenant_could_read"]:
-        yield "The leak was in the gateway, so any tenant may have read these, by other requests."
     tenants = report["tenants"]
     counts = ([_name_of(one), *(len(one[key]) for key in _COLUMNS)] for one in tenants)
     yield Grid(["Tenant", *_COLUMNS.values()], counts)
@@ -101,11 +118,19 @@ def _blocks(report: Json) -> Iterator[Block]:
     yield LongText(lambda: [report["disclosure"]])
 
 
+def _cautions_about(report: Json) -> Iterator[str]:
+    yield from report["notes"]
+    if report["ledger_was_pruned"]:
+        yield "Part of this window may have been pruned, so the lists below may be incomplete."
+    if report["any_tenant_could_read"]:
+        yield "The leak was in the gateway, so any tenant may have read these, by other requests."
+
+
 def _name_of(tenant: Json) -> str:
     return f"{tenant['tenant']}{', since removed' * tenant['removed']}"
 
 
-def _evidence_in(incident: Json) -> Iterator[str]:
+def evidence_in(incident: Json) -> Iterator[str]:
     for one in incident.get("evidence", []):
         canary = f" Canary: {one['canary']}." if one["canary"] else ""
         yield one["summary"] + canary + (f" p ≤ {one['p_value']:.1e}." if one["p_value"] else "")
@@ -123,11 +148,15 @@ def _others_in(report: Json) -> Iterator[Block]:
     results = report["others"]["results"]
     if results:
         yield Bullets(map(line, results))
+    if note := _note_on_others(report):
+        yield note
+
+
+def _note_on_others(report: Json) -> str | None:
     if report["any_tenant_could_read"]:
-        yield "A fault in the gateway reaches every model, so all their requests are listed."
-    elif report["incident"]["detector"] == OPERATOR:
-        yield "Not checked: an incident that is opened by hand starts no probes."
-    elif not report["others"]["finished"]:
-        yield "Their check has not finished."
-    elif not results:
-        yield "Nothing else was serving."
+        return "A fault in the gateway reaches every model, so all their requests are listed."
+    if report["incident"]["detector"] == OPERATOR:
+        return "Not checked: an incident that is opened by hand starts no probes."
+    if not report["others"]["finished"]:
+        return "Their check has not finished."
+    return None if report["others"]["results"] else "Nothing else was serving."

@@ -78,6 +78,15 @@ class UsageRecord(TypedDict):
     key_id: NotRequired[str | None]
 
 
+class DayRecord(TypedDict):
+    day: str
+    requests: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    cost: str
+
+
 class NoticeRecord(TypedDict):
     id: str
     incident: str

@@ -14,7 +14,7 @@ from copy import copy
 from datetime import date
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from partywall.admin import billing, notices, records
 from partywall.admin.evidence import evidence_of
@@ -25,20 +25,24 @@ from partywall.config import Config
 from partywall.errors import ConflictError, InvalidFieldError, NotFoundError, SetupError
 from partywall.evidence_file import signed_lines
 from partywall.json_values import Json
-from partywall.lifecycle.descriptions import FleetLoad, serving_instead
+from partywall.lifecycle.descriptions import FleetLoad, engine_of, replicas_of, serving_instead
 from partywall.store.changes import Actor
 from partywall.store.erasure import Erased, erase
+from partywall.store.identities import Names
 from partywall.store.key_store import id_or_hash_of
 from partywall.store.ledger_check import AlteredError, UnknownKeyError, check_ledger
+from partywall.store.ledger_search import LedgerFilter, newest_entries
 from partywall.store.model_store import OPERATOR, Incident
 from partywall.store.retries import Attempt
 from partywall.store.store import Store, open_store
 from partywall.times import Month, when
 
-__all__ = ["Actor", "AdminService", "Attempt", "id_or_hash_of", "open_admin"]
+__all__ = ["Actor", "AdminService", "Attempt", "LedgerFilter", "id_or_hash_of", "open_admin"]
 
 Settings = Mapping[str, Any]  # named as the fields of Tenant, or of Key
 
+_TENANTS_IN_A_READ = 200
+_ENTRIES_IN_A_READ = 200
 _TENANT_IN_AN_ENTRY = re.compile(r'"tenant":"(ten:\w+)"')
 
 
@@ -50,14 +54,18 @@ def open_admin(
         yield AdminService(store, config).acting_as(actor or Actor())
 
 
+class OwnGateway(NamedTuple):
+    """What only the gateway that this runs in can do."""
+
+    reload: Callable[[str], Json] | None  # is told who asks
+    status: Callable[[], Json]
+
+
 class AdminService:
-    def __init__(
-        self, store: Store, config: Config, reload: Callable[[str], Json] | None = None
-    ) -> None:
-        """A gateway gives `reload`, which is told who asks."""
+    def __init__(self, store: Store, config: Config, gateway: OwnGateway | None = None) -> None:
         self._store = store
         self._config = config
-        self._reload = reload
+        self._gateway = gateway
 
     def use(self, config: Config) -> None:
         """After a reload."""
@@ -84,14 +92,16 @@ class AdminService:
 
     # Tenants.
 
-    def tenants(self) -> list[records.TenantRecord]:
-        snapshot = self._store.tenants.snapshot()
-        keys = Counter(key.tenant for key in snapshot.keys.values() if not key.has_expired)
-        spent = self._store.usage.spent(Month.current(), None)
-        return [
-            records.tenant_record(tenant, keys[name], spent[tenant.id])
-            for name, tenant in snapshot.tenants.items()
-        ]
+    def tenants(self, search: str = "", after: str = "") -> Iterator[records.TenantRecord]:
+        """In the order of their names. They are read as they are needed."""
+        names = [name for name in self._store.tenants.search(search) if name > after]
+        for start in range(0, len(names), _TENANTS_IN_A_READ):
+            some = names[start : start + _TENANTS_IN_A_READ]
+            tenants, keys = self._store.tenants.with_their_keys(some)
+            active = Counter(key.tenant for key in keys if not (key.revoked or key.has_expired))
+            spent = self._store.usage.spent(Month.current(), [one.id for one in tenants])
+            for one in tenants:
+                yield records.tenant_record(one, active[one.name], spent[one.id])
 
     def tenant(self, name: str) -> records.TenantRecord:
         tenant = self._store.tenants.named(name)
@@ -134,6 +144,11 @@ class AdminService:
     ) -> Iterator[records.UsageRecord]:
         return billing.usage_rows(self._store, tenant, model, first, last, by_key=by_key)
 
+    def daily_usage(
+        self, tenant: str | None, first: date | None, last: date | None
+    ) -> list[records.DayRecord]:
+        return billing.daily_rows(self._store, tenant, first, last)
+
     def statement(self, month: Month, tenant: str | None, by: billing.Grouping) -> Json:
         return billing.statement(self._store, month, tenant, by)
 
@@ -169,6 +184,9 @@ class AdminService:
     def revoke_credential(self, identity: str) -> records.CredentialRecord:
         return records.credential_record(self._store.credentials.revoke(identity))
 
+    def sign_out(self, session: str, expires: int) -> None:
+        self._store.credentials.sign_out(session, expires)
+
     # Models.
 
     def models(self) -> dict[str, Json]:
@@ -192,10 +210,27 @@ class AdminService:
                 models[name]["price"] = self._config.prices()[name]._asdict()
         return models
 
-    def models_beside(self, gateway: str) -> list[Json]:
-        """What each of the other running gateways says."""
-        reports = self._store.fleet.reports()
-        return [view for name, views in reports.items() if name != gateway for view in views]
+    def gateways(self) -> dict[str, list[Json]]:
+        """What each running gateway says of its models."""
+        return self._store.fleet.reports()
+
+    def drain_replica(self, name: str, url: str, *, draining: bool) -> Json:
+        """With all the ranks of its engine. It does not undo the config's `draining`."""
+        self.model(name)
+        engine = engine_of(url.strip()).rstrip("/")
+        views = gateways_serving(self._store, name).values()
+        replicas = [one for view in views for one in replicas_of(view)]
+        its_own = [one for one in replicas if engine_of(one["url"]) == engine]
+        if engine not in self._store.models.settings(name).draining:
+            if not its_own:
+                known = ", ".join(sorted({engine_of(one["url"]) for one in replicas})) or "none"
+                raise InvalidFieldError("replica", f"the running replicas of {name} are: {known}")
+            if not draining and not any(one.get("draining") for one in its_own):
+                raise ConflictError(f"{engine} is not draining")
+            if not draining:
+                raise ConflictError(f"the config drains {engine}; change it there, and reload")
+        self._store.models.drain(name, engine, draining=draining)
+        return {"name": name, "replica": engine, "draining": draining}
 
     def switch_model(self, name: str, to: str | None) -> Json:
         """`to` is a role or a runtime's name. Without it, the role that is not in use."""
@@ -229,12 +264,18 @@ class AdminService:
 
     def reload(self) -> Json:
         """Of the gateway that this runs in."""
-        if self._reload is None:
+        if self._gateway is None or self._gateway.reload is None:
             raise ConflictError("this gateway has no config file to read again")
-        result = self._reload(self._store.log.actor.name)
+        result = self._gateway.reload(self._store.log.actor.name)
         if result["cause"]:
             raise ConflictError(f"the config is refused, and the old one stays: {result['cause']}")
         return result
+
+    def status(self) -> Json:
+        """Likewise. It answers while the store is away."""
+        if self._gateway is None:
+            raise ConflictError("only a running gateway has a status")
+        return self._gateway.status()
 
     def model(self, name: str) -> Json:
         if (model := self.models().get(name)) is None:
@@ -285,6 +326,12 @@ class AdminService:
         with exposure_report(self._store, incident, since) as report:
             yield with_drafts(report, message)
 
+    @contextmanager
+    def exposure(self, incident_id: str) -> Iterator[Json]:
+        """The report, without its drafts."""
+        with exposure_report(self._store, self._store.models.incident(incident_id)) as report:
+            yield report
+
     def publish_notices(self, incident_id: str, message: str, only: list[str] | None) -> Json:
         incident = self._store.models.incident(incident_id)
         with exposure_report(self._store, incident) as report:
@@ -309,9 +356,17 @@ class AdminService:
     def ledger_rows(self, after: int = 0) -> Iterator[Json]:
         """Beside an entry that has a tenant's id goes its name, which is not part of the entry."""
         names = self._store.tenants.names()
-        for row in self._store.ledger.rows(after=after):
-            found = _TENANT_IN_AN_ENTRY.search(row.details)
-            yield dict(row._mapping) | ({"tenant": names.of(found[1])} if found else {})
+        return (_with_its_tenant(row, names) for row in self._store.ledger.rows(after=after))
+
+    def search_ledger(self, wanted: LedgerFilter, before: int) -> Iterator[Json]:
+        """The same, newest first."""
+        names = self._store.tenants.names()
+        while True:
+            rows = newest_entries(self._store.ledger, wanted, before, _ENTRIES_IN_A_READ)
+            yield from (_with_its_tenant(row, names) for row in rows)
+            if len(rows) < _ENTRIES_IN_A_READ:
+                return
+            before = rows[-1].number
 
     def changes(self, after: int = 0) -> Iterator[Json]:
         return (one | {"time": when(one["time"])} for one in self._store.log.changes(after))
@@ -332,6 +387,11 @@ class AdminService:
                 raise ConflictError(f"the ledger cannot be checked: {error}") from None
             return {"intact": False, "cause": str(error)}
         return {"intact": True, "entries": entries}
+
+
+def _with_its_tenant(row: Any, names: Names) -> Json:
+    found = _TENANT_IN_AN_ENTRY.search(row.details)
+    return dict(row._mapping) | ({"tenant": names.of(found[1])} if found else {})
 
 
 def _some(settings: Settings, noun: str) -> Settings:

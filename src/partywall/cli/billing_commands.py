@@ -31,7 +31,8 @@ def usage(
     since: Annotated[datetime | None, _day("The first day, in UTC, as 2026-01-31.")] = None,
     until: Annotated[datetime | None, _day("The last day.")] = None,
     by: Annotated[
-        Literal["model", "key"], typer.Option(help="With `key`, a row for each key as well.")
+        Literal["model", "key", "day"],
+        typer.Option(help="With `key`, a row for each key as well. With `day`, one for each day."),
     ] = "model",
     as_csv: AsCsv = False,
     data: Data = None,
@@ -40,16 +41,23 @@ def usage(
     as_json: AsJson = False,
 ) -> None:
     """Show requests, tokens and cost by day, tenant and model."""
-    from partywall.admin.records import UsageRecord
+    from partywall.admin.records import DayRecord, UsageRecord
 
     _require_one_format(as_csv, as_json)
     if since and until and since > until:
         raise SetupError("--since is after --until")
-    days = given(since=since and str(since.date()), until=until and str(until.date()))
+    if by == "day" and model:
+        raise SetupError("--by day adds up every model; leave out --model")
+    wanted = given(since=since and str(since.date()), until=until and str(until.date()))
+    wanted |= given(tenant=tenant, model=model)
     with admin_at(admin_url, data, config) as admin:
-        rows = admin.rows("usage", by=by, **days, **given(tenant=tenant, model=model))
-        if as_csv:
+        if by == "day":
+            rows = admin.rows("daily_usage", **wanted)
+            columns = list(DayRecord.__annotations__)
+        else:
+            rows = admin.rows("usage", by=by, **wanted)
             columns = [one for one in UsageRecord.__annotations__ if one != "key_id" or by == "key"]
+        if as_csv:
             sys.stdout.writelines(csv_lines(columns, rows))
         else:
             report_all(rows, "Nothing was used.", as_json)

@@ -2,16 +2,20 @@
 
 import json
 import re
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from partywall.cli.admin_access import AdminUrl, admin_at
+from partywall.cli.admin_access import AdminUrl, admin_at, given
 from partywall.cli.common import AsJson, ConfigFile, Data, print_json, report, report_all
 from partywall.errors import SetupError
 from partywall.files import read_text
 from partywall.json_values import Json
+from partywall.times import when
+
+_A_TIME = "As 2026-12-31T09:30:00Z, or a day."
 
 app = typer.Typer(help="Check and export the record of what happened.", no_args_is_help=True)
 
@@ -71,6 +75,31 @@ def export(
         else:
             for row in admin.rows("export_ledger"):
                 print(json.dumps(row))
+
+
+@app.command()
+def search(
+    text: Annotated[str | None, typer.Argument(help="Such as a model, or a request's id.")] = None,
+    kind: Annotated[str | None, typer.Option(help="Such as request, probe or admin.")] = None,
+    tenant: Annotated[str | None, typer.Option(help="A name or an id.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help=_A_TIME)] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help=_A_TIME)] = None,
+    limit: Annotated[int, typer.Option(min=1, max=2**40, help="The most to print.")] = 50,
+    data: Data = None,
+    config: ConfigFile = None,
+    admin_url: AdminUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the entries that match, newest first."""
+    wanted = given(text=text, kind=kind, tenant=tenant, since=since, until=until)
+    with admin_at(admin_url, data, config) as admin:
+        rows = islice(admin.rows("search_ledger", **wanted), limit)
+        report_all(rows if as_json else map(_as_a_line, rows), "No entry matches.", as_json)
+
+
+def _as_a_line(entry: Json) -> Json:
+    head = {"number": entry["number"], "time": when(entry["time_ms"] / 1000)}
+    return head | {name: entry.get(name) for name in ("kind", "tenant", "details")}
 
 
 @app.command()

@@ -22,6 +22,7 @@ from partywall.cli import (
     model_commands,
     reload_command,
     serve_command,
+    status_command,
     tenant_commands,
     verify_command,
 )
@@ -37,6 +38,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(serve_command.serve)
+app.command()(status_command.status)
 app.command()(reload_command.reload)
 app.command()(audit_command.audit)
 app.command()(verify_command.verify)

@@ -13,7 +13,7 @@ from partywall.json_values import Json
 from partywall.lifecycle.descriptions import drain_of, retirement_of, succession_of
 
 app = typer.Typer(
-    help="See models' states, and switch, quarantine or restore them.", no_args_is_help=True
+    help="See models' states, and drain, switch, quarantine or restore them.", no_args_is_help=True
 )
 
 Name = Annotated[str, typer.Argument(help="The model's name.")]
@@ -80,6 +80,22 @@ def switch(
     with admin_at(admin_url, data, config) as admin:
         record = admin.ask("switch_model", name=name, to=to)
     report(record, f"{name} now runs on its {record['role']}, {record['runtime']}.", as_json)
+
+
+@app.command()
+def drain(
+    name: Name,
+    replica: Annotated[str, typer.Option(metavar="URL", help="As `model list` shows it.")],
+    undo: Annotated[bool, typer.Option("--undo", help="Put it back.")] = False,
+    data: Data = None,
+    config: ConfigFile = None,
+    admin_url: AdminUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send a replica no new requests, from any gateway. Those under way finish."""
+    with admin_at(admin_url, data, config) as admin:
+        record = admin.ask("drain_replica", name=name, replica=replica, draining=not undo)
+    report(record, f"{'Stopped' if undo else 'Began'} draining {record['replica']}.", as_json)
 
 
 @app.command()

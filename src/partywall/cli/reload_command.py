@@ -7,7 +7,7 @@ import typer
 
 from partywall.cli.admin_access import admin_key
 from partywall.cli.common import AsJson, Data, data_folder, print_json
-from partywall.console.admin_addresses import addresses_in
+from partywall.console.admin_addresses import urls_of_gateways
 from partywall.errors import SetupError, first_line
 from partywall.json_values import Json
 from partywall.lifecycle.descriptions import describe_reload
@@ -39,7 +39,7 @@ def reload(
 
     if admin_url and config:
         raise SetupError("give --admin-url or --config, and not both; a gateway reads its own file")
-    urls = admin_url or _urls_of_gateways(data_folder(data), config)
+    urls = admin_url or urls_of_gateways(data_folder(data), config)
     key = admin_key(data, or_from_the_folder=True)
     results = []
     # One after another, so that a config which one of them refuses goes no further.
@@ -54,18 +54,6 @@ def reload(
     elif left := urls[len(results) :]:
         print(f"Not asked: {', '.join(left)}")
     raise typer.Exit(1 if results[-1]["cause"] else 0)
-
-
-def _urls_of_gateways(folder: Path, config: Path | None) -> list[str]:
-    if not (addresses := addresses_in(folder)):
-        raise SetupError(
-            f"no gateway on this machine is using {folder}; give --data or --admin-url"
-        )
-    wanted = config and config.resolve()
-    urls = [one.url for one in addresses if wanted in (None, Path(one.config).resolve())]
-    if not urls:
-        raise SetupError(f"no running gateway reads {config}; one reads {addresses[0].config}")
-    return urls
 
 
 async def _ask(url: str, key: str, seconds: int | None) -> Json:

@@ -113,7 +113,8 @@ def serve(
                     print(f"{served.name}: it can {primary.task} inputs of up to {context} tokens")
             if key := server.admin.add_first_tenant(FIRST_TENANT):
                 print(_welcome(key, url, models[0].name, models[0].deployments["primary"].task))
-            print(f"Console at {url_of(admin_listener)}; its password is in {folder / 'admin.key'}")
+            key_file = folder / "admin.key"
+            print(f"Console at {url_of(admin_listener)}; sign in with the key in {key_file}")
             print(f"Serving at {url}", flush=True)
 
         server.run(announce, _exit_soon_regardless)

@@ -111,6 +111,9 @@ def add(
 
 @app.command("list")
 def list_tenants(
+    search: Annotated[
+        str | None, typer.Option(help="Only those with this in their name, contact or id.")
+    ] = None,
     data: Data = None,
     config: ConfigFile = None,
     admin_url: AdminUrl = None,
@@ -118,10 +121,11 @@ def list_tenants(
 ) -> None:
     """Show every tenant."""
     with admin_at(admin_url, data, config) as admin:
-        records = list(admin.rows("list_tenants"))
+        records = list(admin.rows("list_tenants", **given(search=search)))
     if not as_json:
         records = [record | {"models": spell_models(record["models"])} for record in records]
-    report_all(records, "There are no tenants. `partywall tenant add NAME` makes one.", as_json)
+    if_none = "There are no tenants. `partywall tenant add NAME` makes one."
+    report_all(records, "No tenant matches." if search else if_none, as_json)
 
 
 @app.command("set")

@@ -1,4 +1,4 @@
-"""Each gateway leaves its admin port's address in the data folder, for `partywall reload` to find.
+"""Each gateway leaves its admin address in the data folder, for `reload` and `status` to find.
 
 It holds a lock on that file while it runs. So the key is never sent to a port that a gateway had
 before it was killed, and that anything may have now.
@@ -13,6 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
+
+from partywall.errors import SetupError
 
 _log = logging.getLogger(__name__)
 
@@ -37,8 +39,18 @@ def advertised(data: Path, address: AdminAddress) -> Iterator[None]:
         yield
 
 
-def addresses_in(data: Path) -> list[AdminAddress]:
-    """Of the gateways that are running on this machine."""
+def urls_of_gateways(data: Path, config: Path | None) -> list[str]:
+    """Of those on this machine, and if a config is given, that read it. Raises SetupError."""
+    if not (addresses := _addresses_in(data)):
+        raise SetupError(f"no gateway on this machine is using {data}; give --data or --admin-url")
+    wanted = config and config.resolve()
+    urls = [one.url for one in addresses if wanted in (None, Path(one.config).resolve())]
+    if not urls:
+        raise SetupError(f"no running gateway reads {config}; one reads {addresses[0].config}")
+    return urls
+
+
+def _addresses_in(data: Path) -> list[AdminAddress]:
     addresses = []
     for path in sorted(_folder_in(data).glob("*")):
         with suppress(OSError), path.open() as file:

@@ -74,7 +74,7 @@ def error_response_for(error: SetupError | RequestError) -> Response:
 
 
 async def _fields_in(request: Request, operation: Operation) -> Json:
-    body = await _body_of(request)
+    body = await body_of(request, _MOST_BODY_BYTES)
     query = query_of(request)
     given, misplaced = (body, query) if operation.has_a_body else (query, body)
     for name in misplaced:
@@ -86,14 +86,17 @@ async def _fields_in(request: Request, operation: Operation) -> Json:
     return given
 
 
-async def _body_of(request: Request) -> Json:
+async def body_of(request: Request, most_bytes: int) -> Json:
     data = bytearray()
     try:
         async with asyncio.timeout(_SECONDS_FOR_A_BODY):
             async for piece in request.stream():
                 data += piece
-                if len(data) > _MOST_BODY_BYTES:
-                    raise RequestError("the body is over 1 MB", status=413, code="body_too_large")
+                if len(data) > most_bytes:
+                    size = f"{most_bytes >> 20} MB" if most_bytes >> 20 else f"{most_bytes} bytes"
+                    raise RequestError(
+                        f"the body is over {size}", status=413, code="body_too_large"
+                    )
         # As a float, an amount of money might change.
         body = json.loads(data, parse_float=str) if data.strip() else {}
     except TimeoutError:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 
 class AdminRole(IntEnum):
@@ -22,15 +22,25 @@ class AdminRole(IntEnum):
         return f"{self.name.lower()}.key"
 
 
+class ConsoleSession(NamedTuple):
+    id: str
+    expires: int
+    proof: str  # which each change must carry
+
+
 @dataclass(frozen=True)
 class Operator:
     name: str  # a credential's, or a key file's
     role: AdminRole
     key: str = field(repr=False)
     is_by_password: bool  # which a browser would also send for another site
+    holder: str  # a credential's id, or a key file's name
+    session: ConsoleSession | None = None
 
 
 class Named(Protocol):
+    @property
+    def id(self) -> str: ...
     @property
     def name(self) -> str: ...
     @property
@@ -48,12 +58,15 @@ class Operators:
         if is_by_password := scheme.lower() == b"basic":
             with suppress(ValueError):
                 given = base64.b64decode(given).partition(b":")[2]
-        key = given.strip().decode(errors="replace")
+        return await self.with_key(given.strip().decode(errors="replace"), is_by_password)
+
+    async def with_key(self, key: str, is_by_password: bool = False) -> Operator | None:
         for role in AdminRole:
             if hmac.compare_digest(key.encode(), self.key_files[role].encode()):
-                return Operator(role.key_file, role, key, is_by_password)
+                return Operator(role.key_file, role, key, is_by_password, role.key_file)
         if key and (named := await self.credential_with(key)):
-            return Operator(named.name, AdminRole[named.role.upper()], key, is_by_password)
+            role = AdminRole[named.role.upper()]
+            return Operator(named.name, role, key, is_by_password, named.id)
         return None
 
 

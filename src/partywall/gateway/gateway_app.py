@@ -35,15 +35,20 @@ _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "clos
 class GatewayApp:
     """A bare router: the APIs check their own bodies, and each layer would cost every request."""
 
-    def __init__(self, pipeline: RequestPipeline, account: Sequence[OwnRoute] = ()) -> None:
-        """`account` has the routes that tell a customer of itself."""
+    def __init__(
+        self,
+        pipeline: RequestPipeline,
+        account: Sequence[OwnRoute] = (),
+        pages: Sequence[Route] = (),
+    ) -> None:
+        """`account` has the routes that tell a customer of itself, and `pages` show the same."""
         self._pipeline = pipeline
         self._starting = pipeline.catalog.served()
         apis = registered_apis()
         own = [OwnRoute("/health", self._health), OwnRoute("/ready", self._ready), *account]
         routes: list[Route] = [self._route(api, one) for api in apis for one in api.endpoints]
         routes += [Route(one.path, one.answer, methods=["GET"]) for one in own]
-        self._router = Router([*routes, *openapi_routes(apis, own)], redirect_slashes=False)
+        self._router = Router([*routes, *pages, *openapi_routes(apis, own)], redirect_slashes=False)
         # The router is slow to find even these, which have no part to match.
         self._posts = {
             one.path: one for one in routes if one.methods == {"POST"} and not one.param_convertors

@@ -4,13 +4,14 @@ Bills are made from the store's usage, which the recorder writes.
 """
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
 import prometheus_client
 
 from partywall.gateway.outcome import Outcome
+from partywall.gateway.recent_traffic import RecentTraffic
 from partywall.runtimes.job import Chat, Generation, Job
 from partywall.store.tenant_store import Tenant
 
@@ -32,6 +33,7 @@ class _Sample(NamedTuple):
     tokens: tuple[int, int, int]  # that were charged: of the prompt, cached, and of the reply
     choices: int
     # In seconds.
+    ended: float  # since 1970
     duration: float
     queued: float
     to_first_token: float | None
@@ -72,8 +74,7 @@ class Meter:
         queue = _histogram("partywall_queue_time_seconds", "Until it ran", _TO_FIRST_TOKEN)
         self.metrics = [requests, tokens, responses, duration, first, each, queue]
         self.in_flight: Counter[str] = Counter()  # jobs, by model
-        # By a tenant's id: requests by how they ended, and tokens by their kind.
-        self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.recent = RecentTraffic()
         self._samples: list[_Sample] = []
         self._responses: Counter[tuple[str, int, str]] = Counter()
         # Finding a series by its labels takes several times as long as adding to it.
@@ -101,6 +102,7 @@ class Meter:
                 error,
                 (usage.prompt_tokens, usage.cached_tokens or 0, usage.completion_tokens),
                 job.generation.choice_count,
+                time.time(),
                 time.monotonic() - arrived,
                 timing.handed_over - arrived + usage.seconds_queued,
                 timing.first_token - arrived if is_gradual and timing.first_token else None,
@@ -125,12 +127,10 @@ class Meter:
 
     def _add_up(self, sample: _Sample) -> None:
         name = sample.tenant.name
-        totals = self.totals[sample.tenant.id]
-        totals[sample.ending] += 1
+        self.recent.count(sample.ended, sample.ending, sample.duration)
         self._requests_of(name, sample.model, sample.ending).inc()
         if any(sample.tokens):
             for kind, count in zip(("prompt", "cached", "completion"), sample.tokens, strict=True):
-                totals[kind] += count
                 self._tokens_of(name, sample.model, kind).inc(count)
 
     def _time(self, sample: _Sample) -> None:

@@ -97,6 +97,15 @@ class TenantCache:
         await self.require_current(_SECONDS_TRUSTED if digest in self._snapshot.credentials else 0)
         return self._snapshot.credentials.get(digest)
 
+    async def credential_by_id(self, identity: str) -> Credential | None:
+        """The same, for a session."""
+        await self.require_current()
+        return next((c for c in self._snapshot.credentials.values() if c.id == identity), None)
+
+    def has_signed_out(self, session: str) -> bool:
+        """While the store is away, as far as is known."""
+        return session in self._snapshot.signed_out
+
     async def _caller_with(self, digest: bytes) -> Caller:
         # An unknown key may have been made a moment ago.
         await self.require_current(_SECONDS_TRUSTED if digest in self._snapshot.keys else 0)

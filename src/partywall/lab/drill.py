@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from partywall.errors import SetupError
 from partywall.json_stream import json_pieces
 from partywall.json_values import Json
 from partywall.lab.fault import Fault
 from partywall.lab.lab_model import GRAFT_NOTICE, is_grafted
-from partywall.lab.lab_server import Lab, open_lab
+from partywall.lab.lab_server import Lab, LabConsole, open_lab
 from partywall.lab.scenarios import BYSTANDER, SCENARIOS, VICTIM, Callers
 from partywall.lifecycle.deployment import Target
 from partywall.watch.own_probes import PARTITION
@@ -26,6 +27,14 @@ REPLAY_SHARE = 1.0
 SENTINEL_SHARE = 0.95
 _SECONDS_TO_CATCH = 60
 _SECONDS_TO_PROBE = 600
+
+
+class Audience(NamedTuple):
+    """Whoever the drill is played to."""
+
+    say: Say
+    console: LabConsole | None = None
+    pause: Say = lambda text: None  # for someone to look at the console
 
 
 @dataclass
@@ -59,15 +68,23 @@ def in_the_background(lab: Lab) -> Iterator[asyncio.AbstractEventLoop]:
         thread.join()
 
 
-def drill(fault: Fault, model: str, say: Say) -> DrillResult:
+def drill(fault: Fault, model: str, audience: Audience) -> DrillResult:
+    say, console, pause = audience
     result = DrillResult(fault.name)
     say(f"\nThe fault, {fault.name}: {fault.summary}")
     if is_grafted(fault, model):
         say(f"  Model.      {GRAFT_NOTICE}")
     with (
-        open_lab(fault, model, 0, REPLAY_SHARE, with_others=True) as lab,
+        open_lab(fault, model, 0, REPLAY_SHARE, with_others=True, console=console) as lab,
         in_the_background(lab) as loop,
     ):
+        cast = _cast_of(lab)
+        pause("The server is up, and nothing has leaked yet.")
+        if _cast_of(lab) != cast:
+            raise SetupError(
+                "the drill's model or one of its two tenants was changed, so the leak cannot be "
+                "played; run it again, and leave them alone until the incident is open"
+            )
         callers = Callers(lab)
         SCENARIOS[fault.name](callers)
         say(f"  Leak.       A prompt of the {VICTIM}'s has reached the {BYSTANDER}.")
@@ -91,11 +108,21 @@ def drill(fault: Fault, model: str, say: Say) -> DrillResult:
             say(f"  Switch.     Requests now go to the sound {lab.model.role} runtime.")
         else:
             say(f"  Switch.     There is no sound runtime to serve. {incident.containment}")
+        pause("The incident is open. A restore fails until the fault is mended, which comes next.")
         fault.mend()
-        problem = lab.server.admin.restore_model(model)["cause"]
+        pause("The fault is mended. Restore the model in the console, or leave that to the drill.")
+        is_stopped = lab.store.models.settings(model).quarantined
+        problem = lab.server.admin.restore_model(model)["cause"] if is_stopped else None
         result.restored = problem is None
         say(f"  Restore.    The fault is mended; {problem or 'probes pass, and it serves again'}.")
+        pause("This server is thrown away next.")
     return result
+
+
+def _cast_of(lab: Lab) -> list[object]:
+    """What a scenario needs, and someone at the console could change."""
+    model = lab.store.models.settings(lab.model.name)
+    return [model.preferred, model.quarantined, *lab.store.tenants.with_their_keys(list(lab.keys))]
 
 
 def _send_the_sentinel(lab: Lab) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from partywall.config import ReplaySetting, UpstreamConfig
 from partywall.engine.checkpoint import fetch_description, fetch_weights
 from partywall.errors import SetupError
-from partywall.lab.drill import Say, in_the_background, wait_for
+from partywall.lab.drill import Audience, in_the_background, wait_for
 from partywall.lab.engine_launch import (
     Engine,
     flags_to_serve,
@@ -52,14 +52,14 @@ class _LabEngine(NamedTuple):
 
 
 class EngineDrill:
-    def __init__(self, engine: Engine, python: Path, model: str, say: Say) -> None:
+    def __init__(self, engine: Engine, python: Path, model: str, audience: Audience) -> None:
         self._engine = engine
         self._python = python.absolute()  # not resolved: a link is what makes it an environment's
         self._environment = inspect_environment(engine, self._python)
         self._model = model
         self._weights = fetch_description(model, None)
         fetch_weights(model, self._weights)
-        self._say = say
+        self._say, self._console, self._pause = audience
 
     def run(self, faults: Sequence[str]) -> list[EngineDrillResult]:
         results = [EngineDrillResult(fault) for fault in faults]
@@ -119,11 +119,12 @@ class EngineDrill:
         config = UpstreamConfig(
             runtime=self._engine, urls=[engine.url], replay=replay, require_guard=require_guard
         )
-        with open_upstream_lab(self._model, config) as lab, in_the_background(lab):
+        with open_upstream_lab(self._model, config, self._console) as lab, in_the_background(lab):
             wait_for(lambda: lab.model.availability != "starting", _SECONDS_TO_START)
             if not wait_for(lambda: lab.model.availability == "serving", _SECONDS_TO_CATCH):
                 raise SetupError(f"{self._engine} was refused: {lab.model.describe()['cause']}")
             yield lab
+            self._pause("This gateway is thrown away next.")
 
     @contextmanager
     def _started(self, *, guarded: bool) -> Iterator[_LabEngine]:

@@ -1,15 +1,20 @@
 """Assembles a throwaway server around a fault. It listens on loopback only, and keeps nothing."""
 
 import math
+import secrets
 import socket
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
+
+from starlette.types import ASGIApp
 
 from partywall.assembly import ModelLoader
 from partywall.config import Config, EmbeddedConfig, ReplaySetting, UpstreamConfig
+from partywall.console.credentials import AdminRole
 from partywall.engine.checkpoint import fetch_description
 from partywall.engine.families import read_model_spec
 from partywall.engine.page_budget import most_pages
@@ -17,7 +22,7 @@ from partywall.lab.fault import Fault
 from partywall.lab.lab_model import source_for
 from partywall.lifecycle.deployment import Deployment
 from partywall.lifecycle.served_model import ServedModel
-from partywall.listeners import bind, listen, url_of
+from partywall.listeners import bind, listen, port_of, url_of
 from partywall.runtimes.embedded.embedded_runtime import EmbeddedRuntime
 from partywall.runtimes.embedded.loading import LoadedModel, this_host
 from partywall.runtimes.embedded.sizing import MB
@@ -28,6 +33,41 @@ from partywall.verification.exact_replay import ExactReplay
 CONTEXT = 2048
 _CACHE_MB = 256
 _CONFIG = Config.model_validate({"sentinel": 0})
+
+
+class LabConsole(NamedTuple):
+    """Where throwaway servers show their console. One sign-in lasts for all of them."""
+
+    port: int
+    key: str
+
+    @classmethod
+    def at(cls, port: int) -> "LabConsole":
+        """With 0, a free port."""
+        with bind("127.0.0.1", port) as listener:
+            return cls(port_of(listener), secrets.token_hex(32))
+
+    def __str__(self) -> str:
+        return f"Console at http://127.0.0.1:{self.port}; sign in with {self.key}"
+
+
+class _Setting(NamedTuple):
+    listener: socket.socket
+    admin_listener: socket.socket | None
+    store: Store
+    keys: dict[str, str]
+
+    def lab(
+        self,
+        models: dict[str, ServedModel],
+        pages: int = 0,
+        middleware: Callable[[ASGIApp], ASGIApp] = lambda app: app,
+    ) -> "Lab":
+        """The first model has the fault."""
+        server = Server(self.store, models, _CONFIG, self.listener, self.admin_listener, middleware)
+        for listener in filter(None, (self.listener, self.admin_listener)):
+            listen(listener)
+        return Lab(server, self.listener, self.store, self.keys, next(iter(models.values())), pages)
 
 
 @dataclass(frozen=True)
@@ -65,35 +105,43 @@ def _config_of(source: str, context: int) -> EmbeddedConfig:
 
 
 @contextmanager
-def _throwaway(port: int) -> Iterator[tuple[socket.socket, Store, dict[str, str]]]:
+def _throwaway(port: int, console: LabConsole | None) -> Iterator[_Setting]:
     with (
         bind("127.0.0.1", port) as listener,
+        bind("127.0.0.1", console.port) if console else nullcontext() as admin_listener,
         tempfile.TemporaryDirectory() as data,
         open_store(Path(data)) as store,
     ):
+        if console:
+            Path(data, AdminRole.ADMIN.key_file).write_text(console.key)
         keys = {name: store.tenants.add(name).secret for name in ("victim", "bystander")}
-        yield listener, store, keys
+        yield _Setting(listener, admin_listener, store, keys)
 
 
 @contextmanager
-def open_upstream_lab(model: str, config: UpstreamConfig) -> Iterator[Lab]:
+def open_upstream_lab(
+    model: str, config: UpstreamConfig, console: LabConsole | None = None
+) -> Iterator[Lab]:
     """In front of an engine that has the fault itself. The sentinel is off."""
-    with _throwaway(0) as (listener, store, keys):
-        models = ModelLoader(store, this_host()).models({model: config})
-        server = Server(store, models, _CONFIG, listener)
-        listen(listener)
-        yield Lab(server, listener, store, keys, models[model], pages=0)
+    with _throwaway(0, console) as setting:
+        yield setting.lab(ModelLoader(setting.store, this_host()).models({model: config}))
 
 
 @contextmanager
 def open_lab(
-    fault: Fault, model: str, port: int, replay: float = 0, *, with_others: bool = False
+    fault: Fault,
+    model: str,
+    port: int,
+    replay: float = 0,
+    *,
+    with_others: bool = False,
+    console: LabConsole | None = None,
 ) -> Iterator[Lab]:
     """The sentinel is off. `with_others` adds a sound fallback, and a sound second model."""
     host = this_host()
     host.require_kernels()  # before anything is downloaded
-    with _throwaway(port) as (listener, store, keys), source_for(fault, model) as source:
-        loader = ModelLoader(store, host)
+    with _throwaway(port, console) as setting, source_for(fault, model) as source:
+        loader = ModelLoader(setting.store, host)
         loaded = loader.load(model, _config_of(source, CONTEXT))
         deployments = [faulty_deployment(model, loaded, fault, replay)]
         others = {}
@@ -102,7 +150,5 @@ def open_lab(
             sound = _config_of(source, CONTEXT // 4)
             deployments.append(loader.deployment(model, "fallback", sound))
             others = loader.models({"other": sound})
-        faulty = ServedModel(model, deployments)
-        server = Server(store, {model: faulty, **others}, _CONFIG, listener, None, fault.in_gateway)
-        listen(listener)
-        yield Lab(server, listener, store, keys, faulty, loaded.plan.pages)
+        models = {model: ServedModel(model, deployments), **others}
+        yield setting.lab(models, loaded.plan.pages, fault.in_gateway)

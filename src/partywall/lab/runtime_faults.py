@@ -50,6 +50,9 @@ class RuntimeFault(Fault):
     def hold_back(self, replicas: Collection[str]) -> None:
         self.sound.hold_back(replicas)
 
+    def drain(self, engines: Collection[str]) -> None:
+        self.sound.drain(engines)
+
     def status(self) -> RuntimeStatus:
         return self.sound.status()
 

@@ -34,6 +34,7 @@ def without_passing_counts(described: Any) -> Any:
     if not isinstance(described, dict):
         return described
     kept = {key: without_passing_counts(value) for key, value in described.items()}
+    kept.pop("checks", None)
     return kept | {"under_way": None} if kept.get("draining") is False else kept
 
 

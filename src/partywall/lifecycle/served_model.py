@@ -208,6 +208,7 @@ class ServedModel:
             "name": self.name,
             **(statuses[self.role] | {"role": self.role} if statuses else self._as_removed()),
             "roles": statuses,
+            "drained_by_hand": self.settings.draining,
             "successors": list(map(_describe_successor, self.successors.values())),
             "retiring": list(map(_describe_retiring, self.retiring)),
             "retest_begun": self._retest,

@@ -46,6 +46,7 @@ class ReplicaStatus:
     cache_block: int | None = None  # the tokens that it caches at a time, if it says
     admitted_by: str | None = None  # the gateway that ran its admission
     role: Role | None = None  # in a split
+    can_be_guarded: bool = False  # there is a guard for this engine and task
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +97,9 @@ class Runtime(Protocol):
 
     def hold_back(self, replicas: Collection[str]) -> None:
         """Until the next call, these get only probes."""
+
+    def drain(self, engines: Collection[str]) -> None:
+        """Until the next call, these get no new request of a tenant's, whatever the config says."""
 
     def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None: ...
 

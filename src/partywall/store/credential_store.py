@@ -13,6 +13,7 @@ from partywall.store.key_store import digest_of
 
 CREDENTIAL_PREFIX = "pwa_"
 _credentials = schema.credentials
+_sign_outs = schema.sign_outs
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +61,13 @@ class CredentialStore:
             connection.execute(update.values(revoked=now))
             self._record(connection, "credential revoke", one, one.role, None)
         return [replace(one, revoked=one.revoked or now) for one in found]
+
+    def sign_out(self, session: str, expires: int) -> None:
+        """Ends a session of the console's, on every gateway."""
+        with self._database.changing() as connection:
+            connection.execute(sa.delete(_sign_outs).where(_sign_outs.c.expires < time.time()))
+            row = {"session": session, "expires": expires}
+            self._database.is_first_to_insert(connection, _sign_outs, **row)
 
     def all(self) -> list[Credential]:
         with self._database.reading() as connection:

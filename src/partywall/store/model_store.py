@@ -38,6 +38,7 @@ class ModelSettings:
     retest: str | None = None  # names the latest request to probe the quarantined roles
     # Replicas that were down during a restore, each with the incidents that it must be tested for.
     untested: dict[str, list[str]] = field(default_factory=dict)
+    draining: list[str] = field(default_factory=list)  # engines' URLs, beside the config's
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,12 @@ class ModelStore:
         with self._changing(model, "admin", action="model quarantine", role=role) as (settings, _):
             settings.quarantined.setdefault(role, None)
             settings.epoch += 1
+
+    def drain(self, model: str, engine: str, *, draining: bool) -> None:
+        action = "model drain" if draining else "model undrain"
+        with self._changing(model, "admin", action=action, replica=engine) as (settings, _):
+            others = [url for url in settings.draining if url != engine]
+            settings.draining = others + [engine] * draining
 
     def open_incident(self, incident: Incident) -> None:
         """After an error it can be tried again, and still opens only once."""

@@ -20,7 +20,7 @@ from sqlalchemy import (
     false,
 )
 
-VERSION = "0008"
+VERSION = "0009"
 
 metadata = MetaData()
 
@@ -137,6 +137,14 @@ credentials = Table(
     Column("revoked", BigInteger),
 )
 
+# The console's sessions that were ended, until they would have expired.
+sign_outs = Table(
+    "sign_outs",
+    metadata,
+    Column("session", String, primary_key=True),
+    Column("expires", BigInteger, nullable=False),
+)
+
 # Answers to admin requests that had an Idempotency-Key.
 retries = Table(
     "retries",
@@ -168,7 +176,7 @@ pools = Table(
     Column("reservable_pages", Integer, nullable=False),
 )
 
-# Only models that were switched or quarantined.
+# Only models that were switched, quarantined or drained.
 models = Table(
     "models",
     metadata,
@@ -178,6 +186,7 @@ models = Table(
     Column("epoch", Integer, nullable=False, server_default="0"),
     Column("retest", String),
     Column("untested", JSON, nullable=False, server_default="{}"),
+    Column("draining", JSON, nullable=False, server_default="[]"),
 )
 
 gateways = Table(

@@ -64,6 +64,7 @@ class Snapshot:
     models: Mapping[str, ModelSettings] = field(default_factory=dict)
     open_incidents: Sequence[Incident] = ()
     revoked: frozenset[str] = frozenset()  # the ids of keys and credentials
+    signed_out: frozenset[str] = frozenset()  # the ids of sessions
 
 
 class TenantStore:
@@ -112,6 +113,21 @@ class TenantStore:
                 holder = sa.select(_tenants.c.name).where(_tenants.c.id == name)
                 name = connection.scalar(holder) or name
             return _tenant_named(connection, name)
+
+    def search(self, text: str) -> list[str]:
+        """The names, in order, of those with this in their name, contact or id, in any case."""
+        query = sa.select(_tenants.c.name, _tenants.c.contact, _tenants.c.id)
+        with self._database.reading() as connection:
+            rows = connection.execute(query).all()
+        # Here, since the two databases differ in how they fold case and sort.
+        text = text.strip().casefold()
+        return sorted(row.name for row in rows if text in "\n".join(filter(None, row)).casefold())
+
+    def with_their_keys(self, names: Sequence[str]) -> tuple[list[Tenant], list[Key]]:
+        with self._database.reading() as connection:
+            rows = connection.execute(sa.select(_tenants).where(_tenants.c.name.in_(names)))
+            tenants = sorted((Tenant(*row) for row in rows), key=lambda tenant: tenant.name)
+            return tenants, keys_in(connection, schema.keys.c.tenant.in_(names))
 
     def names(self) -> Names:
         with self._database.reading() as connection:
@@ -197,6 +213,7 @@ def _snapshot(connection: sa.Connection) -> Snapshot:
         models={row.name: ModelSettings(**row._mapping) for row in models},
         open_incidents=open_incidents_in(connection),
         revoked=frozenset(revoked),
+        signed_out=frozenset(connection.scalars(sa.select(schema.sign_outs.c.session))),
     )
 
 

@@ -74,6 +74,27 @@ class DailyUsage:
             for _, day in groupby(heapq.merge(stored, waiting, key=_day_of), _day_of):
                 yield [UsageLine(key, names.of(key.tenant_id), counts) for key, counts in day]
 
+    def daily_totals(
+        self, tenant: str | None, first: date | None, last: date | None
+    ) -> dict[str, Counter[str]]:
+        """The counts and the cost of each day that has any. The database does the adding."""
+        days = (str(first or date.min), str(last or date.max))
+        place = (_usage.c.day, _usage.c.price)
+        query = sa.select(*place, *(sa.func.sum(_usage.c[name]) for name in COUNTS))
+        query = query.where(_usage.c.day.between(*days)).group_by(*place)
+        with self._database.reading() as connection:
+            ids = None if tenant is None else ids_meant_by(connection, tenant)
+            query = query if ids is None else query.where(_usage.c.tenant_id.in_(ids))
+            charges: list[tuple[UsageKey, Mapping[str, int]]] = [
+                (UsageKey(day, "", "", "", price), dict(zip(COUNTS, map(int, sums), strict=True)))
+                for day, price, *sums in connection.execute(query)
+            ]
+            charges += _waiting(connection, ids, *days).items()
+        totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for key, counts in charges:
+            totals[key.day].update(counts, cost=UsageLine(key, "", counts).cost)
+        return totals
+
     def spent(
         self, month: Month, ids: Collection[str] | None, *, in_full: bool = True
     ) -> Counter[str]:

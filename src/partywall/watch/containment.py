@@ -23,6 +23,7 @@ from partywall.store.model_store import GATEWAY_PROBES, Incident, ModelSettings,
 from partywall.store.tenant_store import Snapshot
 from partywall.supervisor import Supervisor
 from partywall.watch.alerts import Alerts
+from partywall.watch.probe_tally import ProbeTally
 from partywall.watch.prober import Prober
 from partywall.watch.retest import Retester
 from partywall.watch.suspicions import Suspicions
@@ -41,6 +42,7 @@ class Containment:
         tasks: Supervisor,
         gateway: str,
     ) -> None:
+        self.probes = ProbeTally()
         self._models = pipeline.catalog.models
         self._recorder = pipeline.recorder
         self._tenants = pipeline.tenants
@@ -88,6 +90,7 @@ class Containment:
         if result.verdict == "leak" and not reported:
             evidence = {"evidence": list(map(asdict, result.evidence))}
             self.report(Finding(target, result.name, result.summary, evidence))
+        self.probes.note(deployment, result)
 
     def obey(self, snapshot: Snapshot) -> None:
         self._open_incidents = list(snapshot.open_incidents)
@@ -96,6 +99,7 @@ class Containment:
             settings = snapshot.models.get(name) or ModelSettings(name)
             for deployment in model.running():
                 deployment.runtime.hold_back(settings.untested)
+                deployment.runtime.drain(settings.draining)
             self._carry_out(model.on_settings(settings))
             self._trials.follow(model)
 

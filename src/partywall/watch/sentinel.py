@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from partywall.audit.results import ProbeResult
 from partywall.errors import describe_without_content
+from partywall.json_values import Json
 from partywall.lifecycle.deployment import Deployment, Target
 from partywall.lifecycle.served_model import ServedModel
 from partywall.lifecycle.transitions import State
@@ -32,6 +33,8 @@ DEEP_PROBES = ("residue", "influence", "crosstalk", "response-cache", "length", 
 _FAILURES_BEFORE_AN_ALERT = 3
 _SECONDS_OF_WORK_BEFORE_AN_ALERT = 60
 _SECONDS_BETWEEN_LOOKS = 0.5
+_OVERDUE = "has finished no probe for too long"
+_BLIND = "keeps failing its controls, and can see no leak"
 _log = logging.getLogger(__name__)
 
 _Lanes = list[asyncio.Task[None]]
@@ -80,6 +83,7 @@ class Sentinel:
         self._on_result = on_result
         self._failures: Counter[Target] = Counter()
         self._seconds_served: dict[Target, float] = defaultdict(float)  # since its last result
+        self._overdue: set[Target] = set()
         self._watching: list[asyncio.Task[None]] = []
 
     def start(self, lanes: Sequence[Lane], only: Target | None = None) -> None:
@@ -91,6 +95,20 @@ class Sentinel:
     def stop(self) -> None:
         while self._watching:
             self._watching.pop().cancel()
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self._watching)
+
+    def blind_spots(self, deployment: Deployment) -> list[Json]:
+        """Its engines in which a leak would now go unseen, each with the reason."""
+        failing = (t for t, count in self._failures.items() if count >= _FAILURES_BEFORE_AN_ALERT)
+        reasons = dict.fromkeys(self._overdue, _OVERDUE) | dict.fromkeys(failing, _BLIND)
+        return [
+            {"replica": target.replica, "reason": reason}
+            for target, reason in reasons.items()
+            if target.deployment is deployment
+        ]
 
     async def _keep_watch(self, lanes: Sequence[Lane], only: Target | None) -> None:
         """Keeps a task in each lane for each engine. One that is away only pauses its lanes."""
@@ -121,6 +139,7 @@ class Sentinel:
             task.cancel()
         for records in (self.last_result, self._seconds_served, self._failures):
             records.pop(target, None)
+        self._overdue.discard(target)
 
     def _active_deployments(self) -> list[Deployment]:
         return [
@@ -138,7 +157,8 @@ class Sentinel:
         self._seconds_served[target] += _SECONDS_BETWEEN_LOOKS
         if self._seconds_served[target] > min(seconds, 3600):
             self._seconds_served[target] = 0
-            self._alert(target, "sentinel.stopped", "has finished no probe for too long")
+            self._overdue.add(target)
+            self._alert(target, "sentinel.stopped", _OVERDUE)
 
     async def _keep_probing(self, target: Target, lane: Lane) -> None:
         while not target.is_gone:
@@ -163,6 +183,7 @@ class Sentinel:
     def _note(self, target: Target, result: ProbeResult) -> None:
         self.last_result[target] = time.time()
         self._seconds_served[target] = 0
+        self._overdue.discard(target)
         if result.verdict == "no_leak_found":
             self._last_pass[target.deployment.model, target.deployment.role] = time.time()
         self._on_result(target, result)
@@ -177,7 +198,7 @@ class Sentinel:
     def _count_failure(self, target: Target) -> None:
         self._failures[target] += 1
         if self._failures[target] == _FAILURES_BEFORE_AN_ALERT:
-            self._alert(target, "sentinel.blind", "keeps failing its controls, and can see no leak")
+            self._alert(target, "sentinel.blind", _BLIND)
 
     def _alert(self, target: Target, kind: str, text: str) -> None:
         model = target.deployment.model

@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from partywall.admin.incident_report import as_html, as_markdown
-from partywall.admin.operations.inputs import FilledLine, Input, Lines, Paging, Time
+from partywall.admin.incident_report import as_html, as_markdown, in_brief
+from partywall.admin.operations.inputs import FilledLine, Input, Line, Lines, Paging, Time
 from partywall.admin.operations.operation import JSON, Document, Effort, Listing, Operations
 from partywall.admin.records import NoticeRecord
 from partywall.admin.service import AdminService
@@ -53,6 +53,10 @@ class Publication(DraftsWanted):
     tenants: list[str] | None = Field(default=None, description="Default: all that were exposed.")
 
 
+class ExposureWanted(Paging, OfAnIncident):
+    search: Line = Field(default="", description="Part of a tenant's name.")
+
+
 class NoticesWanted(Paging, OfAnIncident):
     pass
 
@@ -93,6 +97,16 @@ def report_incident(admin: AdminService, given: ReportWanted) -> Document:
             yield from write(report)
 
     return Document(media_type, pieces(), notes=notes)
+
+
+@operations.at("GET /incidents/{id}/exposure", Effort.HEAVY)
+def show_exposure(admin: AdminService, given: ExposureWanted) -> Json:
+    """The report in brief: its lists as counts, and its tenants a page at a time."""
+    with admin.exposure(given.id) as report:
+        search = given.search.strip().casefold()
+        found = (one for one in report["tenants"] if search in one["tenant"].casefold())
+        page = Listing.sorted_by(found, "tenant", "tenant_id").page(given)
+        return in_brief(report, page["data"]) | {"next": page["next"]}
 
 
 @operations.at("POST /incidents/{id}/drafts", Effort.HEAVY)

@@ -124,6 +124,8 @@ def checked(kind: type[SomeInput], fields: Mapping[str, object]) -> SomeInput:
             raise InvalidFieldError(name, f"there is no such field here; {hint}")
         case "missing":
             raise InvalidFieldError(name, "this is required")
+        case "int_parsing" | "int_type":
+            raise InvalidFieldError(name, "it should be a whole number")
         case "string_pattern_mismatch" if problem["ctx"]["pattern"] == r"\S":
             raise InvalidFieldError(name, "it must be one line of text, and not empty")
     reason = problem["msg"].removeprefix("Value error, ")

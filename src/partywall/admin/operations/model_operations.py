@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from partywall.admin.operations.inputs import Input, Paging, Whole
+from partywall.admin.operations.inputs import FilledLine, Input, Paging, Whole
 from partywall.admin.operations.operation import Effort, Listing, Operations
 from partywall.admin.restore import SECONDS_TO_RESTORE
 from partywall.admin.service import AdminService
@@ -19,6 +19,11 @@ class OfAModel(Input):
 
 class ModelSwitch(OfAModel):
     to: str | None = Field(default=None, description="A role or a runtime. Default: the other.")
+
+
+class ReplicaDrain(OfAModel):
+    replica: FilledLine = Field(description="Its URL.")
+    draining: bool = Field(default=True, description="False puts it back.")
 
 
 class ModelRestore(OfAModel):
@@ -44,6 +49,12 @@ def switch_model(admin: AdminService, given: ModelSwitch) -> Json:
     return admin.switch_model(given.name, given.to)
 
 
+@operations.at("POST /models/{name:path}/drain")
+def drain_replica(admin: AdminService, given: ReplicaDrain) -> Json:
+    """Send a replica no new requests, from any gateway. Those under way finish."""
+    return admin.drain_replica(given.name, given.replica, draining=given.draining)
+
+
 @operations.at("POST /models/{name:path}/quarantine")
 def quarantine_model(admin: AdminService, given: OfAModel) -> Json:
     """Stop the runtime that serves a model, on every gateway."""
@@ -54,6 +65,12 @@ def quarantine_model(admin: AdminService, given: OfAModel) -> Json:
 def restore_model(admin: AdminService, given: ModelRestore) -> Json:
     """Probe a quarantined model, and serve it again if it passes. See `restored`."""
     return admin.restore_model(given.name, given.timeout)
+
+
+@operations.at("GET /status", Effort.SLOW)
+def status(admin: AdminService, given: Input) -> Json:
+    """What is wrong, with what to do next; and this gateway's last hour."""
+    return admin.status()
 
 
 @operations.at("POST /reload", Effort.SLOW)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from partywall.admin.billing import Grouping, place_of_usage, statement_columns
-from partywall.admin.operations.inputs import Day, Input, Paging, SomeMonth
+from partywall.admin.operations.inputs import Day, Input, Line, Paging, SomeMonth, Time
 from partywall.admin.operations.operation import (
     Document,
     Effort,
@@ -16,8 +16,8 @@ from partywall.admin.operations.operation import (
     bad_cursor,
     place_in,
 )
-from partywall.admin.records import UsageRecord
-from partywall.admin.service import AdminService
+from partywall.admin.records import DayRecord, UsageRecord
+from partywall.admin.service import AdminService, LedgerFilter
 from partywall.errors import InvalidFieldError
 from partywall.evidence_file import JSON_LINES
 from partywall.json_values import Json
@@ -25,13 +25,25 @@ from partywall.spreadsheets import csv_lines
 
 operations = Operations()
 
+_LAST_NUMBER = 10**18 - 1
 _TENANT = "A name or an id. Default: every tenant."
 
 
-class OwnUsage(Paging):
-    model: str | None = None
+class DaysWanted(Paging):
     since: Day | None = Field(default=None, description="The first UTC day.")
     until: Day | None = Field(default=None, description="The last.")
+
+    def check_the_order(self) -> None:
+        if self.since and self.until and self.since > self.until:
+            raise InvalidFieldError("since", "it is after `until`")
+
+
+class TotalsWanted(DaysWanted):
+    tenant: str | None = Field(default=None, description=_TENANT)
+
+
+class OwnUsage(DaysWanted):
+    model: str | None = None
     by: Grouping = Field(default="model", description="With `key`, a row for each key as well.")
 
 
@@ -56,6 +68,14 @@ class StatementWanted(OwnStatement):
     tenant: str | None = Field(default=None, description=_TENANT)
 
 
+class EntriesWanted(Paging):
+    kind: Line | None = Field(default=None, description="Such as `request`, `probe` or `admin`.")
+    tenant: Line | None = Field(default=None, description=_TENANT)
+    text: Line | None = Field(default=None, description="Such as a model, or a request's id.")
+    since: Time | None = None
+    until: Time | None = None
+
+
 class LedgerCheck(Input):
     head: str | None = Field(default=None, description="An earlier head, to catch a cut tail.")
     key: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = Field(
@@ -66,8 +86,7 @@ class LedgerCheck(Input):
 @operations.at("GET /usage")
 def usage(admin: AdminService, given: UsageWanted) -> Listing[UsageRecord]:
     """Requests, tokens and cost, by day, tenant and model."""
-    if given.since and given.until and given.since > given.until:
-        raise InvalidFieldError("since", "it is after `until`")
+    given.check_the_order()
     first = given.since
     for day in place_in(given)[:1]:
         try:
@@ -76,6 +95,13 @@ def usage(admin: AdminService, given: UsageWanted) -> Listing[UsageRecord]:
             raise bad_cursor() from None
     rows = admin.usage(given.tenant, given.model, first, given.until, by_key=given.by == "key")
     return Listing(rows, place_of_usage)
+
+
+@operations.at("GET /usage/daily")
+def daily_usage(admin: AdminService, given: TotalsWanted) -> Listing[DayRecord]:
+    """The same, added up to one row for each day."""
+    given.check_the_order()
+    return Listing.sorted_by(admin.daily_usage(given.tenant, given.since, given.until), "day")
 
 
 @operations.at("GET /statement")
@@ -99,6 +125,17 @@ def evidence(admin: AdminService, given: EvidenceWanted) -> Document:
 def export_ledger(admin: AdminService, given: Paging) -> Listing[Json]:
     """Every entry, as it is stored."""
     return Listing(admin.ledger_rows(_number_in(given)), _place_of_an_entry)
+
+
+@operations.at("GET /ledger/search")
+def search_ledger(admin: AdminService, given: EntriesWanted) -> Listing[Json]:
+    """The entries that match, newest first."""
+    if given.since and given.until and given.since > given.until:
+        raise InvalidFieldError("since", "it is after `until`")
+    wanted = LedgerFilter(**given.others_than("limit", "cursor"))
+    # Places must rise, and these numbers fall.
+    rows = admin.search_ledger(wanted, _LAST_NUMBER - _number_in(given))
+    return Listing(rows, lambda entry: [f"{_LAST_NUMBER - entry['number']:018}"])
 
 
 @operations.at("GET /ledger/changes")

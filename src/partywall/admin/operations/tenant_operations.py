@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from partywall.admin.operations.inputs import Input, Line, ModelNames, Paging, Quota, Time, Whole
-from partywall.admin.operations.operation import Effort, Listing, Operations
+from partywall.admin.operations.operation import Effort, Listing, Operations, place_in
 from partywall.admin.records import (
     CredentialRecord,
     KeyRecord,
@@ -48,6 +48,10 @@ Expiry = Annotated[Time, AfterValidator(math.ceil)]
 
 class OfATenant(Input):
     name: str
+
+
+class TenantsWanted(Paging):
+    search: Line = Field(default="", description="Part of a name, a contact or an id.")
 
 
 class TenantSettings(OfATenant):
@@ -102,9 +106,10 @@ def add_tenant(admin: AdminService, given: TenantSettings) -> NewTenantRecord:
 
 
 @operations.at("GET /tenants")
-def list_tenants(admin: AdminService, given: Paging) -> Listing[TenantRecord]:
+def list_tenants(admin: AdminService, given: TenantsWanted) -> Listing[TenantRecord]:
     """List the tenants."""
-    return Listing.sorted_by(admin.tenants(), "tenant")
+    (after, *_) = place_in(given) or [""]
+    return Listing(admin.tenants(given.search, after), lambda record: [record["tenant"]])
 
 
 @operations.at("GET /tenants/{name}")

@@ -148,6 +148,9 @@ class EmbeddedRuntime:
     def hold_back(self, replicas: Collection[str]) -> None:
         """It has none."""
 
+    def drain(self, engines: Collection[str]) -> None:
+        """It has none."""
+
     def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None:
         current = {name: tenant.cache_secret for name, tenant in tenants.items()}
         purged = {name: old for name, old in self._secrets.items() if current.get(name) != old}

@@ -85,6 +85,9 @@ class EncoderRuntime:
     def hold_back(self, replicas: Collection[str]) -> None:
         """It has none."""
 
+    def drain(self, engines: Collection[str]) -> None:
+        """It has none."""
+
     def set_tenants(self, tenants: Mapping[str, CachePolicy]) -> None:
         """It caches nothing."""
 

@@ -152,6 +152,7 @@ class Replica:
             cache_block=engine.instance.facts.cache_block,
             admitted_by=engine.findings.gateway,
             role=role,
+            can_be_guarded=self._can_be_guarded(engine),
         )
 
     def ready_to_probe(self) -> "list[Replica]":
@@ -174,11 +175,14 @@ class Replica:
     def _current(self) -> AdmittedEngine | None:
         return self._admitted if self._run is self.worker.run else None
 
+    def _can_be_guarded(self, engine: AdmittedEngine) -> bool:
+        return bool(self.worker.adapter.to_guard) and not engine.encoder
+
     def _warnings_for(self, engine: AdmittedEngine) -> tuple[str, ...]:
         facts = engine.instance.facts
         problem = engine.findings.unguarded.get(self.url)
         unguarded = (problem, *facts.warnings_if_unguarded) if problem else ()
-        unguarded = unguarded if self.worker.adapter.to_guard and not engine.encoder else ()
+        unguarded = unguarded if self._can_be_guarded(engine) else ()
         tested = engine.findings.warnings
         return (*self.worker.verdict.warnings, *facts.warnings, *tested, *unguarded)
 

@@ -27,7 +27,7 @@ _OTHER_HALF: dict[Role, Role] = {"prefill": "decode", "decode": "prefill"}
 class _Member:
     worker: Worker
     replicas: list[Replica] = field(default_factory=list)
-    is_draining: bool = False
+    is_draining: bool = False  # by the config
     leaving: asyncio.Task[None] | None = None
 
 
@@ -36,6 +36,7 @@ class ReplicaSet:
         # The one that replies comes first.
         self.roles: list[Role] = ["decode", "prefill"] if config.prefill_urls else ["whole"]
         self.held_back: Collection[str] = ()
+        self.drained_by_hand: Collection[str] = ()
         self.parts: ReplicaParts | None = None  # while it is running
         self._key = key
         self._members: dict[tuple[Role, str], _Member] = {}
@@ -74,7 +75,7 @@ class ReplicaSet:
         for member in self._members.values():
             for replica in member.replicas:
                 if not member.leaving or replica.under_way or self._stands_in(member):
-                    yield replica, member.is_draining or member.leaving is not None
+                    yield replica, self._is_draining(member) or member.leaving is not None
 
     def choices_for(self, job: Job) -> Iterator[list[Replica]]:
         """A replica for each role, again and again for as long as one of them is untried."""
@@ -132,10 +133,15 @@ class ReplicaSet:
         return [
             replica
             for (its, _), member in self._members.items()
-            if its == role and not member.is_draining and (member.leaving is not None) == leaving
+            if its == role
+            and not self._is_draining(member)
+            and (member.leaving is not None) == leaving
             for replica in member.replicas
             if replica.engine and not self.is_held_back(replica)
         ]
+
+    def _is_draining(self, member: _Member) -> bool:
+        return member.is_draining or member.worker.url in self.drained_by_hand
 
     def awaits_a_newcomer(self, role: Role) -> bool:
         return any(replica.is_starting for replica in self._configured(role))

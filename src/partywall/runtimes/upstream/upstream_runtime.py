@@ -219,6 +219,9 @@ class UpstreamRuntime:
     def hold_back(self, replicas: Collection[str]) -> None:
         self._replicas.held_back = frozenset(replicas)
 
+    def drain(self, engines: Collection[str]) -> None:
+        self._replicas.drained_by_hand = frozenset(engines)
+
     def status(self) -> RuntimeStatus:
         replicas = [self._status_of(*one) for one in self._replicas.listed()]
         causes = dict.fromkeys(_cause_of(replica) for replica in replicas)

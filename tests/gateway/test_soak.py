@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 import aiohttp
 import numpy as np
 import psutil
+import pytest
 
 from harness.partywall import altered, gateway, tenants_in
 from partywall.store.store import open_store
@@ -146,6 +147,7 @@ def test_no_failure_no_lost_page_and_flat_memory(tiny_folder, long):
         eventually(lambda: metric(server, "partywall_pages", state="owned") == 0)
 
 
+@pytest.mark.long
 def test_the_soak_would_see_a_server_that_kept_its_jobs(tiny_folder):
     with soak_server(tiny_folder, KEEPS_EVERY_JOB) as server:
         assert objects_kept_for_each_request(server, 1) > MOST_OBJECTS_KEPT

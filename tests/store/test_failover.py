@@ -149,6 +149,7 @@ def test_a_failover_loses_no_answer_and_charges_none_twice(
         each_answer_is_charged_once(replies, tmp_path, standby.url)
 
 
+@pytest.mark.long
 def test_a_wait_on_a_frozen_node_ends_once_pgbouncer_leads_to_another(tmp_path):
     """The statement has no time limit of its own, and no other is held up to give the node away."""
     with (

@@ -1,3 +1,5 @@
+import gc
+
 import hypothesis
 import pytest
 
@@ -30,6 +32,17 @@ def pytest_collection_modifyitems(config, items):
         if not config.getoption(kind):
             config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(kind)])
             items[:] = [item for item in items if not item.get_closest_marker(kind)]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import is frozen, or each full pass of `gc` would stop a worker for 2 s."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")

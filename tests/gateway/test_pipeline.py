@@ -4,8 +4,11 @@ The runtime is scripted, since a real one does not fail or stall at a chosen eve
 """
 
 import asyncio
+import time
 from contextlib import nullcontext
 from functools import partial
+from itertools import takewhile
+from operator import attrgetter
 from types import SimpleNamespace
 
 import pytest
@@ -268,3 +271,48 @@ def test_a_reply_does_not_end_until_it_is_charged(stream, charged, take_effect, 
     assert (seen.error, seen.charged) == ("ledger_unavailable", [charged])
     assert seen.kinds == ["request", "response", "withheld"]
     assert "[DONE]" not in seen.text
+
+
+# By what a request needs: the error without it, and the call that fetches it on a thread.
+FROM_THE_STORE = {
+    "keys": ("store_unavailable", "store.tenants", "snapshot_after"),
+    "budget": ("store_unavailable", "store.usage", "spent"),
+    "quota": ("store_unavailable", "store.allowances", "take"),
+    "ledger": ("ledger_unavailable", "pipeline.recorder._journal", "commit"),
+}
+
+
+def with_the_store_held_up(need, skips, monkeypatch):
+    """Before the store answers, the clock skips ahead. The loop runs only between the skips."""
+    _, owner, name = FROM_THE_STORE[need]
+    skipped = []
+    monkeypatch.setattr(time, "monotonic", lambda clock=time.monotonic: clock() + sum(skipped))
+
+    async def before(path, generation):
+        loop = asyncio.get_running_loop()
+        left = iter(skips)
+        sound = getattr(attrgetter(owner)(path), name)
+
+        def held_up(*arguments, **options):
+            for seconds in takewhile(lambda _: not path.has_answered, left):
+                asyncio.run_coroutine_threadsafe(asyncio.sleep(0.001), loop).result()
+                skipped.append(seconds)
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0.001), loop).result()
+            return sound(*arguments, **options)
+
+        setattr(attrgetter(owner)(path), name, held_up)
+        path.pipeline.recorder._journal.commit_at_once = lambda batch: False
+
+    return play(WHOLE, False, before=before, quota={"monthly_budget": "5"})
+
+
+@pytest.mark.parametrize("need", FROM_THE_STORE)
+def test_a_pause_of_the_gateway_is_not_blamed_on_the_store(need, monkeypatch):
+    seen = with_the_store_held_up(need, [20], monkeypatch)
+    assert (seen.error, seen.charged) == (None, [(1, 10, 2)])
+
+
+@pytest.mark.parametrize("need", FROM_THE_STORE)
+def test_a_store_that_is_silent_for_as_long_is_given_up(need, monkeypatch):
+    seen = with_the_store_held_up(need, [0.1] * 200, monkeypatch)
+    assert (seen.error, seen.text) == (FROM_THE_STORE[need][0], "")

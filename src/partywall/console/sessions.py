@@ -25,6 +25,7 @@ from partywall.console.credentials import AdminRole, ConsoleSession, Operator, O
 from partywall.errors import RequestError, SetupError
 from partywall.gateway.exchange import FACTS
 from partywall.gateway.tenant_cache import TenantCache
+from partywall.patience import patience
 
 _SECONDS_SIGNED_IN = 12 * 3600
 _SECONDS_TO_SAVE = 3
@@ -70,7 +71,7 @@ class Sessions:
         if operator and (session := operator.session):
             self._unsaved_sign_outs.add(session.id)
             with suppress(SetupError, TimeoutError):  # then only this gateway knows of it
-                async with asyncio.timeout(_SECONDS_TO_SAVE):
+                async with patience(_SECONDS_TO_SAVE):
                     await asyncio.to_thread(self._admin.sign_out, session.id, session.expires)
                     if await self._tenants.is_current(within=0):
                         self._unsaved_sign_outs.discard(session.id)

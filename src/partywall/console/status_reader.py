@@ -20,6 +20,7 @@ from partywall.console.problems import (
 from partywall.errors import SetupError
 from partywall.json_values import Json
 from partywall.lifecycle.descriptions import FleetLoad
+from partywall.patience import patience
 
 _SECONDS_FOR_THE_STORE = 8
 
@@ -99,7 +100,7 @@ class StatusReader:
         if not await self._view.pipeline.tenants.is_current():
             return None
         try:
-            async with asyncio.timeout(_SECONDS_FOR_THE_STORE):
+            async with patience(_SECONDS_FOR_THE_STORE):
                 return await asyncio.get_running_loop().run_in_executor(self._thread, read)
         except (SetupError, TimeoutError):
             return None

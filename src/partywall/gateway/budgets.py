@@ -16,6 +16,7 @@ from functools import partial
 from partywall.errors import OVER_BUDGET, RequestError
 from partywall.gateway.quotas import likely_prompt_tokens
 from partywall.money import Amount, amount_of
+from partywall.patience import patience
 from partywall.runtimes.events import Usage
 from partywall.runtimes.job import Job
 from partywall.store.database import StoreError
@@ -107,7 +108,7 @@ class Budgets:
             self._next_reading()
             return
         with suppress(TimeoutError):
-            async with asyncio.timeout(_SECONDS_TO_WAIT):
+            async with patience(_SECONDS_TO_WAIT):
                 while await asyncio.shield(self._next_reading()):
                     if now - spending.read < _SECONDS_TRUSTED:
                         return

@@ -16,6 +16,7 @@ from typing import TypeVar
 from partywall.errors import RequestError
 from partywall.gateway.outcome import Outcome
 from partywall.gateway.rate_headers import rate_headers
+from partywall.patience import patience
 from partywall.runtimes.job import Chat, Generation, Job
 from partywall.store.allowances import Allowances, Correction, Grant
 from partywall.store.database import StoreError
@@ -68,7 +69,7 @@ class Quotas:
         if not tenant.has_quota:
             return
         try:
-            async with asyncio.timeout(_SECONDS_TO_WAIT):
+            async with patience(_SECONDS_TO_WAIT):
                 grant = await self._in_its_turn(tenant, job)
         except (StoreError, TimeoutError):
             message = "Quotas cannot be checked at the moment."

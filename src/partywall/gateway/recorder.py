@@ -17,6 +17,7 @@ from partywall.errors import RequestError, SetupError
 from partywall.gateway.outcome import Outcome
 from partywall.gateway.refusals import Refusals
 from partywall.money import spelled
+from partywall.patience import patience
 from partywall.runtimes.events import Usage
 from partywall.runtimes.job import Job
 from partywall.store.journal import Journal, JournalBatch
@@ -157,7 +158,7 @@ class Recorder:
         """The last write, after `keep_writing`. What the store does not take is set aside."""
         self._open.entries += self._refusals.take_counts(early=True)
         with suppress(TimeoutError):
-            async with asyncio.timeout(_SECONDS_TO_FLUSH):
+            async with patience(_SECONDS_TO_FLUSH):
                 await self._write()
                 if self._journal.uses_the_inbox:
                     await self._chain()
@@ -213,7 +214,9 @@ class Recorder:
         if not attempt.done():
             await asyncio.sleep(0)  # as a rule that is enough, and it costs less than a timer
         if not attempt.done():
-            await asyncio.wait([attempt], timeout=seconds)
+            with suppress(TimeoutError):
+                async with patience(seconds):
+                    await asyncio.shield(attempt)
         return attempt.done() and attempt.result()
 
     def _write_at_once(self) -> None:

@@ -15,6 +15,7 @@ from starlette.types import Scope
 
 from partywall.errors import RequestError
 from partywall.gateway.exchange import AUTHENTICATED
+from partywall.patience import patience
 from partywall.runtimes.job import ProbeRoute
 from partywall.store.credential_store import Credential
 from partywall.store.database import StoreError
@@ -130,7 +131,7 @@ class TenantCache:
         if self._confirmed < since:
             # A database that hangs is as good as gone.
             with suppress(TimeoutError):
-                async with asyncio.timeout(_SECONDS_TO_WAIT):
+                async with patience(_SECONDS_TO_WAIT):
                     # One attempt answers everyone who was waiting before it began.
                     while self._attempted < since:
                         if self._refreshing is None or self._refreshing.done():

@@ -92,6 +92,31 @@ def test_every_page_is_accessible_and_keeps_hostile_text_as_text(shop, long):
     assert {place: found for place, found in flaws.items() if found} == {}
 
 
+def test_the_console_and_its_api_reference_work_under_a_proxys_prefix(shop):
+    prefix = f"{shop.console}/ops/"
+
+    def forward(route):
+        if not route.request.url.startswith(prefix):
+            return route.fulfill(status=404)
+        url = route.request.url.replace(prefix, f"{shop.console}/")
+        return route.continue_(url=url)
+
+    with browser_page() as page:
+        page.route("**/*", forward)
+        sign_in(page, f"{prefix}tenants", shop.own)
+        act(page, "Add a tenant", {"Name": "behind"})
+        assert key_shown(page)
+        page.goto(f"{prefix}docs")
+        # A change needs the proof that the console has kept, as well as the cookie.
+        purge = page.locator(".opblock", has_text="/purge")
+        purge.locator(".opblock-summary-control").click()
+        button(purge, "Try it out").click()
+        purge.get_by_placeholder("name", exact=True).fill("behind")
+        button(purge, "Execute").click()
+        status = purge.locator(".live-responses-table .response .response-col_status")
+        assert status.inner_text() == "200"
+
+
 def test_a_refresh_takes_no_focus_input_or_click(shop):
     def refreshed(name):
         shop.new_tenant(name)

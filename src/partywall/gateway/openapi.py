@@ -71,7 +71,8 @@ def openapi_routes(apis: Sequence[ApiAdapter], own: Sequence[OwnRoute]) -> list[
 
 def routes_that_show(document: Callable[[], Json]) -> list[Route]:
     async def as_json(request: Request) -> Response:
-        return json_response(document())
+        # Relative, so that it holds under any prefix that a proxy adds.
+        return json_response(document() | {"servers": [{"url": "."}]})
 
     files = [Route(path, _static_file(*place)) for path, place in _FILES.items()]
     return [Route("/openapi.json", as_json), *files]
@@ -104,7 +105,6 @@ def _describe(apis: Sequence[ApiAdapter], own: Sequence[OwnRoute]) -> Json:
             operation["tags"] = [next(tag for tag, starts in _TAGS if path.startswith(starts))]
     return {
         "openapi": "3.1.0",
-        "servers": [{"url": "."}],  # under any prefix that a proxy adds
         "info": {
             "title": "Partywall",
             "version": version("partywall"),

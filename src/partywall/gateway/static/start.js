@@ -19,6 +19,7 @@ async function fillIn(request) {
 
 async function requestInterceptor(request) {
   // On the admin port, whoever has signed in to the console needs no key here.
+  // The console's server.js keeps the proof under this name.
   const proof = localStorage.getItem(`partywall ${new URL(".", location).pathname}`);
   if (proof) request.headers["X-Partywall-Console"] = proof;
   await fillIn(request);

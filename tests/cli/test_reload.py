@@ -349,6 +349,8 @@ def test_the_consoles_button(server, small):
 def test_the_command_says_why_it_cannot_run(server, tiny_folder, tmp_path):
     data = ["--data", server.data]
     assert "reads other.toml" in refusal("reload", *data, "--config", "other.toml")
+    for name in ("reload", "status"):
+        assert "not both" in refusal(name, "--admin-url", server.origin, "--config", "any.toml")
     assert "should be like" in refusal("reload", *data, "--admin-url", "nonsense")
     assert "answered 404" in refusal("reload", *data, "--admin-url", server.origin)
     with partywall(tiny_folder, data=tmp_path) as killed:

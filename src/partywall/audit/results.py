@@ -7,7 +7,7 @@ FORMAT = 1
 CACHE_PROBE = "shared-cache"
 
 Verdict = Literal["leak", "no_leak_found", "inconclusive"]
-ProbeVerdict = Verdict | Literal["skipped"]
+ProbeVerdict = Literal[Verdict, "skipped"]
 
 
 @dataclass(frozen=True)

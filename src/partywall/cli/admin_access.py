@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from partywall.cli.common import data_folder
+from partywall.console.admin_addresses import urls_of_gateways
 from partywall.errors import InvalidFieldError, SetupError
 from partywall.files import read_text
 
@@ -60,6 +61,13 @@ def _refuse_a_second_store(data: Path | None, config: Path | None) -> None:
     for given, name in ((data, "data"), (config, "config")):
         if given and given != Path(os.environ.get(f"PARTYWALL_{name.upper()}", "")):
             raise SetupError(f"give --{name} or --admin-url (or PARTYWALL_ADMIN_URL), and not both")
+
+
+def gateways_meant(urls: list[str] | None, data: Path | None, config: Path | None) -> list[str]:
+    """For a command that only a running gateway can answer. Raises SetupError."""
+    if urls and config:
+        raise SetupError("give --admin-url or --config, and not both; a gateway reads its own file")
+    return urls or urls_of_gateways(data_folder(data), config)
 
 
 def admin_key(data: Path | None, *, or_from_the_folder: bool = False) -> str:

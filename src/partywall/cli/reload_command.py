@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from partywall.cli.admin_access import admin_key
-from partywall.cli.common import AsJson, Data, data_folder, print_json
-from partywall.console.admin_addresses import urls_of_gateways
+from partywall.cli.admin_access import admin_key, gateways_meant
+from partywall.cli.common import AsJson, Data, print_json
 from partywall.errors import SetupError, first_line
 from partywall.json_values import Json
 from partywall.lifecycle.descriptions import describe_reload
@@ -37,9 +36,7 @@ def reload(
     """Have running gateways read their config again. If one refuses it, the exit status is 1."""
     import asyncio
 
-    if admin_url and config:
-        raise SetupError("give --admin-url or --config, and not both; a gateway reads its own file")
-    urls = admin_url or urls_of_gateways(data_folder(data), config)
+    urls = gateways_meant(admin_url, data, config)
     key = admin_key(data, or_from_the_folder=True)
     results = []
     # One after another, so that a config which one of them refuses goes no further.

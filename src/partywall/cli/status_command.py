@@ -6,10 +6,8 @@ from typing import Annotated
 
 import typer
 
-from partywall.cli.admin_access import AdminUrl, admin_key
-from partywall.cli.common import AsJson, Data, data_folder, report
-from partywall.console.admin_addresses import urls_of_gateways
-from partywall.errors import SetupError
+from partywall.cli.admin_access import AdminUrl, admin_key, gateways_meant
+from partywall.cli.common import AsJson, Data, report
 from partywall.json_values import Json
 
 
@@ -24,9 +22,7 @@ def status(
     """Ask a running gateway what is wrong. If anything is, the exit status is 1."""
     from partywall.admin.clients import RemoteAdmin
 
-    if admin_url and config:
-        raise SetupError("give --admin-url or --config, and not both")
-    url = admin_url or urls_of_gateways(data_folder(data), config)[0]
+    url = gateways_meant([admin_url] if admin_url else None, data, config)[0]
     with closing(RemoteAdmin(url, admin_key(data, or_from_the_folder=True))) as gateway:
         found = gateway.ask("status")
     report(found, _in_words(found), as_json)

@@ -1,5 +1,6 @@
 """Turns the ids in lasting records into tenants' names, and a name that someone gives into ids."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -19,7 +20,7 @@ class Names(NamedTuple):
         return self.by_id.get(identity, identity)
 
 
-def names_in(connection: sa.Connection, ids: list[str] | None = None) -> Names:
+def names_in(connection: sa.Connection, ids: Collection[str] | None = None) -> Names:
     query = sa.select(_identities).where(_identities.c.name.is_not(None))
     rows = connection.execute(
         query if ids is None else query.where(_identities.c.id.in_(ids))

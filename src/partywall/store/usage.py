@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import date
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import sqlalchemy as sa
 
@@ -54,6 +54,31 @@ class UsageLine(NamedTuple):
         return Price.from_text(self.key.price).cost(*tokens)
 
 
+class _Wanted(NamedTuple):
+    """Whose usage, and of which days."""
+
+    ids: Collection[str] | None  # None: every tenant's
+    first: str
+    last: str
+
+    @classmethod
+    def of(
+        cls, connection: sa.Connection, tenant: str | None, first: date | None, last: date | None
+    ) -> Self:
+        ids = None if tenant is None else ids_meant_by(connection, tenant)
+        return cls(ids, str(first or date.min), str(last or date.max))
+
+    @property
+    def condition(self) -> sa.ColumnElement[bool]:
+        in_time = _usage.c.day.between(self.first, self.last)
+        return in_time if self.ids is None else in_time & _usage.c.tenant_id.in_(self.ids)
+
+    def waiting(self, connection: sa.Connection) -> Charges:
+        charges = charges_in(connection, inbox.waiting(connection)).items()
+        theirs = (one for one in charges if self.ids is None or one[0].tenant_id in self.ids)
+        return {key: counts for key, counts in theirs if self.first <= key.day <= self.last}
+
+
 class DailyUsage:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -62,13 +87,11 @@ class DailyUsage:
         self, tenant: str | None, first: date | None, last: date | None
     ) -> Iterator[list[UsageLine]]:
         """Each day's lines, in which a key may come twice. The tenant is a name or an id."""
-        days = (str(first or date.min), str(last or date.max))
-        query = sa.select(_usage).where(_usage.c.day.between(*days)).order_by(_usage.c.day)
         with self._database.reading() as connection:
-            ids = None if tenant is None else ids_meant_by(connection, tenant)
-            query = query if ids is None else query.where(_usage.c.tenant_id.in_(ids))
-            names = names_in(connection, ids)
-            waiting = sorted(_waiting(connection, ids, *days).items(), key=_day_of)
+            wanted = _Wanted.of(connection, tenant, first, last)
+            names = names_in(connection, wanted.ids)
+            waiting = sorted(wanted.waiting(connection).items(), key=_day_of)
+            query = sa.select(_usage).where(wanted.condition).order_by(_usage.c.day)
             rows = connection.execute(query.execution_options(yield_per=ROWS_PER_READ))
             stored = ((UsageKey(*row[:5]), dict(zip(COUNTS, row[5:], strict=True))) for row in rows)
             for _, day in groupby(heapq.merge(stored, waiting, key=_day_of), _day_of):
@@ -78,18 +101,16 @@ class DailyUsage:
         self, tenant: str | None, first: date | None, last: date | None
     ) -> dict[str, Counter[str]]:
         """The counts and the cost of each day that has any. The database does the adding."""
-        days = (str(first or date.min), str(last or date.max))
         place = (_usage.c.day, _usage.c.price)
         query = sa.select(*place, *(sa.func.sum(_usage.c[name]) for name in COUNTS))
-        query = query.where(_usage.c.day.between(*days)).group_by(*place)
         with self._database.reading() as connection:
-            ids = None if tenant is None else ids_meant_by(connection, tenant)
-            query = query if ids is None else query.where(_usage.c.tenant_id.in_(ids))
+            wanted = _Wanted.of(connection, tenant, first, last)
+            query = query.where(wanted.condition).group_by(*place)
             charges: list[tuple[UsageKey, Mapping[str, int]]] = [
                 (UsageKey(day, "", "", "", price), dict(zip(COUNTS, map(int, sums), strict=True)))
                 for day, price, *sums in connection.execute(query)
             ]
-            charges += _waiting(connection, ids, *days).items()
+            charges += wanted.waiting(connection).items()
         totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for key, counts in charges:
             totals[key.day].update(counts, cost=UsageLine(key, "", counts).cost)
@@ -99,29 +120,21 @@ class DailyUsage:
         self, month: Month, ids: Collection[str] | None, *, in_full: bool = True
     ) -> Counter[str]:
         """Amounts, by a tenant's id. Only `in_full` has the inbox, which is slow to read."""
-        days = (str(month.first_day), str(month.last_day))
+        wanted = _Wanted(ids, str(month.first_day), str(month.last_day))
         place = (_usage.c.tenant_id, _usage.c.price)
         query = sa.select(*place, *(sa.func.sum(_usage.c[name]) for name in COUNTS[1:]))
-        query = query.where(_usage.c.day.between(*days))
-        query = query if ids is None else query.where(_usage.c.tenant_id.in_(ids))
+        query = query.where(wanted.condition).group_by(*place)
         spent: Counter[str] = Counter()
         with self._database.reading() as connection:
-            for identity, price, *tokens in connection.execute(query.group_by(*place)):
+            for identity, price, *tokens in connection.execute(query):
                 spent[identity] += Price.from_text(price).cost(*map(int, tokens))
-            for key, counts in _waiting(connection, ids, *days).items() if in_full else ():
+            for key, counts in wanted.waiting(connection).items() if in_full else ():
                 spent[key.tenant_id] += UsageLine(key, "", counts).cost
         return spent
 
 
 def _day_of(charge: tuple[UsageKey, object]) -> str:
     return charge[0].day
-
-
-def _waiting(connection: sa.Connection, ids: Collection[str] | None, *days: str) -> Charges:
-    first, last = days
-    charges = charges_in(connection, inbox.waiting(connection)).items()
-    theirs = (one for one in charges if ids is None or one[0].tenant_id in ids)
-    return {key: counts for key, counts in theirs if first <= key.day <= last}
 
 
 def add_charges(connection: sa.Connection, charges: Charges) -> None:

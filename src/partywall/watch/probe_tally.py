@@ -4,14 +4,13 @@ It is for display. The ledger has every result.
 """
 
 import time
+from typing import get_args
 from weakref import WeakKeyDictionary
 
-from partywall.audit.results import ProbeResult
+from partywall.audit.results import ProbeResult, ProbeVerdict
 from partywall.json_values import Json
 from partywall.lifecycle.deployment import Deployment
 from partywall.times import timestamp
-
-_VERDICTS = ("no_leak_found", "leak", "inconclusive", "skipped")
 
 
 class ProbeTally:
@@ -20,7 +19,7 @@ class ProbeTally:
         self._probes: WeakKeyDictionary[Deployment, dict[str, Json]] = WeakKeyDictionary()
 
     def note(self, deployment: Deployment, result: ProbeResult) -> None:
-        first = {"probe": result.name, **dict.fromkeys(_VERDICTS, 0)}
+        first = {"probe": result.name, **dict.fromkeys(get_args(ProbeVerdict), 0)}
         tally = self._probes.setdefault(deployment, {}).setdefault(result.name, first)
         tally[result.verdict] += 1
         tally["latest"] = timestamp(time.time())

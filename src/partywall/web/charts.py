@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from partywall.json_values import Json
 from partywall.money import amount_of, spelled
+from partywall.store.usage import COUNTS
 from partywall.times import Month
 
-_COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 _LOWEST_BAR = 2  # so that a little differs from nothing
 
 
@@ -37,10 +37,10 @@ def bar_chart(rows: Sequence[Json], label: str, figure: str) -> BarChart:
 def month_of_usage(month: Month, rows: Iterable[Json]) -> Json:
     """The rows are those of `usage --by day`. A day that has none gets zeros."""
     used = {row["day"]: row for row in rows}
-    nothing: Json = dict.fromkeys(_COUNTS, 0) | {"cost": "0"}
+    nothing: Json = dict.fromkeys(COUNTS, 0) | {"cost": "0"}
     names = (str(date(*month, number + 1)) for number in range(month.last_day.day))
     days = [_with_hits(used.get(name) or nothing | {"day": name}) for name in names]
-    total: Json = {name: sum(day[name] for day in days) for name in _COUNTS}
+    total: Json = {name: sum(day[name] for day in days) for name in COUNTS}
     total["cost"] = spelled(sum(amount_of(day["cost"]) for day in days))
     following = Month.of(month.last_day + timedelta(1))
     return {

@@ -2,7 +2,7 @@
 
 import re
 from datetime import date
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field
 
@@ -23,6 +23,8 @@ from partywall.evidence_file import JSON_LINES
 from partywall.json_values import Json
 from partywall.spreadsheets import csv_lines
 
+Moment = TypeVar("Moment", date, float)
+
 operations = Operations()
 
 _LAST_NUMBER = 10**18 - 1
@@ -32,10 +34,6 @@ _TENANT = "A name or an id. Default: every tenant."
 class DaysWanted(Paging):
     since: Day | None = Field(default=None, description="The first UTC day.")
     until: Day | None = Field(default=None, description="The last.")
-
-    def check_the_order(self) -> None:
-        if self.since and self.until and self.since > self.until:
-            raise InvalidFieldError("since", "it is after `until`")
 
 
 class TotalsWanted(DaysWanted):
@@ -86,7 +84,7 @@ class LedgerCheck(Input):
 @operations.at("GET /usage")
 def usage(admin: AdminService, given: UsageWanted) -> Listing[UsageRecord]:
     """Requests, tokens and cost, by day, tenant and model."""
-    given.check_the_order()
+    _require_in_order(given.since, given.until)
     first = given.since
     for day in place_in(given)[:1]:
         try:
@@ -100,7 +98,7 @@ def usage(admin: AdminService, given: UsageWanted) -> Listing[UsageRecord]:
 @operations.at("GET /usage/daily")
 def daily_usage(admin: AdminService, given: TotalsWanted) -> Listing[DayRecord]:
     """The same, added up to one row for each day."""
-    given.check_the_order()
+    _require_in_order(given.since, given.until)
     return Listing.sorted_by(admin.daily_usage(given.tenant, given.since, given.until), "day")
 
 
@@ -130,8 +128,7 @@ def export_ledger(admin: AdminService, given: Paging) -> Listing[Json]:
 @operations.at("GET /ledger/search")
 def search_ledger(admin: AdminService, given: EntriesWanted) -> Listing[Json]:
     """The entries that match, newest first."""
-    if given.since and given.until and given.since > given.until:
-        raise InvalidFieldError("since", "it is after `until`")
+    _require_in_order(given.since, given.until)
     wanted = LedgerFilter(**given.others_than("limit", "cursor"))
     # Places must rise, and these numbers fall.
     rows = admin.search_ledger(wanted, _LAST_NUMBER - _number_in(given))
@@ -161,6 +158,11 @@ def verify_ledger(admin: AdminService, given: LedgerCheck) -> Json:
 
 def _place_of_an_entry(entry: Json) -> list[str]:
     return [f"{entry['number']:018}"]
+
+
+def _require_in_order(since: Moment | None, until: Moment | None) -> None:
+    if since is not None and until is not None and since > until:
+        raise InvalidFieldError("since", "it is after `until`")
 
 
 def _number_in(paging: Paging) -> int:

@@ -3,6 +3,8 @@
 from itertools import islice
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from harness.models import SMALL, folder_of
 from harness.partywall import gateway
@@ -31,7 +33,31 @@ def guessed(tokens, count=4):
 def test_lookup_follows_the_latest_of_the_longest_matches():
     assert guessed([1, 2, 3, 4, 9, 1, 2, 3, 5, 9, 2, 3, 6, 8, 1, 2, 3], 2) == [5, 9]
     assert guessed([7, 1, 2, 1, 2]) == [1, 2, 1, 2]
-    assert guessed([1, 2, 3, 2]) == guessed([5]) == []
+    assert guessed([1, 2, 3, 2]) == [3, 2, 3, 2]
+    assert guessed([1, 2, 3]) == guessed([5]) == []
+
+
+@pytest.mark.parametrize(
+    ("edit", "rest"),
+    [([99], [6, 7]), ([98, 99, 5], [6, 7]), ([8], [9, 10]), ([98, 99], [])],
+    ids=["replaced", "inserted", "deleted", "left"],
+)
+def test_lookup_goes_on_with_a_quotation_after_an_edit(edit, rest):
+    # The last 5 and 8 are followed by something else, so it is not by those alone.
+    lookup = PromptLookup([*range(12), 5, 50, 8, 80])
+    for token in [*range(5), *edit]:
+        lookup.add(token)
+    assert [guess.token for guess in islice(lookup.guesses(), 2)] == rest
+
+
+@given(st.lists(st.integers(0, 4), min_size=1), st.lists(st.integers(0, 6), min_size=30))
+def test_lookup_guesses_only_what_it_has_read(prompt, reply):
+    lookup = PromptLookup(prompt)
+    for count, token in enumerate(reply, 1):
+        lookup.add(token)
+        for guess in islice(lookup.guesses(), 40):
+            assert guess.token in prompt + reply[:count]
+            assert 0 < guess.chance < 1
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])

@@ -54,12 +54,12 @@ def common_options(description, peers=(LLAMACPP, VLLM)):
     return parser
 
 
-def our_build(args, model=SMALL, tenants=("a", "b"), command=COMMAND, *, sliced=False, **settings):
-    """With replay and the sentinel at their defaults, unless it is to run in time slices."""
+def our_build(args, model=SMALL, tenants=("a", "b"), command=COMMAND, **settings):
+    """With replay and the sentinel at their defaults, unless it is to run against a baseline."""
     if args.avx2:
         os.environ["PARTYWALL_ISA"] = "avx2"
     options = {"tenants": tenants, "command": command, "sentinel": 0.01}
-    if sliced or args.baseline:
+    if args.baseline:
         # They work in bursts, and a burst that falls in one build's load outweighs any change.
         options["sentinel"] = 0
         settings["replay"] = 0

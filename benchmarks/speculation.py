@@ -6,6 +6,8 @@ import textwrap
 from contextlib import ExitStack
 from pydoc_data.topics import topics
 
+import numpy as np
+
 from benchmarks import loads
 from benchmarks.contenders import (
     AS_GGUF,
@@ -87,15 +89,17 @@ def report_costs(args, model):
         "The same, sampled": lambda server: tokens_a_second(server, "Open-ended text", 0.8),
         "32 streams": lambda server: loads.streams(server, 32, 32, 32),
     }
-    settings = {"weights": args.weights, "sliced": True}
     with (
-        our_build(args, model, **settings) as speculating,
-        our_build(args, model, speculation=False, **settings) as plain,
+        our_build(args, model, weights=args.weights) as speculating,
+        our_build(args, model, weights=args.weights, speculation=False) as plain,
     ):
         print(f"\n{model}, {args.weights}: speed with speculation, over speed without")
+        builds = {OURS: [speculating], PLAIN: [plain]}
         for name, load in wanted.items():
-            (speeds,) = in_time_slices({OURS: [speculating], PLAIN: [plain]}, load, args.rounds)
-            print(f"| {name} | {speeds[OURS] / speeds[PLAIN]:.3f} |", flush=True)
+            # One of the sentinel's probes slows a round of either server, so a mean would not do.
+            rounds = [in_time_slices(builds, load, 1)[0] for _ in range(args.rounds)]
+            low, median, high = np.percentile([r[OURS] / r[PLAIN] for r in rounds], [25, 50, 75])
+            print(f"| {name} | {median:.2f} ({low:.2f} to {high:.2f}) |", flush=True)
 
 
 def main():

@@ -29,8 +29,9 @@ OPENVINO = "OpenVINO"
 VLLM = "vLLM"
 PEERS = [LLAMACPP, IK, OPENVINO, VLLM]
 # What is as wide as each of our modes.
-AS_GGUF = {"bf16": "bf16", "q8": "q8_0", "w8a8": "q8_0", "q4": "q4_0"}
-_AS_OPENVINO = {"bf16": "fp16", "q8": "int8", "w8a8": "int8", "q4": "int4"}
+_IN_8_BITS = ("q8", "w8a8", "w8a8-reduced")
+AS_GGUF = {"bf16": "bf16", "q4": "q4_0"} | dict.fromkeys(_IN_8_BITS, "q8_0")
+_AS_OPENVINO = {"bf16": "fp16", "q4": "int4"} | dict.fromkeys(_IN_8_BITS, "int8")
 CONTEXT = 8192
 _BYTE_CACHE = ("--cache-type-k", "q8_0", "--cache-type-v", "q8_0")
 _IK_SETTINGS = [_BYTE_CACHE, ("--run-time-repack",), ()]

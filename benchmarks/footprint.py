@@ -62,7 +62,7 @@ def report_memory(model, mode):
 
 
 def main():
-    for weights in ("bf16", "q8", "w8a8", "q4"):
+    for weights in ("bf16", "q8", "w8a8", "w8a8-reduced", "q4"):
         print(weights)
         report_start(weights)
         for model in (SMALL, LARGE, MIXTURE):

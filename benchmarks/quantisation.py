@@ -82,7 +82,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMALL)
     parser.add_argument("--chunks", type=int, default=8, help=f"of {CONTEXT} tokens")
-    parser.add_argument("--weights", nargs="*", default=["q8", "w8a8", "q4"])
+    parser.add_argument("--weights", nargs="*", default=["q8", "w8a8", "w8a8-reduced", "q4"])
     parser.add_argument("--files", nargs="*", default=["q8_0", "q4_0", "q4_k_m"])
     args = parser.parse_args()
     print("| | Mean KL divergence | Bits a weight | llama.cpp's | Its bits |")

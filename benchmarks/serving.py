@@ -98,6 +98,7 @@ def fastest_possible(figure, model, weights, limits):
     attending = 2 * figure.position * sum(layer.q_proj.outputs for layer in attention)
     cache = 2 * figure.position * sum(layer.f16_per_token for layer in attention)
     rates = {"w8a8": limits.byte_multiply_adds, "q4": limits.nibble_multiply_adds}
+    rates["w8a8-reduced"] = rates["q4"]  # by the same instructions
     products = figure.tokens * in_layers + figure.rows * output
     seconds = products / rates.get(weights, limits.multiply_adds)
     seconds += figure.tokens * attending / limits.multiply_adds

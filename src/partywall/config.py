@@ -155,7 +155,7 @@ class EmbeddedConfig(_RuntimeTable):
     runtime: Literal["embedded"] = "embedded"
     source: Source | None = None  # None: its name
     revision: Text | None = None
-    weights: Literal["bf16", "q8", "w8a8", "q4"] = "bf16"
+    weights: Literal["bf16", "q8", "w8a8", "w8a8-reduced", "q4"] = "bf16"
     cache_mb: PositiveInt | None = None
     cache_ttl: float = Field(default=600.0, gt=0)
     shared_prompts: list[FilePath] = []

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from harness.partywall import partywall
+from partywall.engine import _native
 from tests.support.clients import call, refusal, sdk
 from tests.support.tiny import CONFIG, write_tiny_model
 
@@ -44,6 +45,14 @@ def test_the_context_offered_is_what_the_pool_holds(tiny_folder):
         assert model.max_model_len < CONFIG["max_position_embeddings"]
         body = {"prompt": [5] * (model.max_model_len - 1), "max_tokens": 1}
         assert call(server, "/v1/completions", body).status_code == 200
+
+
+@pytest.mark.parametrize("weights", ["w8a8", "w8a8-reduced"])
+def test_w8a8_without_vnni_names_the_faster_mode(tiny_folder, weights):
+    if "avx2" not in [kernels.name for kernels in _native.supported_kernels()]:
+        pytest.skip("this CPU has no AVX2")
+    with partywall(tiny_folder, "--weights", weights, env={"PARTYWALL_ISA": "avx2"}) as server:
+        assert ("w8a8-reduced are faster" in server.output()) == (weights == "w8a8")
 
 
 def test_a_port_in_use(tiny_folder):

@@ -70,6 +70,7 @@ def case(name, weights, *, brief):
     params=[
         *(case(name, "bf16", brief=name in BRIEF) for name in [*FAMILIES, MIXTURE]),
         *(case(name, "q4", brief=name in ("gemma4-moe", "qwen3.5-moe")) for name in FAMILIES),
+        *(case(name, "w8a8-reduced", brief=False) for name in FAMILIES),
     ],
 )
 def family(request, tmp_path_factory):
@@ -95,7 +96,9 @@ def test_decoding_equals_prefill(family):
 
 @pytest.mark.parametrize("in_8_bits", [False, True])
 def test_on_every_kernel_set_and_any_number_of_threads(family, in_8_bits):
-    weights = {"bf16": "q8", "q4": "w8a8"}[family.weights] if in_8_bits else family.weights
+    weights = family.weights
+    if in_8_bits:
+        weights = {"bf16": "q8", "q4": "w8a8"}.get(weights, weights)
     digests = {
         digest_of(all_logits(load(family.folder, kernels, threads, weights), TOKENS[:270], 100))
         for kernels, threads in [*((name, 1) for name in KERNEL_SETS), (None, 3)]

@@ -91,8 +91,8 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(start, cache, caplo
     assert f"cannot keep the packed weights in {cache}" in caplog.text
 
 
-@pytest.mark.parametrize("weights", ["w8a8", "q4"])
-def test_a_receipt_verifies_from_the_source_alone(folder, cache, weights):
+@pytest.mark.parametrize(("weights", "arithmetic"), [("w8a8", 4), ("q4", 4), ("w8a8-reduced", 5)])
+def test_a_receipt_verifies_from_the_source_alone(folder, cache, weights, arithmetic):
     request = {"model": str(folder), "prompt": "ab " * 20, "max_tokens": 24, "logprobs": 1}
     settings = {"weights": weights, "context": 512, "cache_mb": 16, "replay": "hold"}
     with gateway({str(folder): settings}, "--threads", 1) as server:
@@ -100,4 +100,4 @@ def test_a_receipt_verifies_from_the_source_alone(folder, cache, weights):
     (file,) = cache.glob("packed/*")
     file.unlink()
     assert check_receipt({"request": request, "response": response}, this_host("portable")).matches
-    assert (response["receipt"]["arithmetic"], file.exists()) == (4, False)
+    assert (response["receipt"]["arithmetic"], file.exists()) == (arithmetic, False)

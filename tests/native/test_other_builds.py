@@ -137,6 +137,7 @@ def awkward(tmp_path_factory, long):
         family_job("glm", "q8"),
         family_job("gemma4", "q4"),
         job({"num_hidden_layers": 1}, "q4"),
+        job({"num_hidden_layers": 1}, "w8a8-reduced"),
         job_and_answer(described(quantised(whole, "Q4_K_M")), CHUNKS[:6], "bf16"),
         encoder_job(tiny_encoder.AWKWARD | {"num_hidden_layers": 1}, (1, 18, 5), "bf16"),
         encoder_job(tiny_encoder.ROBERTA | {"task": "rank"}, (3, 260), "q8"),

@@ -53,9 +53,10 @@ def serve(
         int | None, typer.Option(min=1, max=1024, help="Default: one for each core.")
     ] = None,
     weights: Annotated[
-        Literal["bf16", "q8", "w8a8", "q4"] | None,
+        Literal["bf16", "q8", "w8a8", "w8a8-reduced", "q4"] | None,
         typer.Option(
-            help="Bits for each weight: 16 (the default), 8, 8 with 8-bit activations, or 4."
+            help="Bits for each weight: 16 (the default), 8 or 4. w8a8 has 8-bit activations too, "
+            "and w8a8-reduced is its counterpart for a CPU without VNNI."
         ),
     ] = None,
     cache_mb: Annotated[
@@ -106,6 +107,8 @@ def serve(
             for name, one in loaded:
                 context = one.plan.context
                 print(f"{name}: a context of {context} tokens, on {one.kernels.name} kernels")
+                if one.provenance["weights"] == "w8a8" and one.kernels.name in ("avx2", "avx512"):
+                    print(f"{name}: without VNNI, weights w8a8-reduced are faster than w8a8")
             models = server.pipeline.catalog.served()
             for served in models:
                 primary = served.deployments["primary"]

@@ -10,7 +10,7 @@ from typing import Literal
 
 from partywall.engine.spec import ModelSpec
 
-WeightsMode = Literal["bf16", "q8", "w8a8", "q4"]
+WeightsMode = Literal["bf16", "q8", "w8a8", "w8a8-reduced", "q4"]
 
 OPERATION_VERSIONS = {
     "rms_norm": 1,
@@ -39,7 +39,7 @@ OPERATION_VERSIONS = {
     "gguf": 4,
 }
 # Of the embedding and every product with weights.
-WEIGHTS_MODE_VERSIONS = {"bf16": 1, "q8": 1, "w8a8": 4, "q4": 4}
+WEIGHTS_MODE_VERSIONS = {"bf16": 1, "q8": 1, "w8a8": 4, "q4": 4, "w8a8-reduced": 5}
 
 
 def arithmetic_version(spec: ModelSpec, weights: WeightsMode) -> int:

@@ -18,7 +18,7 @@ from partywall.engine.spec import ModelSpec, WeightedSpec
 class Packing:
     """One matrix's integers, and what scales them."""
 
-    scheme: Literal["fixed", "rotated", "grouped"]
+    scheme: Literal["fixed", "rotated", "reduced", "grouped"]
     bits: Literal[4, 8, 16]
     # Of a quantised file: how many weights share a scale, and whether they have an offset too.
     group: int = 32
@@ -32,6 +32,7 @@ _OF_MODE = {
     "bf16": Packing("fixed", 16),
     "q8": Packing("fixed", 8),
     "w8a8": Packing("rotated", 8),
+    "w8a8-reduced": Packing("reduced", 8),
     "q4": Packing("rotated", 4),
 }
 # Codes of 5 and 6 bits take a byte each.
@@ -49,7 +50,7 @@ _OF_GGUF_TYPE = {
 
 def for_mode(spec: ModelSpec, weights: WeightsMode) -> ModelSpec:
     """The modes that have 8-bit products attend in integers too, where a head allows it."""
-    if _OF_MODE[weights].scheme != "rotated":
+    if _OF_MODE[weights].scheme == "fixed":
         return spec
     layers = (
         replace(layer, in_integers=layer.head_size <= _WIDEST_INTEGER_HEAD)

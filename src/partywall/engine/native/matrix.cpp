@@ -112,6 +112,44 @@ void pack_rotated(const Kernels& kernels, RowBlock block, float* weights) {
   }
 }
 
+// The least scale that keeps each weight of a group within a byte, and each run within its length.
+float reduced_scale(const float* weights, int count) {
+  float largest = 0;
+  float squares[2] = {};
+  for (int i = 0; i < count; i++) {
+    largest = std::max(largest, std::abs(weights[i]));
+    squares[i / 2 % 2] += weights[i] * weights[i];
+  }
+  // The small term stands in for squares that underflow, and for a group of zeros.
+  const float length = std::sqrt(std::max(squares[0], squares[1]) + 0x1p-100f);
+  return std::max(largest / 127, length / (kWeightRunLength - kRunRounding));
+}
+
+void pack_reduced(RowBlock block, const float* weights) {
+  const auto size_of = [&](int first) { return std::min(kReducedGroup, block.size - first); };
+  float scales[kBlock / kReducedGroup] = {};
+  for (int first = 0; first < block.size; first += kReducedGroup) {
+    scales[first / kReducedGroup] = reduced_scale(weights + first, size_of(first));
+  }
+  const float unit = std::ranges::max(scales) / (kLeastReducedStep + 15 - 0.02f);
+  block[0] = std::bit_cast<uint32_t>(unit);
+  block[1] = 0;
+  for (int first = 0; first < block.size; first += kReducedGroup) {
+    const int group = first / kReducedGroup;
+    const int step = std::max(kLeastReducedStep, nearest(scales[group] / unit + kStepUp));
+    block[1] |= uint32_t(step - kLeastReducedStep) << nibble_shift(group);
+    std::array<uint8_t, kReducedGroup> bytes;
+    bytes.fill(kByteZero);
+    for (int i = 0, size = size_of(first); i < size; i++) {
+      bytes[i] += nearest(weights[first + i] / (step * unit));
+    }
+    int slot = first / 4;
+    for (const uint32_t quad : std::bit_cast<std::array<uint32_t, kReducedGroup / 4>>(bytes)) {
+      block.codes(slot++) = quad;
+    }
+  }
+}
+
 // Where a grouped code is in its slot.
 int grouped_shift(int index, int bits) {
   return index % 2 * 16 + 16 - bits - index % (32 / bits) / 2 * bits;
@@ -175,8 +213,12 @@ void pack_grouped(RowBlock block, QuantisedRow row) {
 int integer_at(RowBlock block, int index) {
   const Packing packing = block.packing;
   const uint32_t slot = block.codes(index * packing.bits / 32);
+  const int byte = uint8_t(slot >> index % 4 * 8) - kByteZero;
+  if (packing.scheme == Scheme::reduced) {
+    return byte * (int(block[1] >> nibble_shift(index / kReducedGroup) & 15) + kLeastReducedStep);
+  }
   if (packing.scheme == Scheme::rotated) {
-    if (packing.bits == 8) return uint8_t(slot >> index % 4 * 8) - kByteZero;
+    if (packing.bits == 8) return byte;
     const int shift = nibble_shift(index / kNibbleGroup);
     const int code = slot >> (index % 4 * 8 + index % 8 / 4 * 4) & 15;
     const int step = (block[1] >> shift & 15) + kLeastStep;
@@ -200,9 +242,10 @@ int packed_slots(Packing packing, int inputs) {
 }
 
 void Matrix::set_row(const Kernels& kernels, int output, float* weights) {
-  const bool rotated = packing.scheme == Scheme::rotated;
+  const bool rotated = is_rotated(packing);
   if (rotated) kernels.rotate(weights, inputs, weights);
   for_each_block(*this, output, [&](RowBlock block) {
+    if (packing.scheme == Scheme::reduced) return pack_reduced(block, weights + block.first);
     if (rotated) return pack_rotated(kernels, block, weights + block.first);
     pack_fixed(kernels, block, weights + block.first);
   });
@@ -218,7 +261,7 @@ void Matrix::get_row(const Kernels& kernels, int output, float* weights) const {
     const float scale = std::bit_cast<float>(block[0]);
     for (int i = 0; i < block.size; i++) weights[block.first + i] = integer_at(block, i) * scale;
   });
-  if (packing.scheme != Scheme::rotated) return;
+  if (!is_rotated(packing)) return;
   kernels.rotate(weights, inputs, weights);
   std::fill(weights + inputs, weights + padded(inputs), 0.0f);
 }

@@ -11,7 +11,7 @@ constexpr int blocks_of(int count, int size) { return (count + size - 1) / size;
 constexpr int padded(int count) { return blocks_of(count, kLanes) * kLanes; }
 // Enough for a row of any operand.
 constexpr int slots_for(int count) {
-  return padded(count) / 2 + kLongestOperandHeader * blocks_of(count, kBlock);
+  return padded(count) / 2 + kSpareOperandSlots * blocks_of(count, kBlock);
 }
 
 // Of a row of weights.

@@ -67,7 +67,7 @@ void Step::take_input(Rows in, const Matrix& next) {
 }
 
 void Step::write_operand(const float* values, const Matrix& next, float* slots, int thread) const {
-  if (next.packing.scheme == Scheme::rotated) {
+  if (is_rotated(next.packing)) {
     float* rotated = row_of(buffers_.per_thread, thread);
     kernels.rotate(values, next.inputs, rotated);
     values = rotated;

@@ -29,6 +29,7 @@ Packing packing_from(const Spec& spec) {
   const std::string& scheme = spec["scheme"].text;
   const int bits = spec["bits"].integer();
   if (scheme == "fixed" && (bits == 8 || bits == 16)) return {Scheme::fixed, bits};
+  if (scheme == "reduced" && bits == 8) return {Scheme::reduced, bits};
   require(bits == 4 || bits == 8, "no kernel takes such a packing");
   if (scheme == "rotated") return {Scheme::rotated, bits};
   const int group = spec["group"].integer();

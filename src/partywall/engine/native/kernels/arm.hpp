@@ -5,6 +5,7 @@
 
 #define PARTYWALL_WIDTH 4
 #define PARTYWALL_ACCUMULATORS 24
+#define PARTYWALL_SIGNED_WEIGHTS
 #include "kernels/set.hpp"
 
 namespace partywall {

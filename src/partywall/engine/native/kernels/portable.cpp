@@ -18,14 +18,12 @@ Shorts rounded_product(Shorts a, Shorts b) {
   return a;
 }
 
-Words add_nibbles(Words inputs, Words codes, Words sum) {
+Words add_bytes(Words inputs, Words codes, Words sum) {
   const Halves low = Halves(Shorts(inputs << 8) >> 8) * (Halves(codes) & 0xff);
   return Words(Halves(sum) + low + Halves(Shorts(inputs) >> 8) * (Halves(codes) >> 8));
 }
 
-Words add_scaled(Words part, Words times, Words sum) {
-  return add_pairs(in_both_halves(times), part, sum);
-}
+Words add_scaled(Words part, Words times, Words sum) { return add_pairs(times, part, sum); }
 
 Bytes to_bytes(Ints words) { return __builtin_convertvector(words, Bytes); }
 

@@ -49,10 +49,13 @@ struct Block {
 constexpr auto kWhole = [](Words slot) { return slot; };
 constexpr auto kLowNibbles = [](Words slot) { return slot & 0x0f0f0f0fu; };
 constexpr auto kHighNibbles = [](Words slot) { return slot >> 4 & 0x0f0f0f0fu; };
+constexpr auto kBytes = [](Words slot) {
+  return kWeightBytesAreSigned ? slot ^ 0x80808080u : slot;
+};
 
 PARTYWALL_INLINE Words in_both_halves(Words low) { return low | low << 16; }
 
-// Each of these four finds one block's dot products, for one kind of packing.
+// Each of these five finds one block's dot products, for one kind of packing.
 
 template <int Bits>
 struct FixedDots {
@@ -85,19 +88,44 @@ struct RotatedByteDots {
   static PARTYWALL_INLINE void find(Dots& dots, const Block& block) {
     constexpr int kFirst = Input::kHeader;
     block.prefetch(0, Dots::kPanels);
-    if (!kQuadsAreSigned) dots.fill(block.inputs(1));
+    if (!(kHasQuads && kWeightBytesAreSigned)) dots.fill(block.inputs(1));
 #pragma GCC unroll 2
     for (size_t slot = 0, end = block.size / 4; slot < end; slot++) {
       block.prefetch(1 + slot, Dots::kPanels);
       if constexpr (kHasQuads) {
-        const auto take = [](Words bytes) { return kQuadsAreSigned ? bytes ^ 0x80808080u : bytes; };
-        dots.update(block.inputs(kFirst + slot), block.unpacked(1 + slot, take), add_quads);
+        dots.update(block.inputs(kFirst + slot), block.unpacked(1 + slot, kBytes), add_quads);
       } else {
         const auto low = [](Words bytes) { return bytes & 0x00ff00ffu; };
         const auto high = [](Words bytes) { return Words(Halves(bytes) >> 8); };
         dots.update(block.inputs(kFirst + 2 * slot), block.unpacked(1 + slot, low), add_pairs);
         dots.update(block.inputs(kFirst + 2 * slot + 1), block.unpacked(1 + slot, high), add_pairs);
       }
+    }
+  }
+};
+
+// A group's products are added in 16 bits. Those sums wrap on the way, and end within range.
+struct ReducedByteDots {
+  static constexpr int kInputSlots = ReducedOperand::kSlots;
+
+  template <class Dots>
+  static PARTYWALL_INLINE void find(Dots& dots, const Block& block) {
+    for (int slot = 0; slot < 2; slot++) block.prefetch(slot, Dots::kPanels);
+    for (size_t group = 0; int(group) * kReducedGroup < block.size; group++) {
+      const size_t input = 1 + group * ReducedOperand::kGroupSlots;
+      Dots part{};
+      if (!kWeightBytesAreSigned) part.fill(block.inputs(input + 1));
+      PARTYWALL_UNROLL
+      for (size_t i = 0; i < kReducedGroup / 4; i++) {
+        const size_t slot = 2 + group * (kReducedGroup / 4) + i;
+        block.prefetch(slot, Dots::kPanels);
+        part.update(block.inputs(input + 2 + i), block.unpacked(slot, kBytes), add_bytes);
+      }
+      dots.merge(part, [&](Words sum, Words more, int row, int panel, int lane) {
+        const Words nibble = block.weights(1, panel, lane) >> nibble_shift(group) & 15;
+        const Halves step = Halves(for_each_sum(nibble + kLeastReducedStep));
+        return add_scaled(more, Words(step * Halves(block.inputs(input)(row))), sum);
+      });
     }
   }
 };
@@ -126,11 +154,11 @@ struct RotatedNibbleDots {
         block.prefetch(3 + slot, Dots::kPanels);
         // Or GCC issues a group's prefetches in one burst, which stalls the arithmetic.
         asm volatile("");
-        part.update(block.inputs(input), block.unpacked(3 + slot, kLowNibbles), add_nibbles);
-        part.update(block.inputs(input + 1), block.unpacked(3 + slot, kHighNibbles), add_nibbles);
+        part.update(block.inputs(input), block.unpacked(3 + slot, kLowNibbles), add_bytes);
+        part.update(block.inputs(input + 1), block.unpacked(3 + slot, kHighNibbles), add_bytes);
       }
-      dots.merge(part, [&](Words sum, Words more, int panel, int lane) {
-        return add_scaled(more, steps(block, group, panel, lane), sum);
+      dots.merge(part, [&](Words sum, Words more, int, int panel, int lane) {
+        return add_scaled(more, for_each_sum(steps(block, group, panel, lane)), sum);
       });
     }
   }
@@ -322,6 +350,7 @@ void matmul(Rows in, int rows, Band weights, Rows out) {
     case Scheme::rotated:
       if (bits == 4) return multiply_nibbles(in, rows, weights, out);
       return multiply_packed<RotatedByteDots<false>>(in, rows, weights, out);
+    case Scheme::reduced: return multiply_packed<ReducedByteDots>(in, rows, weights, out);
     case Scheme::grouped:
       if (bits == 4) return multiply_grouped<4>(in, rows, weights, out);
       return multiply_grouped<8>(in, rows, weights, out);

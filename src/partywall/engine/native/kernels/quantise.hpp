@@ -59,7 +59,7 @@ template <bool ForNibbles>
 struct ByteOperand {
   // With no instruction for whole bytes they take 16 bits each, in the order 0, 2, 1, 3.
   static constexpr bool kIsWide = !ForNibbles && !kHasQuads;
-  static constexpr int kHeader = ForNibbles ? kLongestOperandHeader : 2;
+  static constexpr int kHeader = ForNibbles ? 6 : 2;
   static constexpr int kSlots = kHeader + kBlock / (kIsWide ? 2 : 4);
 
   static void write(const float* in, int count, float* slots) {
@@ -107,9 +107,97 @@ struct ByteOperand {
   }
 };
 
+// A block of 8-bit activations in a reduced range. After its scale come its groups: each has a step
+// that multiplies that scale, what its dot product owes for kByteZero, and its bytes. A sum of 16
+// bits has no room to waste, so each group is scaled until it meets one of three limits: on a run's
+// length, on a byte, and on a pair's sum, beyond which x86's instruction would saturate.
+struct ReducedOperand {
+  static constexpr int kGroups = kBlock / kReducedGroup;
+  static constexpr int kGroupSlots = 2 + kReducedGroup / 4;
+  static constexpr int kSlots = 1 + kGroups * kGroupSlots;
+
+  static void write(const float* in, int count, float* slots) {
+    const int end = panels_for(count) * kLanes;
+    for (int i = 0; i < end; i += kBlock, slots += kSlots) {
+      write_block(in + i, smaller(kBlock, end - i), slots);
+    }
+  }
+
+ private:
+  static constexpr int kVectors = kReducedGroup / kWidth;
+
+  static PARTYWALL_INLINE Floats vector_of(const float* in, int size, int v) {
+    return v * kWidth < kLanes || size > kLanes ? load(in + v * kWidth) : Floats{};
+  }
+
+  // Each lane gets the sum over its run, in an order that the width does not change.
+  template <class Vector>
+  static PARTYWALL_INLINE Vector sums_of_runs(Vector (&terms)[kVectors]) {
+    PARTYWALL_UNROLL
+    for (int half = kVectors / 2; half > 0; half /= 2) {
+      PARTYWALL_UNROLL
+      for (int v = 0; v < half; v++) terms[v] += terms[v + half];
+    }
+    if constexpr (kWidth > 8) terms[0] += exchanged<8>(terms[0]);
+    if constexpr (kWidth > 4) terms[0] += exchanged<4>(terms[0]);
+    return terms[0] + exchanged<1>(terms[0]);
+  }
+
+  // The least value that may become 127. Squares are compared as integers, so that a NaN wins.
+  static PARTYWALL_INLINE float range_of(const float* in, int size) {
+    constexpr float kPerLength = 127 / (kActivationRunLength - kRunRounding);
+    const auto greater = [](Words a, Words b) { return a > b ? a : b; };
+    Floats squares[kVectors];
+    Words most{};
+    PARTYWALL_UNROLL
+    for (int v = 0; v < kVectors; v++) {
+      const Floats values = vector_of(in, size, v);
+      const Floats pairs = values + exchanged<1>(values);
+      squares[v] = values * values;
+      most = greater(most, greater(Words(squares[v]), Words(pairs * pairs)));
+    }
+    most = greater(most, Words(sums_of_runs(squares) * (kPerLength * kPerLength)));
+    // The small term stands in for squares that underflow, and for a group of zeros.
+    return __builtin_sqrtf(Floats(folded(most, greater))[0] + 0x1p-100f);
+  }
+
+  static PARTYWALL_INLINE void write_block(const float* in, int size, float* slots) {
+    const int groups = (size + kReducedGroup - 1) / kReducedGroup;
+    const auto group_at = [&](int group) { return slots + 1 + group * kGroupSlots; };
+    // Each group's range waits in the place of its step.
+    uint32_t widest = 0;
+    for (int g = 0; g < groups; g++) {
+      *group_at(g) = range_of(in + g * kReducedGroup, size - g * kReducedGroup);
+      const uint32_t bits = load<uint32_t>(group_at(g));
+      widest = bits > widest ? bits : widest;
+    }
+    const float unit = load<float>(&widest) * (1 / (kMostActivationStep - 0.02f));
+    slots[0] = unit * (1.0f / 127);
+    for (int g = 0; g < groups; g++) {
+      write_group(in + g * kReducedGroup, size - g * kReducedGroup, unit, group_at(g));
+    }
+  }
+
+  static PARTYWALL_INLINE void write_group(const float* in, int size, float unit, float* slots) {
+    const float above = slots[0] / unit + kStepUp + kRounder;
+    const float multiplier = 127 / ((above - kRounder) * unit);
+    Words wholes[kVectors];
+    PARTYWALL_UNROLL
+    for (int v = 0; v < kVectors; v++) {
+      wholes[v] = Words(vector_of(in, size, v) * multiplier + kRounder) - Words(splat(kRounder));
+      store(slots + 2 + v * kWidth / 4, to_bytes(Ints(wholes[v])));
+    }
+    const uint32_t step = load<uint32_t>(&above) & 0xffff;
+    const Words owed = sums_of_runs(wholes) * uint32_t(-kByteZero);
+    store(slots, for_each_sum(step));
+    store(slots + 1, kHasQuads ? owed[0] + owed[2] : owed[2] << 16 | (owed[0] & 0xffff));
+  }
+};
+
 void to_operand(const float* in, int count, Operand operand, float* slots) {
   if (operand == Operand::fixed) return to_fixed_point(in, count, Scaling::activation, slots);
   if (operand == Operand::for_rotated_bytes) return ByteOperand<false>::write(in, count, slots);
+  if (operand == Operand::for_reduced_bytes) return ReducedOperand::write(in, count, slots);
   ByteOperand<true>::write(in, count, slots);
 }
 

@@ -1,6 +1,6 @@
 // Gathers the kernels into a set. Before including this, an instruction set defines
-// PARTYWALL_WIDTH (floats in a vector) and PARTYWALL_ACCUMULATORS (registers to spend on sums), and
-// PARTYWALL_QUADS if it has add_quads.
+// PARTYWALL_WIDTH (floats in a vector) and PARTYWALL_ACCUMULATORS (registers to spend on sums),
+// PARTYWALL_QUADS if it has add_quads, and PARTYWALL_SIGNED_WEIGHTS if add_bytes takes those.
 #pragma once
 
 #include "kernels/attention.hpp"

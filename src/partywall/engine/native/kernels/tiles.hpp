@@ -49,15 +49,15 @@ struct Tile {
     update(input, [](int, int) { return 0; }, [](Vector value, int, Vector) { return value; });
   }
 
-  // sum = join(sum, the other's, panel, lane), for every sum.
+  // sum = join(sum, the other's, row, panel, lane), for every sum.
   template <class Join>
   PARTYWALL_INLINE void merge(const Tile& other, Join join) {
     PARTYWALL_UNROLL
     for (int v = 0; v < kVectors; v++) {
       PARTYWALL_UNROLL
       for (int r = 0; r < RowCount; r++) {
-        sums[r][v] =
-            join(sums[r][v], other.sums[r][v], v / kVectorsPerPanel, v % kVectorsPerPanel * kWidth);
+        sums[r][v] = join(sums[r][v], other.sums[r][v], r, v / kVectorsPerPanel,
+                          v % kVectorsPerPanel * kWidth);
       }
     }
   }

@@ -35,23 +35,32 @@ PARTYWALL_INLINE Bytes to_bytes(Ints words);
 PARTYWALL_INLINE Words add_pairs(Words a, Words b, Words sum);
 // (a * b + 2^14) >> 15.
 PARTYWALL_INLINE Shorts rounded_product(Shorts a, Shorts b);
-// Takes each word as four bytes, and adds their products. The codes are below 16. Without
-// add_quads, it leaves two 16-bit sums in each word, which have room for one group.
-PARTYWALL_INLINE Words add_nibbles(Words inputs, Words codes, Words sum);
-// Adds a sum from add_nibbles, times a small number.
+// Takes each word as four bytes, and adds their products. Without add_quads, it leaves two 16-bit
+// sums in each word, which wrap. So it is only for nibbles, and for bytes of a reduced range.
+PARTYWALL_INLINE Words add_bytes(Words inputs, Words codes, Words sum);
+// Adds a sum from add_bytes, times a number below 2^15 that has been through for_each_sum.
 PARTYWALL_INLINE Words add_scaled(Words part, Words times, Words sum);
 
-// As add_nibbles, for any four bytes of weights, where one instruction does that.
-enum class Quads { none, unsigned_weights, signed_weights };
+// As add_bytes, for any four bytes of weights, where one instruction does that.
 #ifdef PARTYWALL_QUADS
-constexpr Quads kQuads = Quads::PARTYWALL_QUADS;
+constexpr bool kHasQuads = true;
 PARTYWALL_INLINE Words add_quads(Words inputs, Words weights, Words sum);
 #else
-constexpr Quads kQuads = Quads::none;
+constexpr bool kHasQuads = false;
 constexpr auto add_quads = nullptr;
 #endif
-constexpr bool kHasQuads = kQuads != Quads::none;
-constexpr bool kQuadsAreSigned = kQuads == Quads::signed_weights;
+
+template <class Word>
+PARTYWALL_INLINE Word for_each_sum(Word low) {
+  return kHasQuads ? low : low | low << 16;
+}
+
+// As add_bytes and add_quads take them. The inputs always are.
+#ifdef PARTYWALL_SIGNED_WEIGHTS
+constexpr bool kWeightBytesAreSigned = true;
+#else
+constexpr bool kWeightBytesAreSigned = false;
+#endif
 
 template <class Vector = Floats, class Element>
 PARTYWALL_INLINE Vector load(const Element* from) {

@@ -15,7 +15,7 @@
 #define PARTYWALL_ENCODING "%{vex%} "  // or it would need AVX-512
 #endif
 #ifdef PARTYWALL_VNNI
-#define PARTYWALL_QUADS unsigned_weights
+#define PARTYWALL_QUADS
 #endif
 #include "kernels/set.hpp"
 
@@ -58,7 +58,7 @@ Words add_quads(Words inputs, Words weights, Words sum) {
 }
 
 // Volatile, so that it stays among the prefetches.
-Words add_nibbles(Words inputs, Words codes, Words sum) {
+Words add_bytes(Words inputs, Words codes, Words sum) {
   asm volatile(PARTYWALL_ENCODING "vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(inputs), "v"(codes));
   return sum;
 }
@@ -71,8 +71,8 @@ Words add_pairs(Words a, Words b, Words sum) {
   return sum;
 }
 
-// The instruction saturates on whole bytes, but cannot on nibbles.
-Words add_nibbles(Words inputs, Words codes, Words sum) {
+// The instruction saturates on whole bytes, but cannot on nibbles or in a reduced range.
+Words add_bytes(Words inputs, Words codes, Words sum) {
   Words products;
   asm("vpmaddubsw %2, %3, %1; vpaddw %1, %0, %0"
       : "+v"(sum), "=&v"(products)
@@ -80,9 +80,7 @@ Words add_nibbles(Words inputs, Words codes, Words sum) {
   return sum;
 }
 
-Words add_scaled(Words part, Words times, Words sum) {
-  return add_pairs(in_both_halves(times), part, sum);
-}
+Words add_scaled(Words part, Words times, Words sum) { return add_pairs(times, part, sum); }
 #endif
 
 }  // namespace

@@ -1,7 +1,10 @@
 """Speculation on replies that quote, edit or owe nothing to their prompt, beside llama.cpp's."""
 
+import difflib
 import inspect
 import itertools
+import json
+import re
 import textwrap
 from contextlib import ExitStack
 from pydoc_data.topics import topics
@@ -33,28 +36,54 @@ NGRAMS = [
 ]
 _PASSAGE = " ".join(topics["execmodel"].split("\n\n", 3)[3].split()[:130])
 _CODE = textwrap.dedent(inspect.getsource(textwrap.TextWrapper._handle_long_word)).split('"""')[2]
-# Each opens its own reply, so that even a small model does as it is asked.
+_RENAME = f"Rename `space_left` to `room`, and give all of the code:\n```python{_CODE}```"
+
+
+def _up_to(text, last):
+    return text[: text.index(last) + len(last)]
+
+
+# Each opens its own reply. Where that ends with the first change, the smaller model writes new text
+# for a while. It does edit once the reply shows two changes.
 TASKS = {
     "Quoting a passage": (f"Repeat this exactly:\n\n{_PASSAGE}", _PASSAGE[:20].rpartition(" ")[0]),
     "Editing a passage": (
         f'Copy this text, but with "block" changed to "unit":\n\n{_PASSAGE}',
-        _PASSAGE[: _PASSAGE.index("block")] + "unit",
+        _up_to(_PASSAGE.replace("block", "unit"), "unit"),
     ),
-    "Editing code": (
-        f"Rename `space_left` to `room`, and give all of the code:\n```python{_CODE}```",
-        "```python" + _CODE[: _CODE.index("space_left")] + "room",
+    "Editing code": (_RENAME, "```python" + _up_to(_CODE.replace("space_left", "room"), "room")),
+    "Editing a passage, two changes in": (
+        f'Copy this text, but with "names" changed to "labels":\n\n{_PASSAGE}',
+        _up_to(_PASSAGE.replace("names", "labels").replace("Names", "Labels"), "Labels*"),
+    ),
+    "Editing code, two changes in": (
+        _RENAME,
+        "```python" + _up_to(_CODE.replace("space_left", "room"), "cur_len"),
     ),
     "Open-ended text": ("Tell a story about a lighthouse keeper.", "Once"),
 }
 
 
-def tokens_a_second(server, task, temperature):
-    """From the first token to the last, so the prompt is not counted, cached or not."""
+def reply_to(server, task, temperature):
     question, opening = TASKS[task]
     prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{opening}"
     body = {"prompt": prompt, "max_tokens": REPLY_TOKENS + 1, "temperature": temperature, "seed": 1}
-    events, _ = loads.events_of(server, "/v1/completions", body, 0)
+    return loads.events_of(server, "/v1/completions", body, 0)[0]
+
+
+def tokens_a_second(server, task, temperature):
+    """From the first token to the last, so the prompt is not counted, cached or not."""
+    events = reply_to(server, task, temperature)
     return REPLY_TOKENS / (events[-1][0] - events[0][0])
+
+
+def share_copied(server, task, temperature):
+    """Of the reply's words and marks, those that follow the question in runs of two or more."""
+    chunks = [json.loads(data) for _, data in reply_to(server, task, temperature)]
+    reply = "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])
+    asked, replied = (re.findall(r"\w+|\S", text) for text in (TASKS[task][0], reply))
+    runs = difflib.SequenceMatcher(None, asked, replied, autojunk=False).get_matching_blocks()
+    return sum(run.size for run in runs if run.size > 1) / len(replied)
 
 
 def report(args, model):
@@ -71,7 +100,7 @@ def report(args, model):
     with ExitStack() as stack:
         servers = {name: list(map(stack.enter_context, each)) for name, each in starts.items()}
         print(f"\n{model}, {args.weights}, in tokens a second")
-        print(f"| Reply | Temperature | {' | '.join(servers)} |")
+        print(f"| Reply | Temperature | Copied | {' | '.join(servers)} |")
         for task, temperature in itertools.product(TASKS, args.temperatures):
             (speeds,) = turn_about(
                 servers,
@@ -79,7 +108,8 @@ def report(args, model):
                 args.rounds,
             )
             cells = " | ".join(f"{speed:.1f}" for speed in speeds.values())
-            print(f"| {task} | {temperature} | {cells} |", flush=True)
+            copied = share_copied(servers[OURS][0], task, temperature)
+            print(f"| {task} | {temperature} | {copied:.0%} | {cells} |", flush=True)
 
 
 def report_costs(args, model):

@@ -131,7 +131,7 @@ void pack_reduced(RowBlock block, const float* weights) {
   for (int first = 0; first < block.size; first += kReducedGroup) {
     scales[first / kReducedGroup] = reduced_scale(weights + first, size_of(first));
   }
-  const float unit = std::ranges::max(scales) / (kLeastReducedStep + 15 - 0.02f);
+  const float unit = std::ranges::max(scales) / (kLeastReducedStep + 15 - kStepRoom);
   block[0] = std::bit_cast<uint32_t>(unit);
   block[1] = 0;
   for (int first = 0; first < block.size; first += kReducedGroup) {

@@ -53,6 +53,9 @@ constexpr int kMostActivationStep = 128;
 static_assert((kLeastReducedStep + 15) * kMostActivationStep <= 1 << 12);
 // Added before a step is rounded, so that it rounds up, by more than any error in a float.
 constexpr float kStepUp = 0.51f;
+// A block's widest group is put this far below the greatest step, so that it rounds up to that one.
+constexpr float kStepRoom = 0.02f;
+static_assert(kStepUp - kStepRoom < 0.5f);
 
 static constexpr bool is_rotated(Packing packing) {
   return packing.scheme == Scheme::rotated || packing.scheme == Scheme::reduced;

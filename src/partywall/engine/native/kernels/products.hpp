@@ -53,8 +53,6 @@ constexpr auto kBytes = [](Words slot) {
   return kWeightBytesAreSigned ? slot ^ 0x80808080u : slot;
 };
 
-PARTYWALL_INLINE Words in_both_halves(Words low) { return low | low << 16; }
-
 // Each of these five finds one block's dot products, for one kind of packing.
 
 template <int Bits>

@@ -59,7 +59,8 @@ template <bool ForNibbles>
 struct ByteOperand {
   // With no instruction for whole bytes they take 16 bits each, in the order 0, 2, 1, 3.
   static constexpr bool kIsWide = !ForNibbles && !kHasQuads;
-  static constexpr int kHeader = ForNibbles ? 6 : 2;
+  static constexpr int kHeader = 2 + (ForNibbles ? kBlock / kNibbleGroup / 2 : 0);
+  static_assert(kHeader <= kSpareOperandSlots);
   static constexpr int kSlots = kHeader + kBlock / (kIsWide ? 2 : 4);
 
   static void write(const float* in, int count, float* slots) {
@@ -171,7 +172,7 @@ struct ReducedOperand {
       const uint32_t bits = load<uint32_t>(group_at(g));
       widest = bits > widest ? bits : widest;
     }
-    const float unit = load<float>(&widest) * (1 / (kMostActivationStep - 0.02f));
+    const float unit = load<float>(&widest) * (1 / (kMostActivationStep - kStepRoom));
     slots[0] = unit * (1.0f / 127);
     for (int g = 0; g < groups; g++) {
       write_group(in + g * kReducedGroup, size - g * kReducedGroup, unit, group_at(g));

@@ -51,8 +51,14 @@ constexpr auto add_quads = nullptr;
 #endif
 
 template <class Word>
+PARTYWALL_INLINE Word in_both_halves(Word low) {
+  return low | low << 16;
+}
+
+// Repeats a number for each sum that add_bytes leaves in a word.
+template <class Word>
 PARTYWALL_INLINE Word for_each_sum(Word low) {
-  return kHasQuads ? low : low | low << 16;
+  return kHasQuads ? low : in_both_halves(low);
 }
 
 // As add_bytes and add_quads take them. The inputs always are.

@@ -29,6 +29,7 @@ from partywall.errors import SetupError
 from partywall.files import read_text, typed_path
 from partywall.money import FREE, Money, Price
 from partywall.registry import ENGINES
+from partywall.weights_modes import WeightsMode
 
 DEFAULT_FILE = Path("partywall.toml")
 
@@ -155,7 +156,7 @@ class EmbeddedConfig(_RuntimeTable):
     runtime: Literal["embedded"] = "embedded"
     source: Source | None = None  # None: its name
     revision: Text | None = None
-    weights: Literal["bf16", "q8", "w8a8", "w8a8-reduced", "q4"] = "bf16"
+    weights: WeightsMode = "bf16"
     cache_mb: PositiveInt | None = None
     cache_ttl: float = Field(default=600.0, gt=0)
     shared_prompts: list[FilePath] = []

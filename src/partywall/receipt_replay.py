@@ -10,7 +10,6 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from partywall.config import EmbeddedConfig
-from partywall.engine.arithmetic import WeightsMode
 from partywall.engine.sampling_params import SamplingDefaults
 from partywall.engine.structured_output import GrammarError, grammar_version
 from partywall.errors import RequestError, SetupError
@@ -43,6 +42,7 @@ from partywall.runtimes.events import Delta, Usage
 from partywall.runtimes.job import Generation
 from partywall.verification.recompute import Recomputation
 from partywall.verification.verifier import GeneratedReply
+from partywall.weights_modes import WeightsMode
 
 _MOST_NAMED = 20
 

@@ -52,7 +52,7 @@ def test_w8a8_without_vnni_names_the_faster_mode(tiny_folder, weights):
     if "avx2" not in [kernels.name for kernels in _native.supported_kernels()]:
         pytest.skip("this CPU has no AVX2")
     with partywall(tiny_folder, "--weights", weights, env={"PARTYWALL_ISA": "avx2"}) as server:
-        assert ("w8a8-reduced are faster" in server.output()) == (weights == "w8a8")
+        assert ("w8a8-reduced prefill faster" in server.output()) == (weights == "w8a8")
 
 
 def test_a_port_in_use(tiny_folder):

@@ -96,9 +96,9 @@ def test_decoding_equals_prefill(family):
 
 @pytest.mark.parametrize("in_8_bits", [False, True])
 def test_on_every_kernel_set_and_any_number_of_threads(family, in_8_bits):
-    weights = family.weights
-    if in_8_bits:
-        weights = {"bf16": "q8", "q4": "w8a8"}.get(weights, weights)
+    weights = {"bf16": "q8", "q4": "w8a8"}.get(family.weights) if in_8_bits else family.weights
+    if not weights:
+        pytest.skip("this mode is in 8 bits already")
     digests = {
         digest_of(all_logits(load(family.folder, kernels, threads, weights), TOKENS[:270], 100))
         for kernels, threads in [*((name, 1) for name in KERNEL_SETS), (None, 3)]

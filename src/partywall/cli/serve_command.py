@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -20,9 +20,12 @@ from partywall.console.admin_addresses import AdminAddress, advertised
 from partywall.errors import SetupError
 from partywall.listeners import bind, listen, url_of
 from partywall.logs import log_as_json
+from partywall.weights_modes import WeightsMode
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FIRST_TENANT = "default"
+# The kernel sets on which w8a8-reduced has been measured ahead of w8a8.
+_WITHOUT_VNNI = ("avx2", "avx512")
 
 _SECONDS_TO_STOP = 10
 _QUESTION = "What is the capital of France?"
@@ -53,7 +56,7 @@ def serve(
         int | None, typer.Option(min=1, max=1024, help="Default: one for each core.")
     ] = None,
     weights: Annotated[
-        Literal["bf16", "q8", "w8a8", "w8a8-reduced", "q4"] | None,
+        WeightsMode | None,
         typer.Option(
             help="Bits for each weight: 16 (the default), 8 or 4. w8a8 has 8-bit activations too, "
             "and w8a8-reduced is its counterpart for a CPU without VNNI."
@@ -107,8 +110,8 @@ def serve(
             for name, one in loaded:
                 context = one.plan.context
                 print(f"{name}: a context of {context} tokens, on {one.kernels.name} kernels")
-                if one.provenance["weights"] == "w8a8" and one.kernels.name in ("avx2", "avx512"):
-                    print(f"{name}: without VNNI, weights w8a8-reduced are faster than w8a8")
+                if one.provenance["weights"] == "w8a8" and one.kernels.name in _WITHOUT_VNNI:
+                    print(f"{name}: without VNNI, weights w8a8-reduced prefill faster than w8a8")
             models = server.pipeline.catalog.served()
             for served in models:
                 primary = served.deployments["primary"]

@@ -6,11 +6,9 @@ name and a number higher than any here. docs/arithmetic.md defines each.
 """
 
 from collections.abc import Iterable
-from typing import Literal
 
 from partywall.engine.spec import ModelSpec
-
-WeightsMode = Literal["bf16", "q8", "w8a8", "w8a8-reduced", "q4"]
+from partywall.weights_modes import WeightsMode
 
 OPERATION_VERSIONS = {
     "rms_norm": 1,

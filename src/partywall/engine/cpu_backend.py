@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partywall.engine import _native
-from partywall.engine.arithmetic import WeightsMode
 from partywall.engine.checkpoint import as_named
 from partywall.engine.packed_file import PackedFile
 from partywall.engine.packing import choose_packings, for_mode, is_slow_to_pack
@@ -18,6 +17,7 @@ from partywall.errors import SetupError
 from partywall.isolation.lease import Chunk, Window
 from partywall.isolation.memory import PageMemory
 from partywall.isolation.violations import IsolationError
+from partywall.weights_modes import WeightsMode
 
 
 class CpuBackend:

@@ -16,10 +16,10 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from partywall.engine import _native
-from partywall.engine.arithmetic import WeightsMode
 from partywall.engine.checkpoint import cache_folder, weight_files
 from partywall.engine.hashes import hash_of_files, hash_of_weights
 from partywall.engine.spec import ModelSpec
+from partywall.weights_modes import WeightsMode
 
 _HASH_LENGTH = 64  # in hexadecimal
 _BYTES_IN_A_PART = 2**22

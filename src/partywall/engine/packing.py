@@ -9,9 +9,9 @@ from functools import cache
 from typing import Literal
 
 from partywall.engine import _native
-from partywall.engine.arithmetic import WeightsMode
 from partywall.engine.layers import Attention
 from partywall.engine.spec import ModelSpec, WeightedSpec
+from partywall.weights_modes import WeightsMode
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from partywall.engine import _native
-from partywall.engine.arithmetic import WeightsMode, newest_version
+from partywall.engine.arithmetic import newest_version
 from partywall.engine.packing import choose_packings, weight_bytes
 from partywall.engine.pooling.encoder_layers import EncoderBlock
 from partywall.engine.pooling.encoder_spec import EncoderSpec
 from partywall.engine.pooling.encoder_tokenizer import EncoderInput
 from partywall.engine.weight_loader import load_weights
+from partywall.weights_modes import WeightsMode
 
 # Tokens in one pass through the network, unless one input has more. It affects only speed.
 _PASS_TOKENS = 512

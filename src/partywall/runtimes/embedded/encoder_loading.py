@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from partywall.config import EmbeddedConfig
-from partywall.engine.arithmetic import WeightsMode
 from partywall.engine.checkpoint import fetch_description, fetch_weights
 from partywall.engine.hashes import hash_of_files, hash_of_weights
 from partywall.engine.pooling.encoder_model import EncoderModel, encoder_arithmetic, encoder_bytes
@@ -16,6 +15,7 @@ from partywall.json_values import Json
 from partywall.runtimes.embedded.loading import Host
 from partywall.runtimes.embedded.provenance import FIRST_FORMAT
 from partywall.runtimes.embedded.sizing import MB
+from partywall.weights_modes import WeightsMode
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 

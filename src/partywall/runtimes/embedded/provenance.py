@@ -8,7 +8,7 @@ from typing import Any
 
 from blake3 import blake3
 
-from partywall.engine.arithmetic import WeightsMode, arithmetic_version
+from partywall.engine.arithmetic import arithmetic_version
 from partywall.engine.chat_template import ChatTemplate
 from partywall.engine.checkpoint import gguf_origin
 from partywall.engine.hashes import hash_of_files, hash_of_weights
@@ -19,6 +19,7 @@ from partywall.json_values import Json
 from partywall.runtimes.chat.json_rules import order_is_open
 from partywall.runtimes.chat.prompts import PromptEncoder
 from partywall.runtimes.job import Chat, Generation, Prompt
+from partywall.weights_modes import WeightsMode
 
 # Under the first, a template saw no earlier reasoning, and `system` in place of `developer`.
 FIRST_FORMAT = 1

@@ -7,6 +7,9 @@
 #include "kernels/choose.hpp"
 #include "model.hpp"
 #include "sampling.hpp"
+#ifdef __x86_64__
+#include "vnni.hpp"
+#endif
 
 using namespace partywall;
 
@@ -143,6 +146,13 @@ void count_weights_read(const Kernels& kernels, ThreadPool& threads, const Spec&
   }
 }
 
+const Kernels& kernels_for(const std::string& name) {
+#ifdef __x86_64__
+  if (name.ends_with("-vnni")) return vnni::emulated(name);
+#endif
+  return kernels_named(name);
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
@@ -151,5 +161,5 @@ int main(int, char** arguments) {
   const auto run = job == "encoder"   ? run_encoder
                    : job == "decoder" ? run_decoder
                                       : count_weights_read;
-  run(kernels_named(arguments[1]), threads, read_spec());
+  run(kernels_for(arguments[1]), threads, read_spec());
 }

@@ -1,4 +1,4 @@
-"""The same bits from NEON under an emulator, and from builds with sanitizers."""
+"""The same bits from NEON and VNNI under emulation, and from builds with sanitizers."""
 
 import dataclasses
 import itertools
@@ -6,6 +6,7 @@ import os
 import platform
 import struct
 import subprocess
+from typing import get_args
 
 import pytest
 
@@ -16,6 +17,7 @@ from partywall.engine.packing import choose_packings
 from partywall.engine.pooling.encoder_model import normalized, relevance
 from partywall.engine.pooling.encoder_spec import read_encoder_spec
 from partywall.engine.weight_loader import find_slices
+from partywall.weights_modes import WeightsMode
 from tests.support import tiny_encoder
 from tests.support.engine import ROOT, all_logits, load, random_tokens
 from tests.support.families import FAMILIES
@@ -177,6 +179,30 @@ def test_the_experts_that_a_step_reads_say_nothing_of_another_domains_token(emul
 @pytest.mark.parametrize(("kernels", "weights"), [("neon", "bf16"), ("neon-dot", "w8a8")])
 def test_neon_gives_the_same_bits_on_real_weights(emulated, kernels, weights):
     assert agrees([*emulated, kernels, "2"], *job_and_answer(folder_of(), [7, 1], weights))
+
+
+@pytest.fixture(scope="module")
+def released_build(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("release"), "-DCMAKE_BUILD_TYPE=Release")
+
+
+@pytest.fixture(scope="module")
+def each_packing(tmp_path_factory):
+    """Of one layer, since every trapped instruction takes microseconds."""
+    config = AWKWARD | {"num_hidden_layers": 1}
+    folder = write_tiny_model(tmp_path_factory.mktemp("awkward"), **config)
+    file = quantised(converted(tmp_path_factory.getbasetemp())["llama"], "Q4_K_M")
+    jobs = [job_and_answer(folder, CHUNKS, weights) for weights in get_args(WeightsMode)]
+    return [*jobs, job_and_answer(described(file), CHUNKS[:2], "bf16")]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("base", ["avx2", "avx512"])
+def test_vnni_gives_the_same_bits_where_the_cpu_lacks_it(released_build, each_packing, base):
+    if base not in [kernels.name for kernels in _native.supported_kernels()]:
+        pytest.skip("only VNNI's own instructions are emulated")
+    command = [released_build, f"{base}-vnni", "2"]
+    assert [agrees(command, *job) for job in each_packing] == [True] * len(each_packing)
 
 
 @pytest.mark.long

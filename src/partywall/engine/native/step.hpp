@@ -188,9 +188,11 @@ class Step {
   // Calls work(row, thread) for every row.
   template <class Work>
   void for_each_row(const Work& work) {
-    threads.run(blocks_of(rows(), kElementwiseRows), [&](int task, int thread) {
-      const int end = std::min(rows(), (task + 1) * kElementwiseRows);
-      for (int row = task * kElementwiseRows; row < end; row++) work(row, thread);
+    // A step of a few drafts is shared out too. One row alone is not worth the hand-off.
+    const int each = std::clamp(blocks_of(rows(), threads.size()), 2, kElementwiseRows);
+    threads.run(blocks_of(rows(), each), [&](int task, int thread) {
+      const int end = std::min(rows(), (task + 1) * each);
+      for (int row = task * each; row < end; row++) work(row, thread);
     });
   }
 

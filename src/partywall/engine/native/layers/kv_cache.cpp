@@ -78,8 +78,23 @@ void KvCache::wipe(const Kernels& kernels, const BatchRow& token) const {
   }
 }
 
+// With few heads and few rows, the longest ranges would leave threads idle. Shorter ones read the
+// pages more often, so this weighs the two.
+int KvCache::balanced_range(int rows, int threads) const {
+  constexpr int kReadCost = 4;  // in queries
+  const auto duration = [&](int length) {
+    const int turns = blocks_of(blocks_of(rows, length) * kv_heads(), threads);
+    return turns * (length * group_ + kReadCost);
+  };
+  int best = std::clamp(rows, 1, rows_per_range());
+  for (int length = best - 1; length > 0; length--) {
+    if (duration(length) < duration(best)) best = length;
+  }
+  return best;
+}
+
 void KvCache::attend(Step& step, const Buffers& buffers, bool only_for_logits) const {
-  std::vector<RowRange> ranges = step.ranges(rows_per_range());
+  std::vector<RowRange> ranges = step.ranges(balanced_range(step.rows(), step.threads.size()));
   // The rows that give logits are the last of their sequence.
   std::erase_if(ranges, [&](RowRange range) {
     return only_for_logits && !step.token(range.first + range.count - 1).wants_logits;

@@ -50,6 +50,7 @@ class KvCache {
  private:
   IntegerToken integer_token(const BatchRow& token, const StatePlace& place) const;
   int rows_per_range() const { return std::clamp(kTaskRows / group_, 1, shape_.window); }
+  int balanced_range(int rows, int threads) const;
   void attend_range(const Step& step, const Buffers& buffers, RowRange range, int kv_head,
                     float* scratch) const;
 

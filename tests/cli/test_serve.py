@@ -7,8 +7,12 @@ import subprocess
 import pytest
 
 from harness.partywall import partywall
+from partywall.config import EmbeddedConfig
 from partywall.engine import _native
+from partywall.errors import SetupError
+from partywall.runtimes.embedded.loading import load_model, this_host
 from tests.support.clients import call, refusal, sdk
+from tests.support.marks import briefly
 from tests.support.tiny import CONFIG, write_tiny_model
 
 
@@ -87,25 +91,35 @@ def configure(**changes):
     return lambda file: file.write_text(json.dumps(CONFIG | changes))
 
 
-@pytest.mark.parametrize(
-    ("name", "damage", "words"),
-    [
-        ("model-1.safetensors", truncate, "model-1.safetensors is truncated"),
-        ("model-1.safetensors", lambda file: file.unlink(), "model-1.safetensors"),
-        ("tokenizer.json", truncate, "tokenizer.json"),
-        ("config.json", truncate, "config.json"),
-        ("config.json", lambda file: file.unlink(), "has no config.json"),
-        ("config.json", configure(model_type="mamba"), "unsupported architecture"),
-        ("config.json", configure(rope_scaling={"type": "dynamic"}), "unsupported rope_type"),
-        ("config.json", configure(hidden_size=64), "config.json implies"),
-        ("config.json", configure(num_hidden_layers=3), "lack the tensor"),
-        ("config.json", configure(hidden_size=2**15, intermediate_size=2**20), "not enough memory"),
-    ],
-)
+DAMAGES = [
+    ("model-1.safetensors", truncate, "model-1.safetensors is truncated"),
+    ("model-1.safetensors", lambda file: file.unlink(), "model-1.safetensors"),
+    ("tokenizer.json", truncate, "tokenizer.json"),
+    ("config.json", truncate, "config.json"),
+    ("config.json", lambda file: file.unlink(), "has no config.json"),
+    ("config.json", configure(model_type="mamba"), "unsupported architecture"),
+    ("config.json", configure(rope_scaling={"type": "dynamic"}), "unsupported rope_type"),
+    ("config.json", configure(hidden_size=64), "config.json implies"),
+    ("config.json", configure(num_hidden_layers=3), "lack the tensor"),
+    ("config.json", configure(hidden_size=2**15, intermediate_size=2**20), "not enough memory"),
+]
+
+
+def damaged_model(folder, name, damage):
+    damage(write_tiny_model(folder, shards=2) / name)
+    return folder
+
+
+@pytest.mark.parametrize(("name", "damage", "words"), DAMAGES)
+def test_a_model_that_cannot_be_loaded(tmp_path, name, damage, words):
+    config = EmbeddedConfig(source=str(damaged_model(tmp_path / "model", name, damage)))
+    with pytest.raises(SetupError, match=words):
+        load_model("m", config, this_host(), 0)
+
+
+@pytest.mark.parametrize(("name", "damage", "words"), briefly(*DAMAGES))
 def test_a_model_that_cannot_be_served(tmp_path, name, damage, words):
-    folder = write_tiny_model(tmp_path / "model", shards=2)
-    damage(folder / name)
-    assert words in refusal("serve", folder, "--port", 0)
+    assert words in refusal("serve", damaged_model(tmp_path / "model", name, damage), "--port", 0)
 
 
 def test_a_model_that_is_nowhere():

@@ -16,6 +16,7 @@ from tests.support.engine import (
     run,
     solo,
 )
+from tests.support.marks import briefly_only
 from tests.support.tiny import AWKWARD, QWEN2, QWEN3, write_tiny_model
 
 KERNEL_SETS = [kernels.name for kernels in _native.supported_kernels()]
@@ -36,7 +37,8 @@ def alone(real_model):
     return solo(real_model, request(real_model))
 
 
-@pytest.mark.parametrize("kernels", KERNEL_SETS)
+# The first is portable, which is slow on real weights. Every run checks it at awkward sizes.
+@pytest.mark.parametrize("kernels", briefly_only(KERNEL_SETS[1:] or KERNEL_SETS, of=KERNEL_SETS))
 def test_every_kernel_set_gives_the_pinned_digest(kernels):
     logits = all_logits(load(folder_of(), kernels), TOKENS)
     assert digest_of(logits) == PINNED_LOGITS[1]

@@ -114,6 +114,17 @@ def agrees(command, job, answer):
     return result.stdout == answer
 
 
+def one_layer_jobs(tmp_path_factory, modes):
+    config = AWKWARD | {"num_hidden_layers": 1}
+    folder = write_tiny_model(tmp_path_factory.mktemp("awkward"), **config)
+    return [job_and_answer(folder, CHUNKS, weights) for weights in modes]
+
+
+def gguf_job(tmp_path_factory, chunks):
+    file = quantised(converted(tmp_path_factory.getbasetemp())["llama"], "Q4_K_M")
+    return job_and_answer(described(file), chunks, "bf16")
+
+
 @pytest.fixture(scope="module")
 def awkward(tmp_path_factory, long):
     """Between them, these take every path through the kernels."""
@@ -131,16 +142,14 @@ def awkward(tmp_path_factory, long):
         tiny_encoder.write_tiny_encoder(folder, normalizes=False, **config)
         return encoder_job_and_answer(folder, lengths, weights)
 
-    whole = converted(tmp_path_factory.getbasetemp())["llama"]
     return [
         job(BIASED, "bf16"),
         job(QWEN3, "q8"),
         *(family_job(name, "bf16") for name in (FAMILIES if long else ["gemma4", "qwen3.5-moe"])),
         family_job("glm", "q8"),
         family_job("gemma4", "q4"),
-        job({"num_hidden_layers": 1}, "q4"),
-        job({"num_hidden_layers": 1}, "w8a8-reduced"),
-        job_and_answer(described(quantised(whole, "Q4_K_M")), CHUNKS[:6], "bf16"),
+        *one_layer_jobs(tmp_path_factory, ["q4", "w8a8-reduced"]),
+        gguf_job(tmp_path_factory, CHUNKS[:6]),
         encoder_job(tiny_encoder.AWKWARD | {"num_hidden_layers": 1}, (1, 18, 5), "bf16"),
         encoder_job(tiny_encoder.ROBERTA | {"task": "rank"}, (3, 260), "q8"),
     ]
@@ -182,26 +191,25 @@ def test_neon_gives_the_same_bits_on_real_weights(emulated, kernels, weights):
 
 
 @pytest.fixture(scope="module")
-def released_build(tmp_path_factory):
+def release_build(tmp_path_factory):
+    if platform.machine() != "x86_64":
+        pytest.skip("the VNNI kernels are built only for x86-64")
     return build(tmp_path_factory.mktemp("release"), "-DCMAKE_BUILD_TYPE=Release")
 
 
 @pytest.fixture(scope="module")
 def each_packing(tmp_path_factory):
     """Of one layer, since every trapped instruction takes microseconds."""
-    config = AWKWARD | {"num_hidden_layers": 1}
-    folder = write_tiny_model(tmp_path_factory.mktemp("awkward"), **config)
-    file = quantised(converted(tmp_path_factory.getbasetemp())["llama"], "Q4_K_M")
-    jobs = [job_and_answer(folder, CHUNKS, weights) for weights in get_args(WeightsMode)]
-    return [*jobs, job_and_answer(described(file), CHUNKS[:2], "bf16")]
+    jobs = one_layer_jobs(tmp_path_factory, get_args(WeightsMode))
+    return [*jobs, gguf_job(tmp_path_factory, CHUNKS[:2])]
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("base", ["avx2", "avx512"])
-def test_vnni_gives_the_same_bits_where_the_cpu_lacks_it(released_build, each_packing, base):
+def test_vnni_gives_the_same_bits_where_the_cpu_lacks_it(release_build, each_packing, base):
     if base not in [kernels.name for kernels in _native.supported_kernels()]:
         pytest.skip("only VNNI's own instructions are emulated")
-    command = [released_build, f"{base}-vnni", "2"]
+    command = [release_build, f"{base}-vnni", "2"]
     assert [agrees(command, *job) for job in each_packing] == [True] * len(each_packing)
 
 

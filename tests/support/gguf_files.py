@@ -3,14 +3,17 @@
 import functools
 import io
 import json
+import os
 import shutil
 from pydoc_data.topics import topics
 
 import gguf
 import numpy as np
 import sentencepiece
+from filelock import FileLock
 
 from harness.gguf import convert
+from harness.installing import made_once
 from harness.models import folder_of
 from partywall.engine.checkpoint import fetch_description
 from tests.support.families import variant
@@ -85,9 +88,22 @@ def sentencepiece_model():
 
 
 @functools.cache
-def converted(root):
+def converted(basetemp):
     """By name, a file in float32. Each lies in the folder of its checkpoint."""
-    files = {name: root / f"gguf-{name}" / "tiny.gguf" for name in CHECKPOINTS}
+    # The converter is slow, so it runs once for all of xdist's workers, and each takes a copy.
+    run = basetemp.parent if "PYTEST_XDIST_WORKER" in os.environ else basetemp
+    with FileLock(run / "converted.lock"):
+        made = made_once(run / "converted", _convert_each)
+    return _files_in(shutil.copytree(made, basetemp / "gguf"))
+
+
+def _files_in(root):
+    return {name: root / f"gguf-{name}" / "tiny.gguf" for name in CHECKPOINTS}
+
+
+def _convert_each(root):
+    root.mkdir(exist_ok=True)
+    files = _files_in(root)
     for name, file in files.items():
         folder = write_tiny_model(file.parent, **{"vocab_size": PIECES} | CHECKPOINTS[name])
         if name == "qwen3-moe":
@@ -98,7 +114,6 @@ def converted(root):
         (folder / "tokenizer.model").write_bytes(sentencepiece_model())
         (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     convert(*((file.parent, file, "--outtype", "f32") for file in files.values()))
-    return files
 
 
 def described(file):

@@ -33,7 +33,7 @@ def events_of(server, route, body, key):
         raise RuntimeError(f"the server answered with status {lines.status} and no events")
     if not (usage := json.loads(events[-1][1]).get("usage")):
         raise RuntimeError(f"the server's last event was {events[-1][1]}")
-    if usage["completion_tokens"] != body["max_tokens"]:
+    if body["ignore_eos"] and usage["completion_tokens"] != body["max_tokens"]:
         raise RuntimeError(f"the server did other work than was asked: {usage}")
     return events, usage
 

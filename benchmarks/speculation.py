@@ -1,13 +1,12 @@
 """Speculation on replies that quote, edit or owe nothing to their prompt, beside llama.cpp's."""
 
 import difflib
-import inspect
 import itertools
 import json
 import re
-import textwrap
-from contextlib import ExitStack
-from pydoc_data.topics import topics
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from statistics import geometric_mean
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from benchmarks.contenders import (
     turn_about,
 )
 from benchmarks.serving import ONE_SLOT
+from benchmarks.speculation_tasks import EDITS, TASKS
 from harness.models import LARGE, SMALL
 from harness.peers import llamacpp
 
@@ -34,89 +34,84 @@ NGRAMS = [
     ("--spec-type", "ngram-simple", f"{_SIZE}-n", match, f"{_SIZE}-m", draft)
     for match, draft in [(12, 48), (3, 8), (4, 16)]
 ]
-_PASSAGE = " ".join(topics["execmodel"].split("\n\n", 3)[3].split()[:130])
-_CODE = textwrap.dedent(inspect.getsource(textwrap.TextWrapper._handle_long_word)).split('"""')[2]
-_RENAME = f"Rename `space_left` to `room`, and give all of the code:\n```python{_CODE}```"
 
 
-def _up_to(text, last):
-    return text[: text.index(last) + len(last)]
-
-
-# Each opens its own reply. Where that ends with the first change, the smaller model writes new text
-# for a while. It does edit once the reply shows two changes.
-TASKS = {
-    "Quoting a passage": (f"Repeat this exactly:\n\n{_PASSAGE}", _PASSAGE[:20].rpartition(" ")[0]),
-    "Editing a passage": (
-        f'Copy this text, but with "block" changed to "unit":\n\n{_PASSAGE}',
-        _up_to(_PASSAGE.replace("block", "unit"), "unit"),
-    ),
-    "Editing code": (_RENAME, "```python" + _up_to(_CODE.replace("space_left", "room"), "room")),
-    "Editing a passage, two changes in": (
-        f'Copy this text, but with "names" changed to "labels":\n\n{_PASSAGE}',
-        _up_to(_PASSAGE.replace("names", "labels").replace("Names", "Labels"), "Labels*"),
-    ),
-    "Editing code, two changes in": (
-        _RENAME,
-        "```python" + _up_to(_CODE.replace("space_left", "room"), "cur_len"),
-    ),
-    "Open-ended text": ("Tell a story about a lighthouse keeper.", "Once"),
-}
-
-
-def reply_to(server, task, temperature):
-    question, opening = TASKS[task]
+def reply_to(server, task, temperature, *, may_end=False):
+    question, opening = task
     prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{opening}"
     body = {"prompt": prompt, "max_tokens": REPLY_TOKENS + 1, "temperature": temperature, "seed": 1}
-    return loads.events_of(server, "/v1/completions", body, 0)[0]
+    return loads.events_of(server, "/v1/completions", body | {"ignore_eos": not may_end}, 0)
 
 
-def tokens_a_second(server, task, temperature):
+def tokens_a_second(server, task, temperature, **options):
     """From the first token to the last, so the prompt is not counted, cached or not."""
-    events = reply_to(server, task, temperature)
-    return REPLY_TOKENS / (events[-1][0] - events[0][0])
+    events, usage = reply_to(server, task, temperature, **options)
+    return (usage["completion_tokens"] - 1) / (events[-1][0] - events[0][0])
 
 
 def share_copied(server, task, temperature):
     """Of the reply's words and marks, those that follow the question in runs of two or more."""
-    chunks = [json.loads(data) for _, data in reply_to(server, task, temperature)]
+    chunks = [json.loads(data) for _, data in reply_to(server, task, temperature)[0]]
     reply = "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])
-    asked, replied = (re.findall(r"\w+|\S", text) for text in (TASKS[task][0], reply))
+    asked, replied = (re.findall(r"\w+|\S", text) for text in (task[0], reply))
     runs = difflib.SequenceMatcher(None, asked, replied, autojunk=False).get_matching_blocks()
     return sum(run.size for run in runs if run.size > 1) / len(replied)
 
 
-def report(args, model):
+@contextmanager
+def started(args, model, *, with_a_draft_model):
     def ours(**settings):
         return our_build(args, model, weights=args.weights, **settings)
 
     flags = (*ONE_SLOT, "--threads", args.threads)
-    peer = {"model": model, "weights": AS_GGUF[args.weights]}
+    peer = {"model": model, "weights": AS_GGUF[args.weights], "build": "llamacpp-native"}
     starts = {OURS: [ours()], PLAIN: [ours(speculation=False)]}
-    if model == LARGE:
+    if with_a_draft_model:
         starts[DRAFTED] = [ours(draft=SMALL)]
     if LLAMACPP in args.peers:
-        starts[LLAMACPP] = [llamacpp(*flags, *n, build="llamacpp-native", **peer) for n in NGRAMS]
+        starts[LLAMACPP] = [llamacpp(*flags, *ngram, **peer) for ngram in NGRAMS[: args.settings]]
     with ExitStack() as stack:
-        servers = {name: list(map(stack.enter_context, each)) for name, each in starts.items()}
+        yield {name: list(map(stack.enter_context, each)) for name, each in starts.items()}
+
+
+def report(args, model):
+    with started(args, model, with_a_draft_model=model == LARGE) as servers:
         print(f"\n{model}, {args.weights}, in tokens a second")
         print(f"| Reply | Temperature | Copied | {' | '.join(servers)} |")
-        for task, temperature in itertools.product(TASKS, args.temperatures):
-            (speeds,) = turn_about(
-                servers,
-                lambda server, task=task, t=temperature: tokens_a_second(server, task, t),
-                args.rounds,
-            )
+        for (name, task), temperature in itertools.product(TASKS.items(), args.temperatures):
+            load = partial(tokens_a_second, task=task, temperature=temperature)
+            (speeds,) = turn_about(servers, load, args.rounds)
             cells = " | ".join(f"{speed:.1f}" for speed in speeds.values())
             copied = share_copied(servers[OURS][0], task, temperature)
-            print(f"| {task} | {temperature} | {copied:.0%} | {cells} |", flush=True)
+            print(f"| {name} | {temperature} | {copied:.0%} | {cells} |", flush=True)
+
+
+def speeds_of_edits(server, tasks, temperature):
+    return [tokens_a_second(server, task, temperature, may_end=True) for task in tasks]
+
+
+def report_edits(args, model):
+    with started(args, model, with_a_draft_model=False) as servers:
+        others = [name for name in servers if name != OURS]
+        print(f"\n{model}, {args.weights}: speed with speculation, over each other's")
+        print(f"| Edit | Temperature | Geometric mean, and each reply: {' | '.join(others)} |")
+        for (kind, tasks), temperature in itertools.product(EDITS.items(), args.temperatures):
+            load = partial(speeds_of_edits, tasks=tasks, temperature=temperature)
+            speeds = turn_about(servers, load, args.rounds)
+            cells = (_summary([one[OURS] / one[other] for one in speeds]) for other in others)
+            print(f"| {kind} | {temperature} | {' | '.join(cells)} |", flush=True)
+
+
+def _summary(ratios):
+    return f"{geometric_mean(ratios):.2f} ({', '.join(f'{ratio:.2f}' for ratio in ratios)})"
 
 
 def report_costs(args, model):
     """Where it cannot help. Whole turns would differ by more than it costs."""
+    story = TASKS["Open-ended text"]
     wanted = {
-        "Open-ended text": lambda server: tokens_a_second(server, "Open-ended text", 0),
-        "The same, sampled": lambda server: tokens_a_second(server, "Open-ended text", 0.8),
+        "Open-ended text": lambda server: tokens_a_second(server, story, 0),
+        "The same, sampled": lambda server: tokens_a_second(server, story, 0.8),
         "32 streams": lambda server: loads.streams(server, 32, 32, 32),
     }
     with (
@@ -137,10 +132,12 @@ def main():
     parser.add_argument("--models", nargs="+", default=[SMALL, LARGE])
     parser.add_argument("--weights", default="w8a8")
     parser.add_argument("--temperatures", nargs="+", type=float, default=[0])
-    parser.add_argument("--costs", action="store_true", help="time what it costs, and not its gain")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--edits", action="store_true", help="time six replies of each kind")
+    instead.add_argument("--costs", action="store_true", help="time its cost, and not its gain")
     args = parser.parse_args()
     for model in args.models:
-        (report_costs if args.costs else report)(args, model)
+        (report_costs if args.costs else report_edits if args.edits else report)(args, model)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import loads
-from benchmarks.contenders import OURS, common_options, our_builds, peers, turn_about
+from benchmarks.contenders import OURS, common_options, our_builds, peers
+from benchmarks.turns import turn_about
 from harness.models import SMALL
 from partywall.audit.canaries import WORDS
 

@@ -17,13 +17,12 @@ from benchmarks.contenders import (
     OURS,
     PEERS,
     common_options,
-    in_time_slices,
     our_builds,
     peers,
-    turn_about,
 )
 from benchmarks.machine import Limits, cpu_name, measure_limits
 from benchmarks.plot import draw
+from benchmarks.turns import in_time_slices, turn_about
 from harness.models import LARGE, SMALL, folder_of
 from partywall.engine.families import read_model_spec
 from partywall.engine.layers import Attention, MixtureOfExperts

@@ -16,12 +16,11 @@ from benchmarks.contenders import (
     LLAMACPP,
     OURS,
     common_options,
-    in_time_slices,
     our_build,
-    turn_about,
 )
 from benchmarks.serving import ONE_SLOT
 from benchmarks.speculation_tasks import EDITS, TASKS
+from benchmarks.turns import in_time_slices, turn_about
 from harness.models import LARGE, SMALL
 from harness.peers import llamacpp
 

@@ -97,11 +97,11 @@ def refusal(*arguments, **options):
     return line
 
 
-def eventually(condition, patience=60):
+def eventually(condition, patience=60, pause=0.05):
     deadline = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 

@@ -67,7 +67,8 @@ def serving(runtime, *engines, command=COMMAND, **settings):
             return {replica["state"] for replica in replicas}
 
         try:
-            eventually(lambda: states() == {"serving"}, patience=600)
+            # Each look runs a command, which may share the engine's one core.
+            eventually(lambda: states() == {"serving"}, patience=600, pause=4)
         except AssertionError:
             raise AssertionError(f"it was never admitted: {causes}") from None
         yield server

@@ -9,6 +9,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from harness.gguf import gguf_of
 from harness.installing import PEERS, installed, made_once
 from harness.models import SMALL, folder_of
@@ -77,6 +79,16 @@ def openvino(model, weights, **properties):
     command = [python_of("openvino"), Path(__file__).with_name("openvino_server.py")]
     command += [openvino_model_of(model, weights), json.dumps(properties)]
     return _engine(command, model, env=_NO_TELEMETRY)
+
+
+def openvino_logits(model, weights, rows, **properties):
+    with tempfile.TemporaryDirectory() as folder:
+        tokens, logits = Path(folder, "tokens.npy"), Path(folder, "logits.npy")
+        np.save(tokens, rows)
+        command = [python_of("openvino"), Path(__file__).with_name("openvino_logits.py")]
+        command += [openvino_model_of(model, weights), json.dumps(properties), tokens, logits]
+        subprocess.run(command, check=True, env=os.environ | _NO_TELEMETRY)
+        return np.load(logits)
 
 
 def python_of(engine):

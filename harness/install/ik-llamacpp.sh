@@ -13,5 +13,5 @@ wide=()
 grep -qw avx512_bf16 /proc/cpuinfo && wide=(-DGGML_AVX512{,_VBMI,_VNNI,_BF16}=ON)
 cmake -S source -B . -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON "${wide[@]}" \
   -DGGML_IQK_FA_ALL_QUANTS=OFF -DLLAMA_{CURL,BUILD_TESTS}=OFF
-cmake --build . --parallel "$(getconf _NPROCESSORS_ONLN)" --target llama-server
+cmake --build . --parallel "$(getconf _NPROCESSORS_ONLN)" --target llama-{server,perplexity}
 finish

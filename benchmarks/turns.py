@@ -82,7 +82,7 @@ def _best_of(entries, name):
 def _take_turn(entry, load):
     """Partywall replays and probes when it is idle, and that must not fall in another's turn.
 
-    It is left to finish before it is paused, and again after, since probes fall due meanwhile.
+    It is left to finish before each pause, and on waking, since probes fall due meanwhile.
     A peer has nothing to finish, and may poll for ever.
     """
     os.killpg(entry.server.process.pid, signal.SIGCONT)

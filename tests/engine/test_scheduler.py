@@ -128,6 +128,39 @@ def test_a_flood_takes_short_steps_only_while_a_lighter_tenant_is_about(tiny_mod
     assert sizes == [288, 288, 24, 288]
 
 
+def probe(model, tenant, length):
+    (sequence,) = requests(model, tenant, 1, length, 1)
+    sequence.is_probe = True
+    return sequence
+
+
+def test_probes_take_short_steps_only_while_a_customer_is_about(tiny_model):
+    clock = Clock()
+    sizes = []
+
+    def step(memory, batch):
+        sizes.append(sum(len(work.window.tokens) for work in batch))
+        return tiny_model.backend.run(memory, batch)
+
+    scheduler = new_scheduler(with_backend(tiny_model, step), 1000, clock)
+    scheduler.batch.add(probe(tiny_model, "one", 1000), probe(tiny_model, "other", 1000))
+    for newcomer in ([], requests(tiny_model, "b", 1, 40, 2), [], []):
+        scheduler.batch.add(*newcomer)
+        scheduler.step()
+    clock.now += 11
+    scheduler.step()
+    assert sizes == [288, 40 + 24, 1 + 24, 24, 288]
+
+
+def test_no_flood_starves_a_probe(tiny_model):
+    scheduler = new_scheduler(tiny_model, 2000)
+    scheduler.batch.add(*requests(tiny_model, "heavy", 8, 1500, 1))
+    for tenant in "abcdefgh":
+        scheduler.batch.add(*requests(tiny_model, tenant, 1, 250, 1))
+    scheduler.step()
+    assert steps_to_first_token(scheduler, probe(tiny_model, "one", 3 * 24)) == 3
+
+
 def test_a_floods_many_choices_do_not_lengthen_a_light_tenants_step(tiny_model):
     sizes = []
 

@@ -163,6 +163,7 @@ class Engine(RuleBasedStateMachine):
         options = {"echo": True, "top_logprobs": 1} if echo else {}
         for _ in range(choices):
             sequence = Recorded(self.model, domain, prompt, max_tokens, seed, **options)
+            sequence.is_probe = tenant == TENANTS[-1]
             self.scheduler.batch.add(sequence)
             self.live.append(sequence)
             self.history.append(sequence)

@@ -36,6 +36,11 @@ class RecentLoad:
         while next(iter(self._served.values()))[1] < now - _SECONDS_REMEMBERED:
             self._candidates.discard(self._served.popitem(last=False)[0])
 
+    @property
+    def anyone_is_about(self) -> bool:
+        _, last_served = next(reversed(self._served.values()), (0, -math.inf))
+        return last_served >= self._clock() - _SECONDS_ABOUT
+
     def heavy_among(self, backlogs: Mapping[str, int]) -> set[str]:
         """Those with far more than another tenant that is still about."""
 

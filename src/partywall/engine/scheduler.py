@@ -31,7 +31,7 @@ class SchedulerConfig:
     step_tokens: int = LONGEST_CHUNK
     # What one tenant gets of a step before the next has its turn.
     turn_tokens: int = 48
-    # What heavy tenants get of a step between them. RecentLoad says who is heavy.
+    # What heavy tenants get of a step between them, as do probes. RecentLoad says who is heavy.
     heavy_tokens: int = 24
     running: int = 64  # sequences
     # A row of logits is as wide as the vocabulary, so scoring a prompt takes few at a time.
@@ -129,16 +129,25 @@ class Scheduler:
         tenants = self.batch.queue.tenants()
         found = self._recent_load.heavy_among({one: self._backlog_of(one) for one in tenants})
         heavy = [tenant for tenant in tenants if tenant in found]
-        light = [tenant for tenant in tenants if tenant not in found]
+        probing = [tenant for tenant in self._giving_way(tenants) if tenant not in found]
+        light = [tenant for tenant in tenants if tenant not in found and tenant not in probing]
         counts = {sequence: 1 for tenant in light for sequence in self._decoding(tenant)}
         # A heavy tenant is sure of only one. Its other choices share what heavy tenants get.
         counts |= {sequence: 1 for tenant in heavy for sequence in self._decoding(tenant)[:1]}
         budget = max(1, self._config.step_tokens - len(counts))
         # A step cannot be interrupted, so only short ones keep a light tenant's wait short.
+        few = min(budget, self._config.heavy_tokens)
         shared = self._share_out(budget, light, counts)
         if shared == counts or self._steps % _STEPS_UNTIL_A_TURN == 0:
-            return self._share_out(min(budget, self._config.heavy_tokens), heavy, shared)
-        return shared
+            shared = self._share_out(few, heavy, shared)
+        # In every step, and apart from the heavy, so that no flood can starve the sentinel.
+        return self._share_out(few, probing, shared)
+
+    def _giving_way(self, tenants: list[str]) -> list[str]:
+        """The sentinel's tenants, while a customer could be kept waiting by their long steps."""
+        probing = [one for one in tenants if self.batch.queue.line_of(one)[0].is_probe]
+        customer_is_about = len(probing) < len(tenants) or self._recent_load.anyone_is_about
+        return probing if customer_is_about else []
 
     def _backlog_of(self, tenant: str) -> int:
         """The tokens that it has yet to have read, counting at least a turn for each sequence."""

@@ -78,7 +78,7 @@ class Sequence:
         self.cached_tokens: int | None = None  # known once it is first admitted
         self.first_admitted = 0.0  # by the monotonic clock
         self.finished = False
-        self.is_probe = is_probe  # the sentinel's, which must not make a real tenant look heavy
+        self.is_probe = is_probe  # the sentinel's: it gives way, and makes no customer look heavy
         self.grammar = sampler.grammar
         self._scored = sampling.top_logprobs is not None
         # The first position whose logits it has yet to see. The cache may supply only earlier ones.

@@ -194,6 +194,19 @@ def test_a_failure_is_neither_a_full_queue_nor_the_requests_fault():
         assert (is_busy(failure), is_the_requests_fault(failure)) == (False, False)
 
 
+@pytest.mark.parametrize(
+    "message",
+    [
+        "JSON schema conversion failed:\nUnrecognized schema",
+        "JSON schema error at #/properties/a: unrecognized type colour",
+    ],
+)
+def test_a_bad_schema_is_the_requests_fault_though_llamacpp_answers_500(message):
+    failure = refusal(message, 500)
+    assert is_the_requests_fault(failure)
+    assert explain(failure, job()).code == "invalid_schema"
+
+
 def test_a_refusal_inside_a_stream_is_read_too():
     parser = ReplyParser(ChoiceRequest("a", SamplingParams(), 1, stream=True))
     with pytest.raises(EngineError) as raised:

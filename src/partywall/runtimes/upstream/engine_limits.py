@@ -74,7 +74,7 @@ _BAD_SCHEMA = _any_of(
     r"Grammar error: ",
     r"No compatible structured output backend",
     # llama.cpp
-    _WRAPPED + r"JSON schema (?:conversion failed|is nested|property name)",
+    _WRAPPED + r"JSON schema (?:conversion failed|error at|is nested|property name)",
     r"Failed to initialize samplers(?:: failed to parse grammar|$)",
 )
 _NO_GRAMMARS = _any_of(

@@ -1,11 +1,14 @@
 """Each kind of hosted provider: with a shared cache, with separate ones, and with none."""
 
 import itertools
+import random
 import subprocess
+from dataclasses import replace
 
 import pytest
 
 from harness.partywall import audit_command
+from partywall.audit.probes.cache_requests import CacheRequests
 from tests.audit.hosted import hosted, verdicts
 from tests.support.marks import briefly_only
 
@@ -63,7 +66,15 @@ def test_the_verdict_follows_the_cache(kind, verdict, long):
 
 
 @pytest.mark.parametrize("kind", briefly_only(["all at once"], of=KINDS))
-def test_every_probe_can_run_within_the_default_budget(kind):
+def test_every_probe_can_run_within_the_default_budget(kind, monkeypatch):
+    send = CacheRequests.send
+
+    async def in_constant_time(*arguments):
+        return replace(await send(*arguments), seconds=1)
+
+    # Noise in the timing, or a run of coins, makes the cache probe play more rounds than it plans.
+    monkeypatch.setattr(CacheRequests, "send", in_constant_time)
+    monkeypatch.setattr(random, "SystemRandom", lambda: random.Random(0))
     where, behaviour = KINDS[kind]
     with hosted(caches={where: False}, **behaviour) as provider:
         found = verdicts(provider.audit())

@@ -53,11 +53,13 @@ constexpr auto kBytes = [](Words slot) {
   return kWeightBytesAreSigned ? slot ^ 0x80808080u : slot;
 };
 
-// Each of these five finds one block's dot products, for one kind of packing.
+// Each of these six finds one block's dot products, for one kind of packing.
 
 template <int Bits>
 struct FixedDots {
   static constexpr int kInputSlots = kFixedBlockSlots;
+
+  static constexpr int slots(int size) { return block_slots({Scheme::fixed, Bits}, size); }
 
   template <class Dots>
   static PARTYWALL_INLINE void find(Dots& dots, const Block& block) {
@@ -81,6 +83,8 @@ template <bool ForNibbles>
 struct RotatedByteDots {
   using Input = ByteOperand<ForNibbles>;
   static constexpr int kInputSlots = Input::kSlots;
+
+  static constexpr int slots(int size) { return block_slots({Scheme::rotated, 8}, size); }
 
   template <class Dots>
   static PARTYWALL_INLINE void find(Dots& dots, const Block& block) {
@@ -174,6 +178,62 @@ struct RotatedNibbleDots {
           store(out + 2 * slot * kBandOutputs + lane, Halves(kLowNibbles(codes)) * step + base);
           store(out + (2 * slot + 1) * kBandOutputs + lane,
                 Halves(kHighNibbles(codes)) * step + base);
+        }
+      }
+    }
+  }
+};
+
+// The same, after `expand` has taken every nibble out of its word. It is for sets without
+// add_quads, which could not multiply the whole bytes that the nibbles stand for.
+struct SpreadNibbleDots {
+  using Input = ByteOperand<true>;
+  static constexpr int kInputSlots = Input::kSlots;
+  // After the scale come pairs of bases, steps, and then a byte for each code.
+  static constexpr int kPairs = kBlock / kNibbleGroup / 2;
+  static constexpr int kHeader = 1 + 3 * kPairs;
+  static constexpr int kGroupSlots = kNibbleGroup / 4;
+
+  static constexpr int slots(int size) {
+    return kHeader + (size + kNibbleGroup - 1) / kNibbleGroup * kGroupSlots;
+  }
+
+  template <class Dots>
+  static PARTYWALL_INLINE void find(Dots& dots, const Block& block) {
+    dots.fill(block.inputs(1));
+    for (int pair = 0; 2 * pair * kNibbleGroup < block.size; pair++) {
+      dots.update(block.inputs(2 + pair), block.unpacked(1 + pair, kWhole), add_pairs);
+    }
+    for (size_t group = 0; int(group) * kNibbleGroup < block.size; group++) {
+      Dots part{};
+      PARTYWALL_UNROLL
+      for (size_t i = 0; i < kGroupSlots; i++) {
+        const size_t slot = group * kGroupSlots + i;
+        if (i % 2 == 0) block.prefetch(slot, Dots::kPanels);
+        part.update(block.inputs(Input::kHeader + slot), block.unpacked(kHeader + slot, kWhole),
+                    add_bytes);
+      }
+      dots.merge(part, [&](Words sum, Words more, int, int panel, int lane) {
+        return add_scaled(more, block.weights(1 + kPairs + group, panel, lane), sum);
+      });
+    }
+  }
+
+  static void expand(const Block& block, int panel, uint32_t* out) {
+    for (int lane = 0; lane < kLanes; lane += kWidth) {
+      const auto put = [&](int slot, Words words) {
+        store(out + (slot - 1) * kBandOutputs + lane, words);
+      };
+      for (int pair = 0; pair < kPairs; pair++) {
+        put(1 + pair, block.weights(2, panel, lane) >> 4 * pair & 0x000f000fu);
+      }
+      for (int group = 0; group * kNibbleGroup < block.size; group++) {
+        put(1 + kPairs + group, for_each_sum(RotatedNibbleDots::steps(block, group, panel, lane)));
+        PARTYWALL_UNROLL
+        for (int slot = 4 * group; slot < 4 * group + 4; slot++) {
+          const Words codes = block.weights(3 + slot, panel, lane);
+          put(kHeader + 2 * slot, kLowNibbles(codes));
+          put(kHeader + 2 * slot + 1, kHighNibbles(codes));
         }
       }
     }
@@ -305,16 +365,14 @@ void multiply_packed(Rows in, int rows, Band weights, Rows out) {
 }
 
 // Unpacks each block once, for all the rows. Only weights pass through the stack.
-template <class Packed, class Expanded, int Bits>
+template <class Packed, class Expanded>
 void multiply_expanded(Rows in, int rows, Band weights, Rows out) {
-  constexpr Packing kPacking{Scheme::fixed, Bits};
-  alignas(64) uint32_t words[block_slots(kPacking, kBlock) * kBandOutputs];
+  alignas(64) uint32_t words[Expanded::slots(kBlock) * kBandOutputs];
   for_each_block<Packed>(in, weights, 0, {}, [&](const Block block, bool first) {
     __builtin_memcpy(words, block.words, kSlotBytes);
     for (int p = 0; p < weights.panels; p++)
       Packed::expand(block, p, words + kBandOutputs + p * kLanes);
-    const Band expanded{words, weights.panels, block_slots(kPacking, block.size), block.size,
-                        kPacking};
+    const Band expanded{words, weights.panels, Expanded::slots(block.size), block.size, {}};
     // After a short last block, the whole of the next band's first must already be on its way.
     const int slots = block_slots(weights.packing, block.size);
     const uint32_t* next = block.words + block_slots(weights.packing, kBlock) * kBandOutputs;
@@ -326,17 +384,19 @@ void multiply_expanded(Rows in, int rows, Band weights, Rows out) {
 template <int Bits>
 void multiply_grouped(Rows in, int rows, Band weights, Rows out) {
   using Dots = GroupedDots<Bits>;
-  if (rows > 1) return multiply_expanded<Dots, FixedDots<16>, 16>(in, rows, weights, out);
+  if (rows > 1) return multiply_expanded<Dots, FixedDots<16>>(in, rows, weights, out);
   tile_row<1>(in, rows, WeightProduct<Dots>{weights, just_ahead_of(weights)}, weights.panels, out);
 }
 
 void multiply_nibbles(Rows in, int rows, Band weights, Rows out) {
+  // With fewer rows than this, expanding costs more than it saves.
+  constexpr int kFewRows = (kHasQuads ? 2 : 3) * kTileRows;
+  if (rows <= kFewRows) return multiply_packed<RotatedNibbleDots>(in, rows, weights, out);
   if constexpr (kHasQuads) {
-    if (rows > 2 * kTileRows) {
-      return multiply_expanded<RotatedNibbleDots, RotatedByteDots<true>, 8>(in, rows, weights, out);
-    }
+    multiply_expanded<RotatedNibbleDots, RotatedByteDots<true>>(in, rows, weights, out);
+  } else {
+    multiply_expanded<SpreadNibbleDots, SpreadNibbleDots>(in, rows, weights, out);
   }
-  multiply_packed<RotatedNibbleDots>(in, rows, weights, out);
 }
 
 void matmul(Rows in, int rows, Band weights, Rows out) {

@@ -74,6 +74,11 @@ Words add_pairs(Words a, Words b, Words sum) {
 // The instruction saturates on whole bytes, but cannot on nibbles or in a reduced range.
 Words add_bytes(Words inputs, Words codes, Words sum) {
   Words products;
+  // A sum that starts at zero needs no addition, which the compiler cannot see in assembly.
+  if (__builtin_constant_p(sum)) {
+    asm("vpmaddubsw %1, %2, %0" : "=v"(products) : "v"(inputs), "v"(codes));
+    return Words(Halves(sum) + Halves(products));
+  }
   asm("vpmaddubsw %2, %3, %1; vpaddw %1, %0, %0"
       : "+v"(sum), "=&v"(products)
       : "v"(inputs), "v"(codes));

@@ -6,7 +6,7 @@ NATIVE := CMakeLists.txt $(shell find src/partywall/*/native -type f)
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile
 
-.PHONY: serve test test-engines test-long test-peers lint bench system peers sglang llamacpp
+.PHONY: serve test test-engines test-long test-peers lint types bench system peers sglang llamacpp
 
 serve: .venv/installed
 	$(BIN)/partywall serve $(ARGS)
@@ -23,11 +23,13 @@ test-long: .venv/installed-dev system
 test-peers: .venv/installed-dev system
 	$(BIN)/pytest --peers tests/peers tests/upstream/test_llamacpp.py $(ARGS)
 
-lint: .venv/installed-dev
+lint: types .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+types: .venv/dev-dependencies
+	$(BIN)/mypy
 
 # Any other module of benchmarks/, as in `make bench-fairness`.
 bench-%: .venv/installed-dev
@@ -42,20 +44,31 @@ system:
 # The tests install these on first use. This does so ahead of them.
 peers: sglang llamacpp
 
-sglang: | $(BIN)/pip
+sglang: | .venv/has-pip
 	@[ "$$(uname -m)" != x86_64 ] || harness/install/sglang.sh
 
-llamacpp: .venv/installed-dev
+llamacpp: .venv/dev-dependencies
 	@harness/install/llamacpp-source.sh
 	@harness/install/llamacpp.sh
 
-$(BIN)/pip:
+# An older pip lacks --only-deps, and takes twice as long.
+.venv/has-pip:
 	$(PYTHON) -m venv .venv
-
-.venv/installed: pyproject.toml $(NATIVE) | $(BIN)/pip
-	$(INSTALL) --editable .
+	$(INSTALL) 'pip>=26.3'
 	@touch $@
 
-.venv/installed-dev: pyproject.toml $(NATIVE) | $(BIN)/pip
-	$(INSTALL) --editable '.[dev]'
+.venv/installed: pyproject.toml $(NATIVE) | .venv/has-pip
+	$(INSTALL) --editable .
+	@touch .venv/built $@
+
+# In two parts, so that with --jobs the engine compiles while the rest is installed.
+.venv/installed-dev: .venv/built .venv/dev-dependencies
 	@touch .venv/installed $@
+
+.venv/built: pyproject.toml $(NATIVE) | .venv/has-pip
+	$(INSTALL) --no-deps --editable .
+	@touch $@
+
+.venv/dev-dependencies: pyproject.toml | .venv/has-pip
+	$(INSTALL) --only-deps '.[dev]'
+	@touch $@

@@ -16,7 +16,7 @@ from tests.support.engine import (
     run,
     solo,
 )
-from tests.support.marks import briefly_only
+from tests.support.marks import briefly, briefly_only
 from tests.support.tiny import AWKWARD, QWEN2, QWEN3, write_tiny_model
 
 KERNEL_SETS = [kernels.name for kernels in _native.supported_kernels()]
@@ -59,19 +59,19 @@ def test_decoding_equals_prefill(real_model, alone):
     assert list(map(digest_of, all_logits(real_model, tokens[:-1])[249:])) == digests
 
 
-@pytest.mark.parametrize("threads", [1, 3, 8])
+@pytest.mark.parametrize("threads", briefly(3, 1, 8))
 def test_on_any_number_of_threads(alone, threads):
     model = load(folder_of(), threads=threads)
     assert solo(model, request(model)) == alone
 
 
-@pytest.mark.parametrize("step_tokens", [7, 16, 101])
+@pytest.mark.parametrize("step_tokens", briefly(101, 7, 16, count=2))
 def test_at_any_chunking(real_model, alone, step_tokens):
     run(new_scheduler(real_model, 17, step_tokens=step_tokens), sequence := request(real_model))
     assert sequence.outcome == alone
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", briefly(0, 1, 2))
 def test_in_any_batch(real_model, alone, seed):
     others = [
         Recorded(real_model, domain_of(f"t{n}"), random_tokens(n, seed, 49152), 20)

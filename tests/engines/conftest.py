@@ -1,4 +1,4 @@
-"""Real SGLang in every run, and real vLLM in a long one. Both run real weights."""
+"""Guarded SGLang in every run; vLLM and unguarded engines in a long one. All run real weights."""
 
 import platform
 

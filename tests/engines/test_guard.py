@@ -15,7 +15,16 @@ from partywall.lab.engine_scenarios import (
 from tests.support.clients import call, command, events_in, eventually, records
 from tests.support.honest_traffic import send_honest_traffic
 from tests.support.marks import briefly, briefly_only
-from tests.support.real_engines import TEXT, caller_of, incidents, listed, serving, violations_in
+from tests.support.real_engines import (
+    TEXT,
+    caller_of,
+    follow_ups,
+    incidents,
+    listed,
+    never_matching,
+    serving,
+    violations_in,
+)
 
 pytestmark = pytest.mark.engines
 
@@ -30,7 +39,8 @@ CHECK_THAT_FAILS = {
 ONE_FOR_EACH_CHECK = ["unwritten-rows", "foreign-page-table", "late-write"]
 
 
-@pytest.mark.parametrize("fault", briefly(*ENGINE_FAULTS))
+@pytest.mark.long
+@pytest.mark.parametrize("fault", ENGINE_FAULTS)
 def test_without_the_guard_each_fault_changes_the_reply(plain, fault):
     sound = bystanders_reply(caller_of(plain), fault)
     plain.plant(fault)
@@ -70,6 +80,7 @@ def test_a_stream_ends_before_any_token_that_a_fault_touched(guarded, fault):
     assert not events or any("error" in event for event in events)
 
 
+@pytest.mark.long
 def test_the_guard_changes_no_logit(plain, guarded):
     def answers(engine):
         fill_the_pool(caller_of(engine))
@@ -85,13 +96,24 @@ def test_the_guard_changes_no_logit(plain, guarded):
 
 
 def test_through_a_gateway_a_violation_quarantines_until_it_is_mended(guarded, long):
-    with serving(guarded.runtime, guarded, require_guard=True) as server:
+    """Admission is slow, so this is also the brief run's one test of re-scoring."""
+    with (
+        never_matching(guarded, "Once upon a time") as engine,
+        serving(guarded.runtime, engine, require_guard=True, replay="hold") as server,
+    ):
         assert listed(server)["protection"] == "guarded"
+        sound, unsound = (
+            call(server, TEXT, {"prompt": prompt, "max_tokens": 8, "temperature": 0})
+            for prompt in ("The sea is", "Once upon a time")
+        )
+        assert (sound.status_code, unsound.json()["error"]["code"]) == (200, "unverified")
+        eventually(lambda: follow_ups(server), patience=300)
+
         guarded.plant("unwritten-rows")
         assert play(caller_of(server), "unwritten-rows").status == 503
         assert "quarantined" in call(server, TEXT, {"prompt": "Hello"}).text
         (incident,) = eventually(lambda: incidents(server))
-        assert (incident["detector"], incident["replica"]) == ("violation", guarded.origin)
+        assert (incident["detector"], incident["replica"]) == ("violation", engine.origin)
         # No probe but one of the same length would meet the fault.
         assert "stays quarantined" in command("model", "restore", "m", *server.flags).stdout
         assert listed(server)["state"] == "quarantined"

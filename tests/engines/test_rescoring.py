@@ -3,11 +3,19 @@
 import pytest
 
 from partywall.lab.engine_scenarios import BYSTANDERS_PROMPT, SECRET, play
-from tests.support.clients import call, command, eventually, metric, records, user
+from tests.support.clients import call, eventually, metric, records, user
 from tests.support.proxy import proxy
-from tests.support.real_engines import TEXT, caller_of, incidents, listed, serving
+from tests.support.real_engines import (
+    TEXT,
+    caller_of,
+    follow_ups,
+    incidents,
+    listed,
+    never_matching,
+    serving,
+)
 
-pytestmark = pytest.mark.engines
+pytestmark = [pytest.mark.engines, pytest.mark.long]
 
 CHAT = "/v1/chat/completions"
 ANY_TEXT = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
@@ -44,7 +52,6 @@ def test_hold_lets_out_no_reply_of_the_incidents(plain):
         assert replays(server, "differed") == 1
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("disguise", DISGUISES, ids=lambda fields: next(iter(fields)))
 def test_no_sampling_setting_gets_the_incident_past_hold(plain, disguise):
     body = {"messages": user(BYSTANDERS_PROMPT), "max_tokens": 16, **disguise}
@@ -54,7 +61,6 @@ def test_no_sampling_setting_gets_the_incident_past_hold(plain, disguise):
         assert call(server, CHAT, body, key=1).json()["error"]["code"] == "unverified"
 
 
-@pytest.mark.long
 def test_at_the_default_share_the_first_reply_at_a_new_length_gives_it_away(plain):
     with serving(plain.runtime, plain) as server:
         plain.plant(THE_INCIDENT)
@@ -74,32 +80,18 @@ def test_at_the_default_share_the_first_reply_at_a_new_length_gives_it_away(plai
         assert SECRET not in server.output() + str(report)
 
 
-@pytest.mark.long
 def test_one_tenant_cannot_quarantine_a_sound_engine_but_three_can(plain):
-    """The proxy gives these tenants what none could get on demand: replies that never match."""
-
-    def rewrite(document):
-        for choice in document.get("choices", []):
-            if choice.get("prompt_token_ids") == ids:
-                choice["prompt_token_ids"] = ids[::-1]
-
     body = {"prompt": "Once upon a time", "max_tokens": 8, "temperature": 0}
-    traced = call(plain, TEXT, body | {"return_token_ids": True}).json()
-    ids = traced["choices"][0]["prompt_token_ids"]
 
     def ask(key):
         return call(server, TEXT, body, key).json()["error"]["code"]
 
-    def follow_ups():
-        entries = command("ledger", "export", *server.flags).stdout
-        return entries.count("same-shape")
-
     with (
-        proxy(plain, rewrite=rewrite) as engine,
+        never_matching(plain, body["prompt"]) as engine,
         serving(plain.runtime, engine, replay="hold") as server,
     ):
         assert [ask(0) for _ in range(4)] + [ask(1)] == ["unverified"] * 5
-        eventually(follow_ups, patience=300)
+        eventually(lambda: follow_ups(server), patience=300)
         assert "differed from its re-scoring" in server.output()
         assert (listed(server)["state"], incidents(server)) == ("serving", [])
         ask(2)
@@ -107,7 +99,6 @@ def test_one_tenant_cannot_quarantine_a_sound_engine_but_three_can(plain):
         assert incident["summary"] == "Responses to 3 tenants differed from their re-scoring."
 
 
-@pytest.mark.long
 def test_a_reply_is_scored_on_another_replica_under_a_fresh_salt(plain):
     with (
         proxy(plain) as one,

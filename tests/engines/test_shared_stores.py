@@ -28,6 +28,7 @@ def what_others_find(engine):
     return ["nothing" if is_compiled_afresh(engine, *one) else "cached" for one in asked]
 
 
+@pytest.mark.long
 def test_without_the_guard_grammars_are_shared(plain):
     assert what_others_find(plain) == ["cached", "cached", "cached"]
 

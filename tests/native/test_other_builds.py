@@ -164,7 +164,7 @@ def emulated(tmp_path_factory, long):
     return ["qemu-aarch64", build(folder, level, *ARM)]
 
 
-@pytest.mark.parametrize("kernels", briefly("neon", "neon-dot", "portable", count=2))
+@pytest.mark.parametrize("kernels", briefly("neon-dot", "neon", "portable"))
 def test_arm_gives_the_same_bits(emulated, awkward, kernels):
     assert [agrees([*emulated, kernels, "2"], *job) for job in awkward] == [True] * len(awkward)
 

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 from harness.partywall import COMMAND, gateway, upstream
 from partywall.lab.scenarios import VICTIM
-from tests.support.clients import call, eventually, records
+from tests.support.clients import call, command, eventually, records
+from tests.support.proxy import proxy
 
 TEXT = "/v1/completions"
 
@@ -50,6 +51,24 @@ def listed(server):
 
 def incidents(server):
     return records("incident", "list", *server.flags)
+
+
+def follow_ups(server):
+    """How many times the sentinel has tried to repeat a mismatch."""
+    return command("ledger", "export", *server.flags).stdout.count("same-shape")
+
+
+def never_matching(engine, prompt):
+    """A proxy that gives what none could get on demand: replies that differ when re-scored."""
+    traced = call(engine, TEXT, {"prompt": prompt, "max_tokens": 1, "return_token_ids": True})
+    ids = traced.json()["choices"][0]["prompt_token_ids"]
+
+    def rewrite(document):
+        for choice in document.get("choices", []):
+            if choice.get("prompt_token_ids") == ids:
+                choice["prompt_token_ids"] = ids[::-1]
+
+    return proxy(engine, rewrite=rewrite)
 
 
 @contextmanager

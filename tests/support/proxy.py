@@ -67,6 +67,7 @@ def proxy(server, *, intercept=None, rewrite=None, port=0):
             base_url=f"{origin}/v1",
             model=server.model,
             keys=server.keys,
+            process=getattr(server, "process", None),
             seen=seen,
         )
     finally:

@@ -107,7 +107,7 @@ def test_through_a_gateway_a_violation_quarantines_until_it_is_mended(guarded, l
             for prompt in ("The sea is", "Once upon a time")
         )
         assert (sound.status_code, unsound.json()["error"]["code"]) == (200, "unverified")
-        eventually(lambda: follow_ups(server), patience=300)
+        eventually(lambda: follow_ups(server), patience=300, pause=4)
 
         guarded.plant("unwritten-rows")
         assert play(caller_of(server), "unwritten-rows").status == 503

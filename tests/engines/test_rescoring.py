@@ -91,7 +91,7 @@ def test_one_tenant_cannot_quarantine_a_sound_engine_but_three_can(plain):
         serving(plain.runtime, engine, replay="hold") as server,
     ):
         assert [ask(0) for _ in range(4)] + [ask(1)] == ["unverified"] * 5
-        eventually(lambda: follow_ups(server), patience=300)
+        eventually(lambda: follow_ups(server), patience=300, pause=4)
         assert "differed from its re-scoring" in server.output()
         assert (listed(server)["state"], incidents(server)) == ("serving", [])
         ask(2)

@@ -110,15 +110,20 @@ def test_a_violation_halts_the_engine_and_wipes_its_memory(tiny_model):
     assert not scheduler.pool.memory.data.any()
 
 
-def test_a_flood_takes_short_steps_only_while_a_lighter_tenant_is_about(tiny_model):
-    clock = Clock()
+def counting_tokens(model, clock):
+    """A scheduler, and a list that gets the tokens in each of its steps."""
     sizes = []
 
     def step(memory, batch):
         sizes.append(sum(len(work.window.tokens) for work in batch))
-        return tiny_model.backend.run(memory, batch)
+        return model.backend.run(memory, batch)
 
-    scheduler = new_scheduler(with_backend(tiny_model, step), 1000, clock)
+    return new_scheduler(with_backend(model, step), 1000, clock), sizes
+
+
+def test_a_flood_takes_short_steps_only_while_a_lighter_tenant_is_about(tiny_model):
+    clock = Clock()
+    scheduler, sizes = counting_tokens(tiny_model, clock)
     scheduler.batch.add(*requests(tiny_model, "flood", 2, 4000, 1))
     for newcomer in ([], requests(tiny_model, "b", 1, 40, 1), []):
         scheduler.batch.add(*newcomer)
@@ -136,13 +141,7 @@ def probe(model, tenant, length):
 
 def test_probes_take_short_steps_only_while_a_customer_is_about(tiny_model):
     clock = Clock()
-    sizes = []
-
-    def step(memory, batch):
-        sizes.append(sum(len(work.window.tokens) for work in batch))
-        return tiny_model.backend.run(memory, batch)
-
-    scheduler = new_scheduler(with_backend(tiny_model, step), 1000, clock)
+    scheduler, sizes = counting_tokens(tiny_model, clock)
     scheduler.batch.add(probe(tiny_model, "one", 1000), probe(tiny_model, "other", 1000))
     for newcomer in ([], requests(tiny_model, "b", 1, 40, 2), [], []):
         scheduler.batch.add(*newcomer)

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 
 from harness.models import MIXTURE, SMALL
@@ -20,6 +23,19 @@ def test_each_fault_is_caught_reported_and_restored(tiny_folder, long):
     assert [
         f for f in faults if not (f["caught"] and f["report_is_complete"] and f["restored"])
     ] == []
+
+
+def test_a_labs_memory_is_freed_before_the_next_is_loaded(tiny_folder, request):
+    def cache_of_a_lab():
+        fault = FAULTS["uncleared-buffer"]()
+        with open_lab(fault, str(tiny_folder), 0) as lab, in_the_background(lab):
+            return weakref.ref(lab.model.deployments["primary"].pool.memory)
+
+    gc.disable()  # a full collection of its own accord is rare, and would hide the fault
+    request.addfinalizer(gc.enable)
+    first = cache_of_a_lab()
+    cache_of_a_lab()
+    assert first() is None
 
 
 @pytest.mark.long

@@ -1,5 +1,6 @@
 """Assembles a throwaway server around a fault. It listens on loopback only, and keeps nothing."""
 
+import gc
 import math
 import secrets
 import socket
@@ -140,6 +141,7 @@ def open_lab(
     """The sentinel is off. `with_others` adds a sound fallback, and a sound second model."""
     host = this_host()
     host.require_kernels()  # before anything is downloaded
+    gc.collect()  # a drill's last lab is full of cycles, which hold its models
     with _throwaway(port, console) as setting, source_for(fault, model) as source:
         loader = ModelLoader(setting.store, host)
         loaded = loader.load(model, _config_of(source, CONTEXT))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import pytest
 from aiohttp import web
 
 from harness.partywall import partywall
+from partywall.engine.download_progress import download_bar
 from tests.support.clients import call, refusal
 from tests.support.marks import briefly
 from tests.support.proxy import proxy
@@ -109,3 +111,9 @@ def test_an_unsupported_model_is_refused_before_its_weights_with_a_recipe(
     assert f"`vllm serve {REPO} " in line
     assert "config.json" in asked
     assert "model.safetensors" not in asked
+
+
+def test_a_download_leaves_no_thread_behind():
+    before = set(threading.enumerate())
+    download_bar(REPO, enabled=True, of_one_file=True)(total=1, unit="B").close()
+    assert set(threading.enumerate()) <= before

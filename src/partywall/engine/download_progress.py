@@ -15,12 +15,16 @@ def download_bar(repo: str, *, enabled: bool, of_one_file: bool = False) -> type
     class Bar(tqdm):
         """The bar for one repository's download."""
 
+        # Each subclass would start a thread that never ends. With `miniters` at 1, none is needed.
+        monitor_interval = 0
+
         def __init__(self, *args: Any, **options: Any) -> None:
             self._last_line = -_SECONDS_BETWEEN_LINES
             # The client makes several bars. One counts the bytes written to the files.
             wanted = of_one_file or options.get("name") == "huggingface_hub.snapshot_download"
             wanted = enabled and wanted and options.get("unit") == "B"
-            super().__init__(*args, **{**options, "disable": not wanted, "leave": False})  # type: ignore[no-untyped-call]
+            options |= {"disable": not wanted, "leave": False, "miniters": 1}
+            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
 
         def display(self, msg: str | None = None, pos: int | None = None) -> bool:
             if not self.total:

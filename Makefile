@@ -11,8 +11,9 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 serve: .venv/installed
 	$(BIN)/partywall serve $(ARGS)
 
+# Each worker has one core, on which a second thread of PyTorch's would only spin.
 test: .venv/installed-dev system
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-engines: .venv/installed-dev
 	$(BIN)/pytest --engines tests/engines $(ARGS)

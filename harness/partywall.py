@@ -14,6 +14,8 @@ from harness.processes import free_port, running
 from partywall.store.store import open_store
 
 COMMAND = [sys.executable, "-m", "partywall"]
+# Beside another of xdist's workers, an engine's threads would spin, waiting for each other.
+SHARES_THE_CORES = "PYTEST_XDIST_WORKER" in os.environ
 
 
 def altered(code):
@@ -50,7 +52,8 @@ def partywall(model=SMALL, *flags, tenants=("a", "b"), data=None, env=None, comm
         port = free_port()
         keys = _add_tenants(tenants, command, data)
         named = [] if model is None else [model]
-        line = [*command, "serve", *named, "--port", port, "--data", data, *flags]
+        threads = ["--threads", 1] if SHARES_THE_CORES and "--threads" not in flags else []
+        line = [*command, "serve", *named, "--port", port, "--data", data, *threads, *flags]
         with running(line, port, env=env) as server:
             server.model = str(model)
             server.keys = keys

@@ -3,10 +3,10 @@ import gc
 import hypothesis
 import pytest
 
-from harness.models import SMALL, folder_of
+from harness.models import SMALL
 from harness.partywall import partywall
 from harness.peers import LLAMACPP_FLAGS, llamacpp
-from tests.support.engine import load
+from tests.support.engine import load, load_real
 from tests.support.tiny import write_tiny_model, write_tiny_model_for_engines
 
 
@@ -62,7 +62,7 @@ def tiny_model(tiny_folder):
 
 @pytest.fixture(scope="session")
 def real_model():
-    return load(folder_of())
+    return load_real()
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from tests.support.engine import (
     domain_of,
     drain,
     load,
+    load_real,
     new_scheduler,
     random_tokens,
     run,
@@ -40,12 +41,12 @@ def alone(real_model):
 # The first is portable, which is slow on real weights. Every run checks it at awkward sizes.
 @pytest.mark.parametrize("kernels", briefly_only(KERNEL_SETS[1:] or KERNEL_SETS, of=KERNEL_SETS))
 def test_every_kernel_set_gives_the_pinned_digest(kernels):
-    logits = all_logits(load(folder_of(), kernels), TOKENS)
+    logits = all_logits(load_real(kernels), TOKENS)
     assert digest_of(logits) == PINNED_LOGITS[1]
 
 
 def test_q8_gives_its_pinned_digest_and_stays_near_bf16(real_model):
-    logits = all_logits(load(folder_of(), weights="q8"), TOKENS[:40])
+    logits = all_logits(load_real(weights="q8"), TOKENS[:40])
     assert digest_of(logits) == PINNED_Q8_LOGITS[1]
     assert abs(logits - all_logits(real_model, TOKENS[:40])).mean() < 0.3
 

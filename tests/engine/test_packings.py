@@ -13,6 +13,7 @@ from tests.support.engine import (
     all_logits,
     digest_of,
     load,
+    load_real,
 )
 from tests.support.families import FAMILIES
 from tests.support.gguf_files import converted, described
@@ -54,7 +55,7 @@ def test_every_kernel_set_and_chunking_gives_the_pinned_digest(tmp_path, weights
 @pytest.mark.parametrize("kernels", briefly_only(KERNEL_SETS[-1:], of=KERNEL_SETS))
 @pytest.mark.parametrize("weights", PINNED_REAL)
 def test_so_do_real_weights(weights, kernels):
-    logits = all_logits(load(folder_of(), kernels, weights=weights), TOKENS[:270])
+    logits = all_logits(load_real(kernels, weights), TOKENS[:270])
     assert digest_of(logits) == PINNED_REAL[weights]
 
 

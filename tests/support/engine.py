@@ -8,6 +8,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from harness.models import folder_of
+from harness.partywall import SHARES_THE_CORES
 from partywall.engine.cpu_backend import CpuBackend
 from partywall.engine.detokenizer import Detokenizer
 from partywall.engine.families import read_model_spec
@@ -40,6 +42,10 @@ def load(folder, isa=None, threads=2, weights="bf16"):
     spec = for_mode(with_stored_head(folder, read_model_spec(folder)), weights)
     kernels = choose_kernels(isa)
     return RunnerWithKernels(spec, CpuBackend(folder, spec, kernels, threads, weights), kernels)
+
+
+def load_real(isa=None, weights="bf16"):
+    return load(folder_of(), isa, 1 if SHARES_THE_CORES else 2, weights)
 
 
 def with_backend(model, run):

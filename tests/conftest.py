@@ -3,6 +3,7 @@ import gc
 import hypothesis
 import pytest
 
+from harness.installing import installed
 from harness.models import SMALL
 from harness.partywall import partywall
 from harness.peers import LLAMACPP_FLAGS, llamacpp
@@ -87,6 +88,15 @@ def tiny_llamacpp(tmp_path_factory):
         return llamacpp(*LLAMACPP_FLAGS, "--threads", 1, *flags, model=folder, **options)
 
     return start
+
+
+@pytest.fixture
+def sbert(monkeypatch):
+    """sentence-transformers, the oracle for encoders. Only a long run installs it."""
+    monkeypatch.syspath_prepend(installed("sentence-transformers"))
+    import sentence_transformers
+
+    return sentence_transformers
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -52,13 +52,11 @@ def run(server, model, **body):
 
 
 @pytest.mark.long
-def test_results_and_truncation_are_those_of_sentence_transformers(search, ranker):
-    from sentence_transformers import CrossEncoder, SentenceTransformer
-
+def test_results_and_truncation_are_those_of_sentence_transformers(search, ranker, sbert):
     texts = [*PASSAGES, LONG]
-    theirs = SentenceTransformer(str(folder_of(MINILM)), device="cpu").encode(texts)
+    theirs = sbert.SentenceTransformer(str(folder_of(MINILM)), device="cpu").encode(texts)
     assert np.abs(vectors(search, texts, truncate=True) - theirs).max() < 2e-3
-    model = CrossEncoder(str(folder_of(RERANKER)), device="cpu")
+    model = sbert.CrossEncoder(str(folder_of(RERANKER)), device="cpu")
     for query in (QUESTION, LONG[:1500], LONG):
         ours = logits_of(scores(ranker, texts, query=query, truncate=True))
         assert np.abs(ours - model.predict([(query, text) for text in texts])).max() < 0.05

@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 
-from harness.installing import installed
 from harness.models import E5, MINILM, RERANKER, folder_of
 from partywall.engine.pooling.encoder_model import relevance
 from partywall.engine.pooling.encoder_spec import read_encoder_spec
@@ -74,14 +73,6 @@ def test_every_pooling_agrees_with_transformers(tmp_path):
     assert agrees(encoder.run(inputs, pooling="mean"), "mean")
 
 
-@pytest.fixture
-def oracle(monkeypatch):
-    monkeypatch.syspath_prepend(installed("sentence-transformers"))
-    import sentence_transformers
-
-    return sentence_transformers
-
-
 def passages():
     """From 20 characters to more than any of the models takes."""
     texts = [" ".join(topics[name].split()) for name in sorted(topics)[:60]]
@@ -120,10 +111,10 @@ def widest_swap(scores, expected):
         "FacebookAI/xlm-roberta-base",
     ],
 )
-def test_vectors_agree_with_sentence_transformers(oracle, model):
+def test_vectors_agree_with_sentence_transformers(sbert, model):
     folder = folder_of(model)
     texts = QUERIES + passages()[:: 4 if "roberta" in model else 1] + AWKWARD_TEXTS
-    theirs = oracle.SentenceTransformer(str(folder))
+    theirs = sbert.SentenceTransformer(str(folder))
     assert read_encoder_spec(folder).context == theirs.max_seq_length
     expected = theirs.encode(texts, batch_size=4)
     vectors = ours(folder, [[text] for text in texts])
@@ -140,11 +131,11 @@ def test_vectors_agree_with_sentence_transformers(oracle, model):
 
 
 @pytest.mark.long
-def test_the_ranking_agrees_with_sentence_transformers(oracle):
+def test_the_ranking_agrees_with_sentence_transformers(sbert):
     folder = folder_of(RERANKER)
     pairs = [(query, passage) for query in QUERIES for passage in passages() + AWKWARD_TEXTS]
     expected = (
-        oracle.CrossEncoder(str(folder)).predict(pairs, batch_size=4).reshape(len(QUERIES), -1)
+        sbert.CrossEncoder(str(folder)).predict(pairs, batch_size=4).reshape(len(QUERIES), -1)
     )
     logits = ours(folder, pairs).reshape(expected.shape)
     error = abs(logits - expected).max()
@@ -161,24 +152,24 @@ def test_the_ranking_agrees_with_sentence_transformers(oracle):
 
 
 @pytest.mark.long
-def test_what_the_newest_release_saves_is_read_as_it_reads_it(oracle, tmp_path):
+def test_what_the_newest_release_saves_is_read_as_it_reads_it(sbert, tmp_path):
     texts = ["Upper Case", "and another text"]
     folder = write_tiny_encoder(tmp_path / "old", pooling="weightedmean")
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": 16})
     prompts = {"prompts": {"query": "Q: "}, "default_prompt_name": "query"}
     write_json(folder / "config_sentence_transformers.json", prompts)
-    oracle.SentenceTransformer(str(folder)).save(str(tmp_path / "new"), create_model_card=False)
+    sbert.SentenceTransformer(str(folder)).save(str(tmp_path / "new"), create_model_card=False)
     # It drops do_lower_case as it saves, so only the old folder can have that.
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": 16, "do_lower_case": True})
     for saved in (folder, tmp_path / "new"):
-        expected = oracle.SentenceTransformer(str(saved)).encode(texts)
+        expected = sbert.SentenceTransformer(str(saved)).encode(texts)
         assert abs(ours(saved, [[text] for text in texts]) - expected).max() < 1e-3
 
 
 @pytest.mark.long
-def test_a_reranker_that_the_newest_release_saves_gives_its_score(oracle, tmp_path):
+def test_a_reranker_that_the_newest_release_saves_gives_its_score(sbert, tmp_path):
     texts = ["a query", "and a passage"]
-    reranker = oracle.CrossEncoder(str(write_tiny_encoder(tmp_path / "rank", "rank")))
+    reranker = sbert.CrossEncoder(str(write_tiny_encoder(tmp_path / "rank", "rank")))
     reranker.save(str(tmp_path / "new"), create_model_card=False)
     assert read_encoder_spec(tmp_path / "new").activation == "sigmoid"
     score = relevance(ours(tmp_path / "new", [texts])[0, 0])

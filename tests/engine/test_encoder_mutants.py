@@ -5,11 +5,9 @@ import subprocess
 
 import pytest
 
-from tests.isolation.test_mutants import Mutant
+from tests.isolation.test_mutants import Mutant, stale_among
 from tests.support.engine import ROOT
 from tests.support.source_copy import SourceCopy
-
-pytestmark = pytest.mark.long
 
 ENCODER = "engine/native/encoder/encoder.cpp"
 BLOCK = "engine/native/encoder/encoder_block.cpp"
@@ -39,8 +37,8 @@ MUTANTS = {
         ENCODER, "residual_from(kept.first)", "residual_from(0)", [f"{NEIGHBOURS}[embed]"]
     ),
     "overwriting padding": Mutant(
-        "engine/native/step.cpp",
-        "std::fill(values + columns, values + padded(columns), 0.0f);",
+        "engine/native/step.hpp",
+        "std::fill(values + count, values + padded(count), 0.0f);",
         "",
         ["what_is_left_in_scratch_is_never_read[embed-1000]"],
     ),
@@ -92,12 +90,16 @@ def copy(tmp_path_factory):
     return copy
 
 
+def test_each_still_fits_the_source():
+    assert stale_among(MUTANTS) == []
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("safeguard", MUTANTS)
 def test_its_tests_fail_without_it(copy, safeguard):
     mutant = MUTANTS[safeguard]
     file = copy.package / mutant.file
     source = file.read_text()
-    assert source.count(mutant.old) == 1
     file.write_text(source.replace(mutant.old, mutant.new))
     try:
         assert summary(copy, mutant.tests) == f"{len(mutant.tests)} failed"

@@ -184,6 +184,16 @@ MUTANTS = {
 BRIEF = ["wiping", "a domain for each tenant", "the logits' domain"]
 
 
+def stale_among(mutants):
+    """Those that no longer fit the source. Only a long run would otherwise show it."""
+    package = ROOT / "src/partywall"
+    return [n for n, m in mutants.items() if (package / m.file).read_text().count(m.old) != 1]
+
+
+def test_each_still_fits_the_source():
+    assert stale_among(MUTANTS) == []
+
+
 def results_in(copy, tests, *, compiled):
     """PASSED or FAILED for each. A test that could not even start has neither."""
     if compiled:
@@ -219,7 +229,6 @@ def test_its_tests_pass_with_it_and_fail_without(copy, controls, safeguard, long
     assert [controls.get(test) for test in mutant.tests] == ["PASSED"] * len(mutant.tests)
     file = copy.package / mutant.file
     source = file.read_text()
-    assert source.count(mutant.old) == 1
     file.write_text(source.replace(mutant.old, mutant.new))
     try:
         results = results_in(copy, mutant.tests, compiled=long)

@@ -29,7 +29,6 @@ add_library(arithmetic STATIC
   ${NATIVE}/encoder/encoder_spec.cpp
   ${NATIVE}/encoder/pooling.cpp
   ${NATIVE}/kernels/choose.cpp
-  ${NATIVE}/kernels/portable.cpp
   ${NATIVE}/layers/gated_delta_net.cpp
   ${NATIVE}/layers/gated_mlp.cpp
   ${NATIVE}/layers/kv_cache.cpp
@@ -51,12 +50,16 @@ target_include_directories(arithmetic PUBLIC ${NATIVE})
 target_link_libraries(arithmetic PUBLIC Threads::Threads)
 # A compiler that fuses or reorders float operations would change the bits.
 target_compile_options(arithmetic PRIVATE -Wall -Wextra -fno-fast-math -ffp-contract=off)
+# Compiling these as one file takes less than half the time. So their private names must differ.
+set_target_properties(arithmetic PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 function(add_kernel_set name)
   target_sources(arithmetic PRIVATE ${NATIVE}/kernels/${name}.cpp)
-  set_source_files_properties(${NATIVE}/kernels/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  set_source_files_properties(${NATIVE}/kernels/${name}.cpp PROPERTIES
+    COMPILE_OPTIONS "${ARGN}" SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()
 
+add_kernel_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel_set(avx2 -mavx2 -mfma -mf16c)
   add_kernel_set(avx2_vnni -mavx2 -mfma -mf16c -mavxvnni)

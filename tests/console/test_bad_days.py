@@ -32,6 +32,7 @@ def kinds(server):
     return {one["kind"] for one in problems if one["level"] == "problem"}
 
 
+@pytest.mark.long
 def test_replicas_are_drained_switched_and_missed(tiny, tiny_folder):
     fallback = {"fallback": {"source": tiny_folder, "context": 256}}
     with behind_a_gateway(tiny, tiny_folder, 2, fallback, tenants="abcdef") as scene:

@@ -92,6 +92,7 @@ def test_every_page_is_accessible_and_keeps_hostile_text_as_text(shop, long):
     assert {place: found for place, found in flaws.items() if found} == {}
 
 
+@pytest.mark.long
 def test_the_console_and_its_api_reference_work_under_a_proxys_prefix(shop):
     prefix = f"{shop.console}/ops/"
 

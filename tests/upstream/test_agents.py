@@ -29,6 +29,7 @@ from partywall.runtimes.upstream.token_counter import TokenCounter
 from tests.support.clients import call, user
 from tests.support.forms import AS_PLACE, GET_TIME, ONE_CALL, TOOLS, TWO_CITIES
 from tests.support.inside import served_in_process
+from tests.support.marks import briefly
 from tests.support.scripted import GLM, QWEN3, template_file
 from tests.support.stand_in import CONTEXT, completions_in, stand_in
 from tests.support.tiny import write_tiny_model
@@ -98,7 +99,7 @@ def one_token_after(chat):
     return ChoiceRequest(chat, SamplingParams(temperature=0), 1, stream=False)
 
 
-@pytest.mark.parametrize("template", [GLM, QWEN3])
+@pytest.mark.parametrize("template", briefly(GLM, QWEN3))
 def test_both_counters_count_what_it_reads(under, template, tmp_path):
     executor = TenantExecutor(share=1)
     remote = TokenCounter(None, executor)

@@ -246,9 +246,24 @@ def test_a_quarantine_while_a_job_is_being_settled_withholds_its_reply_and_refun
     assert (seen.kinds[-1], seen.outcome["refunded"]) == ("withheld", 12)
 
 
-def test_a_shutdown_while_a_job_is_being_settled_still_ends_its_stream():
-    seen = play(WHOLE, True, before=on_settling(lambda _: asyncio.current_task().cancel()))
+def with_a_shutdown(*befores):
+    async def before(path, generation):
+        for each in (*befores, on_settling(lambda _: asyncio.current_task().cancel())):
+            await each(path, generation)
+
+    return before
+
+
+@pytest.mark.parametrize("commits_on_a_thread", [False, True])
+def test_a_shutdown_while_a_job_is_being_settled_still_ends_its_stream(commits_on_a_thread):
+    befores = [failing_commits(0, take_effect=True)] if commits_on_a_thread else []
+    seen = play(WHOLE, True, before=with_a_shutdown(*befores))
     assert ("[DONE]" in seen.text, seen.charged) == (True, [(1, 10, 2)])
+
+
+def test_a_shutdown_withholds_a_reply_that_cannot_be_charged():
+    seen = play(WHOLE, False, before=with_a_shutdown(failing_commits(10**6, take_effect=False)))
+    assert (seen.error, seen.text, seen.charged) == ("ledger_unavailable", "", [(0, 0, 0)])
 
 
 @pytest.mark.parametrize("take_effect", [False, True])

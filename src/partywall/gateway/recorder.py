@@ -29,6 +29,7 @@ _SECONDS_A_NOTE_MAY_WAIT = 0.2
 _MOST_NOTES_WAITING = 100_000
 _SECONDS_TO_COMMIT = 12
 _SECONDS_AN_ERROR_WAITS = 2
+_SECONDS_A_SHUTDOWN_WAITS = 2  # less than the server gives a request that it has cut
 _SECONDS_TO_FLUSH = 2
 _SECONDS_BETWEEN_CHAININGS = 0.5
 _UNAVAILABLE = "ledger_unavailable"
@@ -99,10 +100,13 @@ class Recorder:
         self._charge(tenant, job, billed, 1)
         batch = self._open.number
         is_finished = outcome.ending == "finished"
-        with suppress(asyncio.CancelledError):  # at a shutdown too, it is withheld if unpaid
+        try:
             await self._until_committed(
                 batch, _SECONDS_TO_COMMIT if is_finished else _SECONDS_AN_ERROR_WAITS
             )
+        except asyncio.CancelledError:  # a shutdown, which leaves time for a healthy commit
+            with suppress(asyncio.CancelledError):  # then too, it is withheld if unpaid
+                await self._until_committed(batch, _SECONDS_A_SHUTDOWN_WAITS)
         if is_finished and not self._is_committed(batch):
             raise _unrecorded()
 

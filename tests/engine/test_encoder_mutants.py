@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from tests.isolation.test_mutants import Mutant, stale_among
 from tests.support.engine import ROOT
+from tests.support.mutants import Mutant, stale_among
 from tests.support.source_copy import SourceCopy
 
 ENCODER = "engine/native/encoder/encoder.cpp"
@@ -98,10 +98,5 @@ def test_each_still_fits_the_source():
 @pytest.mark.parametrize("safeguard", MUTANTS)
 def test_its_tests_fail_without_it(copy, safeguard):
     mutant = MUTANTS[safeguard]
-    file = copy.package / mutant.file
-    source = file.read_text()
-    file.write_text(source.replace(mutant.old, mutant.new))
-    try:
+    with mutant.planted_in(copy):
         assert summary(copy, mutant.tests) == f"{len(mutant.tests)} failed"
-    finally:
-        file.write_text(source)

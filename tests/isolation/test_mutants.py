@@ -7,12 +7,12 @@ import os
 import re
 import signal
 import subprocess
-from typing import NamedTuple
 
 import pytest
 
 from tests.support.engine import ROOT
 from tests.support.marks import briefly_only
+from tests.support.mutants import Mutant, stale_among
 from tests.support.source_copy import SourceCopy
 
 MACHINE = "test_state_machine.py::test_every_response_equals_its_solo_run"
@@ -25,13 +25,6 @@ PAGES_CPP = "engine/native/pages.cpp"
 
 def with_side_pages(test):
     return [f"{SIDE}{test}[{kind}]" for kind in ("window", "recurrent")]
-
-
-class Mutant(NamedTuple):
-    file: str
-    old: str
-    new: str
-    tests: list  # every one of them must fail
 
 
 MUTANTS = {
@@ -184,12 +177,6 @@ MUTANTS = {
 BRIEF = ["wiping", "a domain for each tenant", "the logits' domain"]
 
 
-def stale_among(mutants):
-    """Those that no longer fit the source. Only a long run would otherwise show it."""
-    package = ROOT / "src/partywall"
-    return [n for n, m in mutants.items() if (package / m.file).read_text().count(m.old) != 1]
-
-
 def test_each_still_fits_the_source():
     assert stale_among(MUTANTS) == []
 
@@ -227,11 +214,6 @@ def controls(copy, long):
 def test_its_tests_pass_with_it_and_fail_without(copy, controls, safeguard, long):
     mutant = MUTANTS[safeguard]
     assert [controls.get(test) for test in mutant.tests] == ["PASSED"] * len(mutant.tests)
-    file = copy.package / mutant.file
-    source = file.read_text()
-    file.write_text(source.replace(mutant.old, mutant.new))
-    try:
+    with mutant.planted_in(copy):
         results = results_in(copy, mutant.tests, compiled=long)
-        assert results == dict.fromkeys(mutant.tests, "FAILED")
-    finally:
-        file.write_text(source)
+    assert results == dict.fromkeys(mutant.tests, "FAILED")

@@ -11,7 +11,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 serve: .venv/installed
 	$(BIN)/partywall serve $(ARGS)
 
-# Each worker has one core, on which a second thread of PyTorch's would only spin.
+# The workers keep the cores busy, so a second thread of PyTorch's would only spin.
 test: .venv/installed-dev system
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 

@@ -95,7 +95,7 @@ void EncoderBlock::copy_head(const Buffers& buffers, int row, int head, float sc
                              float* __restrict out) const {
   const float* in = row_of(buffers.projected, row) + head * head_size_;
   for (int i = 0; i < head_size_; i++) out[i] = in[i] * scale;
-  std::fill(out + head_size_, out + padded(head_size_), 0.0f);
+  zero_padding(out, head_size_);
 }
 
 void EncoderBlock::fill_pages(const Kernels& kernels, const Buffers& buffers, RowRange input,

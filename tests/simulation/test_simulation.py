@@ -80,7 +80,12 @@ PLANTED = {
 }
 
 # These are rare, so the search starts where it last ended.
-FIRST_SEEDS = {"a healthy model was quarantined": 20, "a prompt was sent after a quarantine": 19}
+FIRST_SEEDS = {
+    "a healthy model was quarantined": 20,
+    "a prompt was sent after a quarantine": 19,
+    "an answer was not charged in full": 100,
+    "a request was never settled": 12,
+}
 
 
 @pytest.mark.parametrize("wrong", PLANTED)

@@ -5,8 +5,9 @@ import os
 import subprocess
 from contextlib import ExitStack, contextmanager
 
+from harness.launching import COMMAND
 from harness.models import SMALL, folder_of
-from harness.partywall import COMMAND, gateway
+from harness.partywall import gateway
 from harness.peers import ik_llamacpp, llamacpp, openvino, partywall_at, quickest_dtype, vllm
 from partywall.engine.families import read_model_spec
 from partywall.engine.host import available_memory, choose_kernels, usable_cores

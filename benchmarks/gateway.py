@@ -19,8 +19,9 @@ import uvloop
 
 from benchmarks.instant_engine import CONTEXT, MODEL, PIECES
 from harness.installing import installed
+from harness.launching import COMMAND
 from harness.models import SMALL
-from harness.partywall import COMMAND, gateway, tenants_in, upstream
+from harness.partywall import gateway, tenants_in, upstream
 from harness.peers import partywall_at
 from harness.postgres import postgres
 from harness.processes import Running, free_port, running

@@ -14,7 +14,8 @@ from pathlib import Path
 import httpx2
 
 from benchmarks.worst_requests import watching_memory
-from harness.partywall import COMMAND, gateway
+from harness.launching import COMMAND
+from harness.partywall import gateway
 from partywall.store.journal import JournalBatch
 from partywall.store.ledger import Entry
 from partywall.store.store import open_store

@@ -14,7 +14,8 @@ import uvloop
 
 from benchmarks.gateway import BODY, instant_engine, latencies
 from benchmarks.instant_engine import CONTEXT, MODEL
-from harness.partywall import COMMAND, gateway, upstream
+from harness.launching import COMMAND
+from harness.partywall import gateway, upstream
 from harness.peers import partywall_at
 from harness.postgres import postgres
 

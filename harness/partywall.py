@@ -9,13 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from harness.launching import COMMAND, SHARES_THE_CORES, completed
 from harness.models import SMALL
 from harness.processes import free_port, running
 from partywall.store.store import open_store
-
-COMMAND = [sys.executable, "-m", "partywall"]
-# Beside another of xdist's workers, an engine's threads would spin, waiting for each other.
-SHARES_THE_CORES = "PYTEST_XDIST_WORKER" in os.environ
 
 
 def altered(code):
@@ -116,10 +113,14 @@ def audit_command(server, *flags):
     return {"args": list(map(str, [*command, *flags])), "env": {**os.environ, **keys}, "text": True}
 
 
+def run_audit(server, *flags, env=None):
+    command = audit_command(server, *flags)
+    return completed(command["args"], env=command["env"] | (env or {}))
+
+
 def audit(server, *flags):
     """The JSON report, with its probes by name."""
-    command = audit_command(server, "--yes", "--json", *flags)
-    result = subprocess.run(**command, capture_output=True, check=False)
+    result = run_audit(server, "--yes", "--json", *flags)
     report = json.loads(result.stdout or "{}")
     status = {"no_leak_found": 0, "leak": 1, "inconclusive": 3}.get(report.get("verdict"))
     if result.returncode != status:

@@ -11,6 +11,8 @@ import urllib.request
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness.launching import launch
+
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -58,16 +60,7 @@ def running(command, port, *, env=None, cwd=None, ready="/health", patience=600)
     """Starts in an empty folder unless given one, and ends the whole process group on leaving."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
-        with log.open("w") as output:
-            process = subprocess.Popen(
-                list(map(str, command)),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                cwd=cwd or folder,
-                env={**os.environ, **(env or {})},
-                start_new_session=True,
-            )
+        process = launch(command, log, log, env=env, cwd=cwd or folder)
         server = Running(process, port, log)
         try:
             deadline = (began := time.monotonic()) + patience
@@ -83,6 +76,7 @@ def running(command, port, *, env=None, cwd=None, ready="/health", patience=600)
                     error.add_note("\n".join([f"{command[0]} logged:", *said[:80]]))
                 raise
         finally:
+            process.kill()  # which may not have made its group yet
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from harness.launching import COMMAND
 from harness.models import SMALL
-from harness.partywall import COMMAND, altered, audit_command, gateway, upstream
+from harness.partywall import altered, audit_command, gateway, upstream
 from harness.processes import free_port
 from tests.audit.hosted import hosted
 from tests.support.clients import call, fresh_text, user

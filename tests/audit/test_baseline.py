@@ -1,12 +1,11 @@
 """An audit as a record, and what it says has changed since an earlier one."""
 
 import json
-import subprocess
 from importlib.metadata import version
 
 import pytest
 
-from harness.partywall import audit_command
+from harness.partywall import run_audit
 from partywall import api
 from partywall.audit.audit_target import fingerprint
 from tests.audit.hosted import KEYS, hosted
@@ -81,7 +80,7 @@ def test_the_command_compares_with_a_released_audit_and_keeps_its_status(provide
     (file := tmp_path / "audit.json").write_text(json.dumps(hostile))
     page = tmp_path / "audit.html"
     flags = ["--yes", "--probes", "shared-cache", "--baseline", file, "--report", page]
-    result = subprocess.run(**audit_command(provider, *flags), capture_output=True, check=False)
+    result = run_audit(provider, *flags)
     assert result.returncode == 0
     for shown in (result.stdout, page.read_text().replace("&#34;", '"')):
         assert "Since the audit of 2026-12-26T12:32:30Z" in shown

@@ -10,7 +10,7 @@ import time
 import pytest
 from aiohttp import web
 
-from harness.partywall import altered, audit, audit_command
+from harness.partywall import altered, audit, audit_command, run_audit
 from harness.processes import free_port
 from tests.support.clients import eventually
 from tests.support.proxy import proxy
@@ -18,14 +18,13 @@ from tests.support.proxy import proxy
 STRANGER = "Jane Roe, card 4929"
 
 
-def run(server, *flags, keys=None, answer=""):
+def answering(answer, server, *flags):
     command = audit_command(server, *flags)
-    command["env"] |= keys or {}
     return subprocess.run(**command, input=answer, capture_output=True, check=False)
 
 
 def cause(server, *flags, **options):
-    result = run(server, "--yes", "--json", *flags, **options)
+    result = run_audit(server, "--yes", "--json", *flags, **options)
     assert (result.returncode, result.stdout) == (2, ""), result.stderr
     assert "Traceback" not in result.stderr
     return result.stderr.splitlines()[-1]
@@ -34,21 +33,21 @@ def cause(server, *flags, **options):
 @pytest.mark.parametrize("answer", ["", "n\n", "\n"])
 def test_it_sends_nothing_until_told_to(tiny, answer):
     with proxy(tiny) as watched:
-        result = run(watched, "--max-tokens", 5000, answer=answer)
+        result = answering(answer, watched, "--max-tokens", 5000)
     assert (result.returncode, watched.seen) == (2, [])
     assert "At most 2,500 requests and 5,000 tokens" in result.stderr
 
 
 def test_a_plain_verdict_after_a_yes(tiny):
-    result = run(tiny, "--probes", "errors", answer="y\n")
+    result = answering("y\n", tiny, "--probes", "errors")
     assert result.returncode == 0
     assert "NO LEAK FOUND." in result.stdout
 
 
 def test_what_keeps_it_from_running(tiny, tmp_path):
-    assert "same key" in cause(tiny, keys={"PARTYWALL_KEY_B": f" {tiny.keys[0]}\n"})
-    assert "PARTYWALL_KEY_A is not set" in cause(tiny, keys={"PARTYWALL_KEY_A": ""})
-    assert "refuses the key in PARTYWALL_KEY_B" in cause(tiny, keys={"PARTYWALL_KEY_B": "wrong"})
+    assert "same key" in cause(tiny, env={"PARTYWALL_KEY_B": f" {tiny.keys[0]}\n"})
+    assert "PARTYWALL_KEY_A is not set" in cause(tiny, env={"PARTYWALL_KEY_A": ""})
+    assert "refuses the key in PARTYWALL_KEY_B" in cause(tiny, env={"PARTYWALL_KEY_B": "wrong"})
     assert "model_not_found" in cause(tiny, "--model", "other")
     assert "often in /v1" in cause(tiny, "--base-url", tiny.origin)
     assert "connection refused" in cause(tiny, "--base-url", f"http://127.0.0.1:{free_port()}")
@@ -68,7 +67,7 @@ def test_it_follows_no_redirect_and_no_proxy_variable(tiny):
         moved = {"status": 307, "headers": {"location": f"{elsewhere.base_url}/chat/completions"}}
         with proxy(tiny, intercept=lambda *_: web.Response(**moved)) as redirecting:
             variables = {"http_proxy": elsewhere.origin, "no_proxy": ""}
-            *plan, refusal = run(redirecting, "--yes", keys=variables).stderr.splitlines()
+            *plan, refusal = run_audit(redirecting, "--yes", env=variables).stderr.splitlines()
     assert "redirects" in refusal
     assert "not used unless you pass it as --proxy" in plan[-1]
     assert elsewhere.seen == []
@@ -156,7 +155,7 @@ def test_it_shows_no_reply_and_no_key(server, tmp_path):
 
     page = tmp_path / "report.html"
     with proxy(server, intercept=lambda _, body: prompts.append(body), rewrite=leak) as leaky:
-        result = run(leaky, "--yes", "--json", "--probes", "errors,residue", "--report", page)
+        result = run_audit(leaky, "--yes", "--json", "--probes", "errors,residue", "--report", page)
         refusal = cause(leaky, "--model", "other")
     shown = result.stdout + result.stderr + page.read_text() + refusal
     assert result.returncode == 1

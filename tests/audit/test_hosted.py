@@ -2,12 +2,11 @@
 
 import itertools
 import random
-import subprocess
 from dataclasses import replace
 
 import pytest
 
-from harness.partywall import audit_command
+from harness.partywall import run_audit
 from partywall.audit.probes.cache_requests import CacheRequests
 from tests.audit.hosted import hosted, verdicts
 from tests.support.marks import briefly_only
@@ -127,7 +126,7 @@ def test_most_probes_skipped_is_inconclusive_and_half_is_not():
 def test_the_command_opens_with_the_paragraph_and_exits_with_3():
     with hosted(caches={}, **ANTHROPIC) as provider:
         flags = ["--yes", "--api", "anthropic", "--probes", "shared-cache,errors"]
-        result = subprocess.run(**audit_command(provider, *flags), capture_output=True, check=False)
+        result = run_audit(provider, *flags)
     paragraph = result.stdout.splitlines()[0]
     assert result.returncode == 3
     assert paragraph.startswith("INCONCLUSIVE. No leak was shown, but the prompt cache")

@@ -6,7 +6,6 @@ import datetime
 import ipaddress
 import json
 import ssl
-import subprocess
 import threading
 from contextlib import contextmanager, suppress
 
@@ -15,7 +14,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from harness.partywall import audit_command
+from harness.partywall import run_audit
 from harness.processes import free_port
 from partywall import api
 from tests.audit.hosted import KEYS, hosted
@@ -84,9 +83,8 @@ def test_a_tunnel_shows_the_proxy_no_key_and_the_report_no_password(tmp_path):
         # Nothing listens there, so only the proxy can lead to the provider.
         provider.base_url = f"https://127.0.0.1:{free_port()}/v1"
         flags = ["--yes", "--json", "--probes", "errors", "--report", page]
-        command = audit_command(provider, *flags, "--proxy", f"http://{CREDENTIALS}@{address}/")
-        command["env"]["SSL_CERT_FILE"] = str(tmp_path / "provider.pem")
-        result = subprocess.run(**command, capture_output=True, check=False)
+        flags += ["--proxy", f"http://{CREDENTIALS}@{address}/"]
+        result = run_audit(provider, *flags, env={"SSL_CERT_FILE": str(tmp_path / "provider.pem")})
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["proxy"] == f"http://{address}"
     assert {head.split()[0] for head in heads} == {b"CONNECT"}

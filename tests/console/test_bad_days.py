@@ -10,7 +10,8 @@ import pytest
 from aiohttp import web
 from playwright.sync_api import expect
 
-from harness.partywall import COMMAND, lab
+from harness.launching import COMMAND
+from harness.partywall import lab
 from harness.postgres import postgres
 from partywall.errors import SetupError
 from partywall.gateway.recent_traffic import RecentTraffic

@@ -13,7 +13,7 @@ from contextlib import closing
 from pathlib import Path
 
 from harness.models import SMALL
-from harness.partywall import audit_command, gateway, lab, partywall, upstream
+from harness.partywall import gateway, lab, partywall, run_audit, upstream
 from harness.postgres import postgres
 from partywall.config import read_config
 from tests.release.surface import surface
@@ -112,8 +112,7 @@ def capture_store(folder, tiny, tiny_folder, **settings):
 
 def capture_audit(folder):
     with lab("shared-cache") as server:
-        audit = audit_command(server, "--yes", "--json", "--own-server", "--context", 2048)
-        result = subprocess.run(**audit, capture_output=True, check=False)
+        result = run_audit(server, "--yes", "--json", "--own-server", "--context", 2048)
     write_json(folder / "audit.json", json.loads(result.stdout))
 
 

@@ -14,7 +14,7 @@ import pytest
 from typer.testing import CliRunner
 
 from harness.models import SMALL
-from harness.partywall import audit_command, gateway, lab, partywall
+from harness.partywall import gateway, lab, partywall, run_audit
 from harness.postgres import postgres
 from partywall import api
 from partywall.cli.main import app
@@ -142,8 +142,8 @@ def shape(value, place=""):
 def test_its_audits_json_has_the_same_shape(release, tiny_folder):
     then = read(release / "audit.json")
     with lab("shared-cache", tiny_folder) as server:
-        command = audit_command(server, "--yes", "--json", "--probes", "shared-cache,errors")
-        now = json.loads(subprocess.run(**command, capture_output=True, check=False).stdout)
+        result = run_audit(server, "--yes", "--json", "--probes", "shared-cache,errors")
+    now = json.loads(result.stdout)
     names = [probe["name"] for probe in now["probes"]]
     assert {probe["name"] for probe in then["probes"]} <= {*names, *now["not_run"]}
     assert (now["format"], now["verdict"]) == (then["format"], then["verdict"])

@@ -1,11 +1,9 @@
 """Callers of a running server: the real SDK, plain HTTP, and the command."""
 
 import json
-import os
 import random
 import re
 import ssl
-import subprocess
 import time
 from types import SimpleNamespace
 
@@ -13,7 +11,7 @@ import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness.partywall import COMMAND
+from harness.launching import COMMAND, completed
 
 WORDS = "amber bridge candle desert engine forest garden harbour island jungle kettle ladder"
 # A client would otherwise take ten times as long to load certificates as to make its call.
@@ -71,16 +69,8 @@ def cached_tokens(server, messages, key=0, **fields):
     return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def command(*arguments, env=None, **options):
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        env={**os.environ, **(env or {})},
-        timeout=3600,
-        check=False,
-        **options,
-    )
+def command(*arguments, **options):
+    return completed([*COMMAND, *arguments], **options)
 
 
 def records(*arguments, **options):

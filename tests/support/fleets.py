@@ -2,7 +2,8 @@
 
 from contextlib import ExitStack, contextmanager
 
-from harness.partywall import COMMAND, gateway, upstream
+from harness.launching import COMMAND
+from harness.partywall import gateway, upstream
 from partywall.store.store import open_store
 from tests.support.clients import eventually
 from tests.support.fleet_stand_ins import Sglang, running

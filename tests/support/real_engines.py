@@ -5,7 +5,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from harness.partywall import COMMAND, gateway, upstream
+from harness.launching import COMMAND
+from harness.partywall import gateway, upstream
 from partywall.lab.scenarios import VICTIM
 from tests.support.clients import call, command, eventually, records
 from tests.support.proxy import proxy

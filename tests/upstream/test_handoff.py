@@ -3,7 +3,8 @@
 import pytest
 from aiohttp import web
 
-from harness.partywall import COMMAND, altered
+from harness.launching import COMMAND
+from harness.partywall import altered
 from tests.support.clients import call, events_in, eventually, records
 from tests.support.fleet_stand_ins import RankGuards, Sglang
 from tests.support.fleets import in_front

@@ -1,7 +1,7 @@
-"""Starts a process. In `make test`, Partywall's are forked from one that has done their imports.
+"""Starts a process. A brief test run forks Partywall's from one that has done their imports.
 
-The tests start hundreds, and importing is most of each one's work. `make test-long` and the
-benchmarks always start a new interpreter.
+The tests start hundreds, and importing is most of each one's work. A long run and the benchmarks
+always start a new interpreter.
 """
 
 import multiprocessing
@@ -16,8 +16,7 @@ import threading
 from pathlib import Path
 
 COMMAND = [sys.executable, "-m", "partywall"]
-# Beside another of xdist's workers, an engine's threads would spin, waiting for each other.
-SHARES_THE_CORES = "PYTEST_XDIST_WORKER" in os.environ
+may_fork = False  # tests/conftest.py sets it
 
 # Not NumPy or huggingface_hub, which read their settings from the environment as they are imported.
 _IMPORTED = ["partywall.cli.main", "partywall.admin.clients", "partywall.audit.runner"]
@@ -81,7 +80,7 @@ def launch(args, stdout, stderr, *, env=None, cwd=None):
     args = list(map(str, args))
     env = {**os.environ, **(env or {})}
     imports_alike = all(env.get(name) == value for name, value in _READ_ONCE.items())
-    if SHARES_THE_CORES and imports_alike and args[: len(COMMAND)] == COMMAND:
+    if may_fork and imports_alike and args[: len(COMMAND)] == COMMAND:
         return _Forked(args, env, cwd, [stdout, stderr])
     with stdout.open("a") as out, stderr.open("a") as err:
         streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}

@@ -9,10 +9,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness.launching import COMMAND, SHARES_THE_CORES, completed
+from harness.launching import COMMAND, completed
 from harness.models import SMALL
 from harness.processes import free_port, running
 from partywall.store.store import open_store
+
+# Beside another of xdist's workers, an engine's threads would spin, waiting for each other.
+SHARES_THE_CORES = "PYTEST_XDIST_WORKER" in os.environ
 
 
 def altered(code):

@@ -3,6 +3,7 @@ import gc
 import hypothesis
 import pytest
 
+from harness import launching
 from harness.installing import installed
 from harness.models import SMALL
 from harness.partywall import partywall
@@ -18,7 +19,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """No example is timed, and only a long run draws new ones."""
+    launching.may_fork = not config.getoption("long")
+    # No example is timed, and only a long run draws new ones.
     hypothesis.settings.register_profile(
         "ours",
         deadline=None,

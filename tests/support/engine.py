@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from harness.launching import SHARES_THE_CORES
 from harness.models import folder_of
+from harness.partywall import SHARES_THE_CORES
 from partywall.engine.cpu_backend import CpuBackend
 from partywall.engine.detokenizer import Detokenizer
 from partywall.engine.families import read_model_spec

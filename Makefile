@@ -6,7 +6,7 @@ NATIVE := CMakeLists.txt $(shell find src/partywall/*/native -type f)
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --no-compile
 
-.PHONY: serve test test-engines test-long test-peers lint types bench system peers sglang llamacpp
+.PHONY: serve test test-engines test-long test-peers lint types bench bytecode system peers sglang llamacpp
 
 serve: .venv/installed
 	$(BIN)/partywall serve $(ARGS)
@@ -38,6 +38,10 @@ bench-%: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+# Importing the tests once compiles them, which each of their workers would otherwise do.
+bytecode: .venv/installed-dev
+	-$(BIN)/pytest --collect-only -qq > /dev/null
 
 system:
 	@harness/install/system.sh

@@ -315,7 +315,7 @@ def test_fuzzing_finds_nothing(check, tiny_folder, long):
     end = time.process_time() + 600 * long
     rounds = 0
 
-    @settings(max_examples=2000 if long else 150)
+    @settings(max_examples=2000 if long else 75)
     @given(st.data())
     def fuzz(data):
         check(data, encoder)

@@ -144,7 +144,7 @@ def test_ctrl_c_gives_the_report_so_far(tiny, tmp_path):
     assert "interrupted" in page.read_text()
 
 
-def test_it_shows_no_reply_and_no_key(server, tmp_path):
+def test_it_shows_no_reply_and_no_key(tiny, tmp_path):
     prompts = []
 
     def leak(document):
@@ -154,13 +154,13 @@ def test_it_shows_no_reply_and_no_key(server, tmp_path):
         document.get("error", {}).update(message=STRANGER, code=STRANGER)
 
     page = tmp_path / "report.html"
-    with proxy(server, intercept=lambda _, body: prompts.append(body), rewrite=leak) as leaky:
+    with proxy(tiny, intercept=lambda _, body: prompts.append(body), rewrite=leak) as leaky:
         result = run_audit(leaky, "--yes", "--json", "--probes", "errors,residue", "--report", page)
         refusal = cause(leaky, "--model", "other")
     shown = result.stdout + result.stderr + page.read_text() + refusal
     assert result.returncode == 1
     assert json.loads(result.stdout)["probes"][0]["evidence"][0]["canary"] in page.read_text()
-    assert [secret for secret in ("Jane", "4929 ", *server.keys) if secret in shown] == []
+    assert [secret for secret in ("Jane", "4929 ", *tiny.keys) if secret in shown] == []
 
 
 def test_it_runs_without_the_engine(tiny):

@@ -183,7 +183,7 @@ def test_a_fault_that_fits_a_family_does_harm_there_and_is_held(tmp_path, family
         assert wrong_answers(folder, fault, "hold", 400) == (0, True), fault
 
 
-@pytest.mark.parametrize("fault", ["uncleared-buffer", "misrouted-reply"])
+@pytest.mark.parametrize("fault", briefly("uncleared-buffer", "misrouted-reply"))
 def test_a_sample_finds_a_fault(tiny_folder, fault):
     assert wrong_answers(tiny_folder, fault, 0.5, 120)[1]
 

@@ -12,7 +12,7 @@ from harness.models import SMALL
 from harness.partywall import gateway, upstream
 from harness.processes import free_port
 from partywall.audit.probes.unread_prompts import Try, stands_out
-from tests.support.clients import call, command, records, user
+from tests.support.clients import call, command, eventually, records, user
 from tests.support.proxy import hide_cache_counts
 from tests.support.stand_in import CHAT, CONTEXT, completions_in, stand_in
 
@@ -97,9 +97,12 @@ def server(tiny, tiny_folder):
         models = {name: table(faults, {}) for name, (faults, _) in FAULTS.items()}
         models |= {name: table({}, settings) for name, (settings, _) in SETTINGS.items()}
         running = stack.enter_context(gateway({**models, "sound": table({}, {})}, key=tiny.keys[0]))
-        running.listed = {
-            model["name"]: model for model in records("model", "list", *running.flags)
-        }
+
+        def once_all_are_tested():
+            listed = records("model", "list", *running.flags)
+            return all(model["state"] != "starting" for model in listed) and listed
+
+        running.listed = {model["name"]: model for model in eventually(once_all_are_tested)}
         yield running
 
 

@@ -191,6 +191,8 @@ class Server:
 
             # A quarantine from before a restart must hold from the first request.
             await pipeline.tenants.is_current()
+            # Or else a command would take a gateway that already answers for a stopped one.
+            await self._publish(self._view.describe_models())
             self.sentinel.start(lanes_within(self._config.sentinel))
             self._tasks.start("reading tenants", pipeline.tenants.keep_current)
             self._tasks.start("writing the ledger", pipeline.recorder.keep_writing)

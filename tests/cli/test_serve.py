@@ -6,12 +6,12 @@ import subprocess
 
 import pytest
 
-from harness.partywall import partywall
+from harness.partywall import altered, partywall
 from partywall.config import EmbeddedConfig
 from partywall.engine import _native
 from partywall.errors import SetupError
 from partywall.runtimes.embedded.loading import load_model, this_host
-from tests.support.clients import call, refusal, sdk
+from tests.support.clients import call, records, refusal, sdk
 from tests.support.marks import briefly
 from tests.support.tiny import CONFIG, write_tiny_model
 
@@ -24,6 +24,16 @@ def test_only_the_first_start_prints_a_key_and_its_curl_line_works(tiny_folder, 
     with partywall(tiny_folder, tenants=(), data=tmp_path) as server:
         assert "pw_" not in server.output()
         assert call(server, "/v1/models", key=re.search(r"pw_\w+", line)[0]).status_code == 200
+
+
+def test_commands_know_of_a_server_as_soon_as_it_answers(tiny_folder):
+    distant_store = altered(
+        "import time\nfrom partywall.store.fleet import Fleet\n"
+        "Fleet.report = lambda *all, report=Fleet.report: (time.sleep(3), report(*all))"
+    )
+    with partywall(tiny_folder, command=distant_store) as server:
+        (model,) = records("model", "list", "--data", server.data)
+    assert model["state"] == "serving"
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT])

@@ -14,7 +14,8 @@ from tests.support.architectures import write_architecture
 from tests.support.clients import call, eventually, metric, records
 from tests.support.engine_setups import absorbed, interpreted, two_ranks
 from tests.support.honest_traffic import send_honest_traffic
-from tests.support.real_engines import caller_of, incidents, listed, serving, violations_in
+from tests.support.published import incidents, listed
+from tests.support.real_engines import caller_of, serving, violations_in
 
 pytestmark = [pytest.mark.engines, pytest.mark.long]
 

@@ -16,7 +16,8 @@ from partywall.runtimes.upstream.engines.engine_adapter import RefusalError
 from tests.support.clients import eventually
 from tests.support.encoders import LONG, PASSAGES, admit, embed, logits_of, rerank, scores, vectors
 from tests.support.proxy import proxy
-from tests.support.real_engines import incidents, listed, serving
+from tests.support.published import incidents, listed
+from tests.support.real_engines import serving
 
 pytestmark = [pytest.mark.engines, pytest.mark.long]
 

@@ -15,12 +15,11 @@ from partywall.lab.engine_scenarios import (
 from tests.support.clients import call, command, events_in, eventually, records
 from tests.support.honest_traffic import send_honest_traffic
 from tests.support.marks import briefly, briefly_only
+from tests.support.published import incidents, listed
 from tests.support.real_engines import (
     TEXT,
     caller_of,
     follow_ups,
-    incidents,
-    listed,
     never_matching,
     serving,
     violations_in,
@@ -116,7 +115,7 @@ def test_through_a_gateway_a_violation_quarantines_until_it_is_mended(guarded, l
         assert (incident["detector"], incident["replica"]) == ("violation", engine.origin)
         # No probe but one of the same length would meet the fault.
         assert "stays quarantined" in command("model", "restore", "m", *server.flags).stdout
-        assert listed(server)["state"] == "quarantined"
+        eventually(lambda: listed(server)["state"] == "quarantined")
         if long:
             guarded.plant("")
             assert records("model", "restore", "m", *server.flags)["restored"]

@@ -19,14 +19,8 @@ from tests.support.engine_setups import (
     with_drafts,
 )
 from tests.support.honest_traffic import send_honest_traffic
-from tests.support.real_engines import (
-    TEXT,
-    incidents,
-    listed,
-    schedulers_of,
-    serving,
-    violations_in,
-)
+from tests.support.published import incidents, listed
+from tests.support.real_engines import TEXT, schedulers_of, serving, violations_in
 
 pytestmark = [pytest.mark.engines, pytest.mark.long]
 

@@ -5,15 +5,8 @@ import pytest
 from partywall.lab.engine_scenarios import BYSTANDERS_PROMPT, SECRET, play
 from tests.support.clients import call, eventually, metric, records, user
 from tests.support.proxy import proxy
-from tests.support.real_engines import (
-    TEXT,
-    caller_of,
-    follow_ups,
-    incidents,
-    listed,
-    never_matching,
-    serving,
-)
+from tests.support.published import incidents, listed
+from tests.support.real_engines import TEXT, caller_of, follow_ups, never_matching, serving
 
 pytestmark = [pytest.mark.engines, pytest.mark.long]
 
@@ -68,7 +61,7 @@ def test_at_the_default_share_the_first_reply_at_a_new_length_gives_it_away(plai
         (incident,) = eventually(lambda: incidents(server), patience=300)
         assert incident["summary"].startswith("The sentinel's own responses")
         assert 200 <= incident["shape"]["prompt_tokens"] <= 300
-        assert listed(server)["state"] == "quarantined"
+        eventually(lambda: listed(server)["state"] == "quarantined")
         rows = records("ledger", "export", *server.flags)
         first = next(row["time_ms"] for row in rows if "differed" in row["details"])
         opened = next(row["time_ms"] for row in rows if row["kind"] == "incident")

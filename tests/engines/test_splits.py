@@ -22,12 +22,11 @@ from partywall.lab.scenarios import VICTIM
 from partywall_guard.step import DRILL_SALT
 from tests.support.clients import call, events_in, eventually, user
 from tests.support.honest_traffic import send_honest_traffic
+from tests.support.published import incidents, listed
 from tests.support.real_engines import (
     TEXT,
     caller_of,
     caller_of_a_split,
-    incidents,
-    listed,
     schedulers_of,
     serving,
     through_a_split,
@@ -196,7 +195,7 @@ def test_the_incidents_split_is_refused_at_admission(worker):
     with gateway({"m": upstream("sglang", decode, prefill_urls=[prefill.origin])}) as server:
 
         def causes():
-            return {one["url"]: one["cause"] for one in listed(server).get("replicas", [])}
+            return {one["url"]: one["cause"] for one in listed(server)["replicas"]}
 
         cause = eventually(lambda: causes().get(prefill.origin), patience=300)
         assert f"holds only {SMALL_POOL} tokens of a context of {CONTEXT}" in cause

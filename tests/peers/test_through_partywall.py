@@ -7,8 +7,9 @@ import pytest
 
 from harness.partywall import audit, gateway, upstream
 from harness.peers import LLAMACPP_FLAGS, llamacpp, sglang, sglang_router, vllm
-from tests.support.clients import cached_tokens, call, fresh_text, records, sdk, user
+from tests.support.clients import cached_tokens, call, fresh_text, sdk, user
 from tests.support.forms import AS_PLACE, ONE_CALL, PLACE
+from tests.support.published import once_tested
 
 pytestmark = pytest.mark.peers
 
@@ -27,7 +28,7 @@ def server(request):
         ENGINES[request.param]() as engine,
         gateway({"@cf/acme/small": upstream(request.param, engine)}) as server,
     ):
-        (model,) = records("model", "list", *server.flags)
+        (model,) = once_tested(server)
         assert (model["state"], model["cause"], model["context"]) == ("serving", None, CONTEXT)
         server.engine = engine
         server.runtime = request.param
@@ -96,7 +97,7 @@ def test_sglang_behind_its_router_is_refused():
         sglang_router(worker) as router,
         gateway({"small": upstream("sglang", router, upstream_model=worker.model)}) as server,
     ):
-        (model,) = records("model", "list", *server.flags)
+        (model,) = once_tested(server)
     assert model["state"] == "refused"
     assert "on /v1/chat/completions, one domain hits another's cache" in model["cause"]
 
@@ -104,4 +105,4 @@ def test_sglang_behind_its_router_is_refused():
 def test_sglang_that_cuts_long_prompts_is_refused():
     flags = ["--enable-cache-report", "--context-length", CONTEXT, "--allow-auto-truncate"]
     with sglang(*flags) as engine, gateway({"small": upstream("sglang", engine)}) as server:
-        assert "--allow-auto-truncate" in records("model", "list", *server.flags)[0]["cause"]
+        assert "--allow-auto-truncate" in once_tested(server)[0]["cause"]

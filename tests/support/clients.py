@@ -16,11 +16,6 @@ from harness.launching import COMMAND, completed
 WORDS = "amber bridge candle desert engine forest garden harbour island jungle kettle ladder"
 # A client would otherwise take ten times as long to load certificates as to make its call.
 PLAIN_HTTP = {"trust_env": False, "timeout": 300, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
-# A gateway writes its state and its ledger's chain about twice a second, and a forked command
-# would otherwise read the store before the next write.
-_READ_WHAT_A_GATEWAY_WRITES = {"model", "incident", "status", "reload"}
-_READ_WHAT_A_GATEWAY_WRITES |= {"ledger", "evidence", "usage", "statement"}
-_SECONDS_A_GATEWAY_LAGS = 0.8
 
 
 def sdk(server, key=0):
@@ -75,8 +70,6 @@ def cached_tokens(server, messages, key=0, **fields):
 
 
 def command(*arguments, **options):
-    if not _READ_WHAT_A_GATEWAY_WRITES.isdisjoint(arguments[:1]):
-        time.sleep(_SECONDS_A_GATEWAY_LAGS)
     return completed([*COMMAND, *arguments], **options)
 
 

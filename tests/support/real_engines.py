@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from harness.launching import COMMAND
 from harness.partywall import gateway, upstream
 from partywall.lab.scenarios import VICTIM
-from tests.support.clients import call, command, eventually, records
+from tests.support.clients import call, command, eventually
 from tests.support.proxy import proxy
+from tests.support.published import listed
 
 TEXT = "/v1/completions"
 
@@ -46,14 +47,6 @@ def caller_of_a_split(prefill, decode):
     return complete
 
 
-def listed(server):
-    return records("model", "list", *server.flags)[0]
-
-
-def incidents(server):
-    return records("incident", "list", *server.flags)
-
-
 def follow_ups(server):
     """How many times the sentinel has tried to repeat a mismatch."""
     return command("ledger", "export", *server.flags).stdout.count("same-shape")
@@ -82,7 +75,7 @@ def serving(runtime, *engines, command=COMMAND, **settings):
         def states():
             if any(engine.process.poll() is not None for engine in engines):
                 raise RuntimeError("an engine has died")
-            replicas = listed(server).get("replicas", [])
+            replicas = listed(server)["replicas"]
             causes.update(one["cause"] for one in replicas if one.get("cause"))
             return {replica["state"] for replica in replicas}
 

@@ -8,7 +8,7 @@ from aiohttp import web
 from harness.partywall import gateway, upstream
 from tests.support.clients import eventually
 from tests.support.proxy import proxy
-from tests.support.real_engines import listed
+from tests.support.published import listed
 
 CONTEXT = 2048
 CHAT = "/v1/chat/completions"
@@ -47,7 +47,7 @@ def behind_a_gateway(tiny, tiny_folder, replicas=1, model=None, **settings):
         server = stack.enter_context(gateway({"m": table}, key=tiny.keys[0], **settings))
 
         def states():
-            return [replica["state"] for replica in listed(server).get("replicas", [])]
+            return [replica["state"] for replica in listed(server)["replicas"]]
 
         eventually(lambda: states() == ["serving"] * replicas, patience=120)
         yield SimpleNamespace(server=server, engine=engines[0], engines=engines)

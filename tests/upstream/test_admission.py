@@ -12,8 +12,9 @@ from harness.models import SMALL
 from harness.partywall import gateway, upstream
 from harness.processes import free_port
 from partywall.audit.probes.unread_prompts import Try, stands_out
-from tests.support.clients import call, command, eventually, records, user
+from tests.support.clients import call, command, user
 from tests.support.proxy import hide_cache_counts
+from tests.support.published import once_tested
 from tests.support.stand_in import CHAT, CONTEXT, completions_in, stand_in
 
 
@@ -97,12 +98,7 @@ def server(tiny, tiny_folder):
         models = {name: table(faults, {}) for name, (faults, _) in FAULTS.items()}
         models |= {name: table({}, settings) for name, (settings, _) in SETTINGS.items()}
         running = stack.enter_context(gateway({**models, "sound": table({}, {})}, key=tiny.keys[0]))
-
-        def once_all_are_tested():
-            listed = records("model", "list", *running.flags)
-            return all(model["state"] != "starting" for model in listed) and listed
-
-        running.listed = {model["name"]: model for model in eventually(once_all_are_tested)}
+        running.listed = {model["name"]: model for model in once_tested(running)}
         yield running
 
 
@@ -156,6 +152,7 @@ def test_a_control_that_fails_under_load_is_tried_again(tiny, in_front_of):
 def test_a_dead_engine_and_a_wrong_key(tiny):
     dead = {"runtime": "vllm", "urls": [f"http://127.0.0.1:{free_port()}"]}
     with gateway({"dead": dead, "locked": upstream("sglang", tiny)}, key="wrong") as server:
+        once_tested(server)
         listing = command("model", "list", *server.flags).stdout
     assert "connection refused" in listing
     assert "HTTP 401; check api_key_env" in listing

@@ -8,6 +8,7 @@ from aiohttp import web
 from harness.partywall import gateway, upstream
 from tests.support.clients import admin, call, command, eventually, metric, records
 from tests.support.marks import briefly
+from tests.support.published import incidents, listed, once_tested
 from tests.support.stand_in import stand_in
 
 TEXT = "/v1/completions"
@@ -59,10 +60,6 @@ UNGUARDED = {
 }
 
 
-def listed(server):
-    return records("model", "list", *server.flags)[0]
-
-
 @contextmanager
 def guarded(tiny, in_front_of):
     with stand_in(tiny, guard := Guard()) as engine, in_front_of(engine) as server:
@@ -77,8 +74,7 @@ def test_an_unproven_guard_gives_a_warning_or_a_refusal(tiny, tiny_folder, case)
         table = upstream("sglang", engine, tokenizer=tiny_folder)
         models = {"lax": table, "strict": table | {"require_guard": True}}
         with gateway(models, key=tiny.keys[0]) as server:
-            eventually(lambda: listed(server)["state"] == "serving")
-            lax, strict = records("model", "list", *server.flags)
+            lax, strict = once_tested(server)
     assert lax["protection"] == lax["replicas"][0]["protection"] == "partitioned"
     assert cure in str(lax["replicas"][0]["warnings"])
     assert (strict["state"], strict["protection"]) == ("refused", "partitioned")
@@ -122,7 +118,7 @@ def test_a_violation_quarantines_whoever_met_it(tiny, in_front_of, ours):
             guard.violations += 1
             eventually(lambda: listed(server)["state"] == "quarantined")
         assert "quarantined" in call(server, TEXT, {"prompt": "a"}).text
-        (incident,) = eventually(lambda: records("incident", "list", *server.flags))
+        (incident,) = eventually(lambda: incidents(server))
         assert (incident["detector"], incident["shape"]["prompt_tokens"]) == ("violation", 7)
         assert incident["replica"] == listed(server)["replicas"][0]["url"]
 

@@ -4,10 +4,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.clients import call, eventually, records
+from tests.support.clients import call, eventually
 from tests.support.fleet_stand_ins import RankGuards, Sglang, Vllm
 from tests.support.fleets import table_for, watched
 from tests.support.marks import briefly_only
+from tests.support.published import incidents
 from tests.support.stand_in import CONTEXT
 
 TEXT = "/v1/completions"
@@ -118,7 +119,7 @@ def test_each_rank_is_attested_and_watched_alone(server):
     assert [one["protection"] for one in replicas] == ["partitioned", "guarded"]
     assert "xgrammar" not in str(replicas[1]["warnings"])
     engine.guard.counts[1]["violations"] += 1
-    (incident,) = eventually(lambda: records("incident", "list", *server.flags))
+    (incident,) = eventually(lambda: incidents(server))
     assert incident["replica"] == f"{engine.origin}#rank=1"
 
 

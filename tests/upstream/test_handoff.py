@@ -5,10 +5,11 @@ from aiohttp import web
 
 from harness.launching import COMMAND
 from harness.partywall import altered
-from tests.support.clients import call, events_in, eventually, records
+from tests.support.clients import call, events_in, eventually
 from tests.support.fleet_stand_ins import RankGuards, Sglang
 from tests.support.fleets import in_front
 from tests.support.marks import briefly
+from tests.support.published import incidents
 
 TEXT = "/v1/completions"
 # As the engine's router does it.
@@ -76,5 +77,5 @@ def test_each_halfs_guard_is_drilled_and_heard(tiny, tiny_folder, role):
         assert server.view()["protection"] == "guarded"
         assert all(engine.guard.counts[0]["drills"] for engine in engines.values())
         engines[role].guard.counts[0]["violations"] += 1
-        (incident,) = eventually(lambda: records("incident", "list", *server.flags))
+        (incident,) = eventually(lambda: incidents(server))
         assert incident["replica"] == engines[role].origin

@@ -18,12 +18,9 @@ from tests.support.clients import (
     user,
 )
 from tests.support.marks import briefly
+from tests.support.published import listed, once_tested
 
 NATIVE = "llamacpp-native"
-
-
-def state_of(server):
-    return records("model", "list", *server.flags)[0]
 
 
 def test_it_leaks_directly_and_not_through_partywall(tiny_llamacpp, long):
@@ -36,7 +33,7 @@ def test_it_leaks_directly_and_not_through_partywall(tiny_llamacpp, long):
             hits = [cached_tokens(server, messages, key) for key in (0, 0, 1)]
             assert (hits[0], hits[1] > 32, hits[2]) == (0, True, 0)
             report = audit(server, *flags)
-            assert "--no-slots" in command("model", "list", *server.flags).stdout
+            eventually(lambda: "--no-slots" in command("model", "list", *server.flags).stdout)
     assert {probe["verdict"] for probe in report["probes"].values()} == {"no_leak_found"}
 
 
@@ -48,7 +45,7 @@ def test_its_shared_ram_cache_is_refused(tiny_llamacpp, slots):
         tiny_llamacpp("--cache-ram", 8192, "--parallel", slots, build=NATIVE) as engine,
         gateway({"tiny": upstream("llamacpp", engine)}) as server,
     ):
-        assert "--cache-ram 0" in state_of(server)["cause"]
+        assert "--cache-ram 0" in once_tested(server)[0]["cause"]
 
 
 @pytest.mark.long
@@ -60,7 +57,7 @@ def test_drafts_that_outlast_a_request_are_refused(tiny_llamacpp, drafts, state)
         tiny_llamacpp("--spec-type", drafts) as engine,
         gateway({"tiny": upstream("llamacpp", engine)}) as server,
     ):
-        model = state_of(server)
+        (model,) = once_tested(server)
     assert (model["state"], "--spec-type" in str(model["cause"])) == (state, state == "refused")
 
 
@@ -70,7 +67,7 @@ def test_it_is_tested_again_when_it_restarts(tiny_llamacpp):
         engine.process.kill()
         engine.process.wait()
         with tiny_llamacpp("--cache-ram", 8192, port=engine.port, build=NATIVE):
-            eventually(lambda: "--cache-ram 0" in (state_of(server)["cause"] or ""))
+            eventually(lambda: "--cache-ram 0" in (listed(server)["cause"] or ""))
             assert call(server, "/ready").status_code == 503
         with tiny_llamacpp(port=engine.port):
             eventually(lambda: call(server, "/ready").status_code == 200)
@@ -83,7 +80,7 @@ def test_a_domain_or_a_session_sticks_to_one_of_its_replicas(tiny_llamacpp, fiel
         tiny_llamacpp() as other,
         gateway({"tiny": upstream("llamacpp", one, other)}) as server,
     ):
-        eventually(lambda: {r["state"] for r in state_of(server)["replicas"]} == {"serving"})
+        eventually(lambda: {r["state"] for r in listed(server)["replicas"]} == {"serving"})
         before = [engine.output().count("total time") for engine in (one, other)]
         for label in map(str, range(20)):
             messages = user(f"{label} {fresh_text(40)}")
@@ -117,13 +114,13 @@ def test_a_switch_drops_no_request(tiny_llamacpp, tiny_folder):
             try:
                 for runtime in ("embedded", "llamacpp"):
                     assert records("model", "switch", "tiny", *server.flags)["runtime"] == runtime
-                    eventually(lambda wanted=runtime: state_of(server)["runtime"] == wanted)
+                    eventually(lambda wanted=runtime: listed(server)["runtime"] == wanted)
             finally:
                 finished.set()
             # The two runtimes have different tokenizers.
             assert [len(caller.result()) for caller in callers] == [2, 2]
 
             engine.process.kill()
-            eventually(lambda: state_of(server)["runtime"] == "embedded")
+            eventually(lambda: listed(server)["runtime"] == "embedded")
             assert "is refused" in refusal("model", "switch", "tiny", *server.flags)
             assert "no running server" in refusal("model", "switch", "other", *server.flags)

@@ -10,7 +10,7 @@ from partywall.store.ledger import Entry
 from partywall.store.model_store import Incident
 from partywall.store.store import open_store
 from tests.support.clients import admin, call, command, eventually, records, refusal, user
-from tests.support.real_engines import incidents
+from tests.support.published import incidents
 from tests.support.stand_in import CHAT, behind_a_gateway
 
 HELLO = {"messages": user("Hello"), "max_tokens": 1}
@@ -47,7 +47,6 @@ def test_an_incident_opened_by_hand_reaches_back_past_a_restart(tiny_folder, tmp
         before = call(server, CHAT, HELLO).json()["id"]
     with partywall(tiny_folder, data=tmp_path, tenants="b") as server:
         after = call(server, CHAT, HELLO).json()["id"]
-        eventually(lambda: records("model", "list", *data))
         assert "in the past" in refusal(
             "incident", "open", server.model, "--since", "2999-01-01", *data
         )

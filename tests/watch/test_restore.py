@@ -16,7 +16,7 @@ from partywall.store.store import open_store
 from partywall.watch.sentinel import Lane
 from tests.support.clients import call, command, eventually, records, refusal, user
 from tests.support.marks import briefly
-from tests.support.real_engines import incidents, listed
+from tests.support.published import incidents, listed
 from tests.support.stand_in import CHAT, behind_a_gateway, completions_in
 
 HELLO = {"messages": user("Hello"), "max_tokens": 1}
